@@ -1,0 +1,28 @@
+"""Fine-tune Hugging Face language models on sequences too long for one GPU."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxcp.errors import NonFiniteError, UserError
+
+if TYPE_CHECKING:
+    from jaxcp.cp.api import ring_attention
+    from jaxcp.cp.context import CPContext, make_context
+    from jaxcp.runtime.mesh import make_mesh
+
+__version__ = "0.1.0"
+__all__ = ["CPContext", "NonFiniteError", "UserError", "make_context", "make_mesh", "ring_attention"]
+
+# Imported on first use, so that --help and a mistake in the config don't wait for JAX.
+_HOMES = {
+    "CPContext": "cp.context",
+    "make_context": "cp.context",
+    "make_mesh": "runtime.mesh",
+    "ring_attention": "cp.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxcp' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxcp.{_HOMES[name]}"), name)

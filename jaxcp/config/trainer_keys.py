@@ -1,0 +1,45 @@
+"""`TrainingArguments` that jaxcp has no key for, and that people paste under `train` all the same."""
+
+from typing import Any
+
+from jaxcp.errors import UserError, brief
+
+# Each key's values that say exactly what jaxcp does anyway, and what to do about any other value.
+FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
+    "optim": (("adamw_torch", "adamw_torch_fused"), "The optimizer is AdamW: write adamw_torch, or leave it out."),
+    "fp16": ((False,), "There is no float16 training: write model.dtype=bfloat16."),
+    "tf32": ((False,), "float32 never uses TF32. For speed, write model.dtype=bfloat16."),
+    "fsdp": ((False, "", []), "Write mesh.fsdp=true."),
+    "deepspeed": ((), "Write mesh.fsdp=true, which shards what ZeRO-3 does."),
+    "save_strategy": (("no", False), "The model is saved once, at the end: write no, or leave it out."),
+    "logging_strategy": (("steps",), "Write train.logging_steps."),
+    "evaluation_strategy": ((), "Write train.eval_strategy."),
+    "warmup_ratio": ((0,), "Write the same fraction as train.warmup_steps."),
+    "activation_checkpointing": ((False,), "Write train.gradient_checkpointing=true."),
+    "label_smoothing_factor": ((0,), "There is no label smoothing: leave it out."),
+    "dataloader_drop_last": ((False,), "The last batch is filled with empty rows, never dropped: leave it out."),
+    "data_seed": ((), "Write train.seed."),
+    "max_length": ((), "Write data.seq_len."),
+    "max_seq_length": ((), "Write data.seq_len."),
+}
+
+
+def absorb_trainer_keys(config: dict[str, Any]) -> None:
+    """Take these keys out of `config["train"]`, refusing any whose meaning can't be kept."""
+    train = config["train"]
+    for key, (exact, advice) in FOREIGN.items():
+        if (value := train.pop(key, None)) is not None and value not in exact:
+            raise UserError(f"train.{key} is {brief(value)}. {advice}")
+
+    if (bf16 := train.pop("bf16", None)) is not None:
+        meant, found = "bfloat16" if bf16 else "float32", config["model"].get("dtype", "auto")
+        if not isinstance(bf16, bool) or found not in ("auto", meant):
+            raise UserError(f"train.bf16 is {brief(bf16)}, and model.dtype is {brief(found)}. Set model.dtype alone.")
+        config["model"]["dtype"] = meant
+
+    if train.get("eval_strategy") in ("no", False):  # YAML reads a bare no as false
+        if config["data"].get("eval") is not None:
+            raise UserError(
+                "train.eval_strategy is 'no', but data.eval is set. To evaluate nothing, write data.eval=null."
+            )
+        del train["eval_strategy"]

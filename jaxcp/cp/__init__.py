@@ -1,0 +1,1 @@
+"""Context parallelism: the only code that moves tokens between devices."""

@@ -1,0 +1,83 @@
+"""Ring attention for people who have their own JAX model."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxcp.cp.attention import attend
+from jaxcp.cp.context import CPContext
+from jaxcp.errors import UserError
+from jaxcp.kernels.base import Keys, Queries
+from jaxcp.kernels.mask import causal_ranges
+
+
+def ring_attention(
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    cp: CPContext,
+    *,
+    segment_ids: Int[Array, "batch seq"] | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    dealt: bool = False,
+) -> Queries:
+    """Exact causal attention, with rows over `dp`, tokens over `cp` and heads over `tp`. It is differentiable.
+
+    Args:
+        q: `[batch, seq, heads, dim]`.
+        k, v: `[batch, seq, kv_heads, dim]`, where `kv_heads` divides `heads`.
+        cp: From `make_context`.
+        segment_ids: `[batch, seq]`, always in the order of the text. Each run of equal ids is a document that sees
+            no other. 0 is padding, whose output is 0.
+        window: A token sees at most this many tokens, itself included.
+        scale: Multiplies the scores. Defaults to `dim ** -0.5`.
+        dealt: `q`, `k` and `v` have been through `cp.deal`, and the output stays in that order. A model that deals
+            its tokens once saves the exchanges that each call otherwise makes.
+    """
+    _check(q, k, v, cp, dealt)
+    rows = (len(q), cp.layout.seq_len)
+    if segment_ids is not None and segment_ids.shape != rows:
+        raise UserError(f"segment_ids has the shape {segment_ids.shape}. It must be {rows}.")
+    if window is not None and window < 1:
+        raise UserError(f"window is {window}. It must be 1 or more, or None.")
+    return _ring_attention(q, k, v, segment_ids, cp, window, q.shape[-1] ** -0.5 if scale is None else scale, dealt)
+
+
+@partial(jax.jit, static_argnames=("cp", "window", "scale", "dealt"))
+def _ring_attention(
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    segment_ids: Array | None,
+    cp: CPContext,
+    window: int | None,
+    scale: float,
+    dealt: bool,
+) -> Queries:
+    if segment_ids is None:
+        segment_ids = jnp.ones((len(q), cp.layout.seq_len), jnp.int32)
+    index = jnp.arange(cp.layout.seq_len)[None]
+    begins = jnp.where(segment_ids != jnp.roll(segment_ids, 1, axis=1), index, 0)
+    positions = jnp.where(segment_ids == 0, -1, index - jax.lax.cummax(begins, axis=1))
+    ranges = causal_ranges(cp.index(), cp.take_own(positions, fill=-1), window)
+    if dealt:
+        return attend(cp, q, k, v, ranges, scale)
+    return cp.collect(attend(cp, cp.deal(q), cp.deal(k), cp.deal(v), ranges, scale))
+
+
+def _check(q: Queries, k: Keys, v: Keys, cp: CPContext, dealt: bool) -> None:
+    tokens, dp, tp = cp.layout.padded_len if dealt else cp.layout.seq_len, cp.mesh.shape["dp"], cp.mesh.shape["tp"]
+    if not (q.ndim == k.ndim == 4 and k.shape == v.shape == (len(q), tokens, k.shape[2], q.shape[3])) or (
+        q.shape[1] != tokens or q.shape[2] % k.shape[2]
+    ):
+        raise UserError(
+            f"q, k and v have the shapes {q.shape}, {k.shape} and {v.shape}. They must be [batch, {tokens}, heads, dim] "
+            f"and twice [batch, {tokens}, kv_heads, dim], where kv_heads divides heads."
+        )
+    if not q.dtype == k.dtype == v.dtype:
+        raise UserError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}. They must have one type.")
+    if len(q) % dp or q.shape[2] % tp:
+        raise UserError(f"dp={dp} must divide the {len(q)} rows, and tp={tp} must divide the {q.shape[2]} query heads.")

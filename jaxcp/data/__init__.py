@@ -1,0 +1,1 @@
+"""From files to batches: documents, the token cache, rows."""

@@ -1,0 +1,77 @@
+"""Rows of a fixed length, built on demand from the token cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxcp.config.schema import DataConfig
+from jaxcp.data.cache import Corpus
+from jaxcp.data.formats import IGNORE
+from jaxcp.data.overlong import Overlong, Spans, fit_documents
+from jaxcp.data.packing import pack_in_order, pack_tightly
+
+
+class Batch(NamedTuple):
+    """Labels are shifted here, within each document, before anything is sharded or counted."""
+
+    ids: Int[Any, "*rows seq"]
+    targets: Int[Any, "*rows seq"]  # what each token should predict, or IGNORE
+    positions: Int[Any, "*rows seq"]  # from 0 in each document. Padding is known by its -1, never by its id
+
+
+PADDING = Batch(ids=0, targets=IGNORE, positions=-1)
+
+
+@dataclass(frozen=True)
+class Rows:
+    corpus: Corpus
+    seq_len: int
+    spans: Spans
+    overlong: Overlong
+    members: np.ndarray  # the documents, row after row
+    bounds: np.ndarray  # row `r` holds `members[bounds[r] : bounds[r + 1]]`
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    @property
+    def tokens(self) -> int:
+        return int(self.spans.length.sum())
+
+    @property
+    def labels(self) -> int:
+        return int(self.spans.targets.sum())
+
+    @property
+    def unlabelled(self) -> int:
+        """How many rows have no label."""
+        return int(np.count_nonzero(np.add.reduceat(self.spans.targets[self.members], self.bounds[:-1]) == 0))
+
+    def batch(self, rows: Sequence[int], size: int) -> Batch:
+        """These rows, and then empty ones up to `size`."""
+        batch = Batch(*(np.full((size, self.seq_len), fill, np.int32) for fill in PADDING))
+        tokens = self.corpus.tokens()
+        for place, row in enumerate(rows):
+            at = 0
+            for document in self.members[self.bounds[row] : self.bounds[row + 1]]:
+                start, length = self.spans.start[document], self.spans.length[document]
+                ids, labels = tokens[start : start + length].T
+                batch.ids[place, at : at + length] = ids
+                batch.targets[place, at : at + len(labels[1:])] = labels[1:]
+                batch.positions[place, at : at + length] = np.arange(length)
+                at += length
+        return batch
+
+
+def build_rows(corpus: Corpus, config: DataConfig, *, keep_order: bool, seed: int) -> Rows:
+    """Without packing, a row holds one record: one document, or those that the record itself had packed."""
+    spans, overlong = fit_documents(corpus, config.seq_len, config.overlong)
+    if config.packing and not keep_order:
+        row = pack_tightly(spans.length, config.seq_len, seed)
+    else:
+        row = pack_in_order(spans.length, config.seq_len, spans.joined | config.packing)
+    bounds = np.concatenate([[0], np.cumsum(np.bincount(row))])
+    return Rows(corpus, config.seq_len, spans, overlong, np.argsort(row, kind="stable"), bounds)

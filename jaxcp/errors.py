@@ -1,0 +1,38 @@
+"""The errors that users see as one message, with no traceback."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in the config, data, model or mesh. The message says what was found and what would work."""
+
+
+class NonFiniteError(FloatingPointError):
+    """A loss or gradient was NaN or infinite."""
+
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = 120
+
+
+def brief(value: object) -> str:
+    """`value` for a message: quoted, escaped, and short however large it is."""
+    return _BRIEF.repr(value)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, with a space before it; empty if none is near."""
+    near = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {near[0]}?" if near else ""
+
+
+def one_line(error: BaseException) -> str:
+    """What a library said, fit to stand inside our message."""
+    return " ".join(str(error).split())[:400]
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a file's name can't steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,0 +1,57 @@
+"""Finding a model's files: in a folder, or on the Hugging Face hub."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxcp.errors import UserError, brief, one_line
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+DESCRIPTION_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def locate(key: str, name: str, files: tuple[str, ...]) -> Path:
+    """The folder that config key `key` calls `name`. For a hub name, `files` are downloaded to the hub's cache."""
+    folder = Path(os.path.expanduser(name))
+    if os.path.isdir(folder):
+        return folder
+    if os.path.exists(folder) or not _HUB_NAME.fullmatch(name):
+        raise UserError(f"{key} is {brief(name)}, which is not a folder. Give a model's folder, or its hub name.")
+
+    from huggingface_hub import snapshot_download  # slow to import
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(files)))
+    except Exception as error:  # the hub's errors, its HTTP client's and the disk's have no common base
+        raise UserError(
+            f"{key} is {brief(name)}, which is not a folder here, and the Hugging Face hub did not give it. "
+            f"Check the name; a gated model needs `hf auth login`. The hub said: {one_line(error)}"
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Can't read {path}: {error.strerror}. A model's folder needs this file.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {one_line(error)}.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds {brief(content)}. It must hold a JSON object.")
+    return content

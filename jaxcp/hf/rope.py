@@ -1,0 +1,115 @@
+"""RoPE's settings, in the old spelling (`rope_theta`, `rope_scaling`) and the new (`rope_parameters`)."""
+
+import math
+from typing import Any
+
+from jaxcp.errors import UserError, brief
+from jaxcp.models.rope import LinearRope, Llama3Rope, Rope, YarnRope
+
+ROPE_KEYS = (
+    "rope_theta",
+    "rope_scaling",
+    "rope_parameters",
+    "original_max_position_embeddings",
+    "partial_rotary_factor",
+)
+
+_ORIGINAL = "original_max_position_embeddings"
+_REQUIRED = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": (),
+}
+_OPTIONAL = {"yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")}
+
+
+def merge_settings(source: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The RoPE settings of `source` under `overrides`, as one `rope_parameters`. Either may use either spelling."""
+    old, new = _settings(source), _settings(overrides)
+    if "rope_type" in new and new["rope_type"] != old.get("rope_type"):  # another type's settings don't carry over
+        old = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
+    settings = {"rope_type": "default", "rope_theta": 10000.0} | old | new
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Where a config says a thing twice, the same one wins as in `transformers`."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    nested = config.get(key) or {}
+    if not isinstance(nested, dict):
+        raise UserError(f"{key} is {brief(nested)}. It must be a mapping, such as {{rope_type: yarn, factor: 4.0}}")
+    settings = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
+    settings |= nested
+    if config.get(_ORIGINAL) is not None:
+        settings[_ORIGINAL] = config[_ORIGINAL]
+    if "type" in settings:
+        settings.setdefault("rope_type", settings.pop("type"))
+    if not nested and ("rope_scaling" in config or "rope_parameters" in config):
+        settings["rope_type"] = "default"
+    return settings
+
+
+def both_spellings(settings: dict[str, Any], max_positions: int) -> dict[str, Any]:
+    """Fields of `config.json` that mean `settings` to old and new versions of `transformers`."""
+    if settings["rope_type"] in ("llama3", "yarn"):
+        settings = {_ORIGINAL: max_positions} | settings
+        settings = {"factor": max_positions / settings[_ORIGINAL]} | settings
+    whole = (_ORIGINAL, "rope_type", "truncate")
+    settings = {key: value if key in whole else float(value) for key, value in settings.items()}
+    scaling = {key: value for key, value in settings.items() if key != "rope_theta"}
+    return {
+        "rope_parameters": settings,
+        "rope_theta": settings["rope_theta"],
+        "rope_scaling": None if settings["rope_type"] == "default" else scaling,
+    }
+
+
+def check_settings(settings: dict[str, Any]) -> None:
+    kind = settings.get("rope_type")
+    if not isinstance(kind, str) or kind not in _REQUIRED:
+        raise UserError(f"the RoPE type is {brief(kind)}. The supported ones are {', '.join(_REQUIRED)}")
+    known = ("rope_theta", *_REQUIRED[kind], *_OPTIONAL.get(kind, ()), _ORIGINAL)
+    for key, value in settings.items():
+        if key == "rope_type" or (key, value) == ("partial_rotary_factor", 1):
+            continue
+        if key not in known:
+            raise UserError(f"RoPE has {key}={brief(value)}, but the type {kind} takes only {', '.join(known)}")
+        least = 1 if key == "rope_theta" else 0
+        if key != "truncate" and not (type(value) in (int, float) and least < value < math.inf):
+            raise UserError(f"RoPE has {key}={brief(value)}. It must be a number above {least}")
+    for key in ("rope_theta", *_REQUIRED[kind]):
+        if key not in settings:
+            raise UserError(f"RoPE of the type {kind} needs {key}")
+    if kind == "llama3" and settings["high_freq_factor"] <= settings["low_freq_factor"]:
+        raise UserError(f"RoPE has high_freq_factor={settings['high_freq_factor']}. It must exceed low_freq_factor")
+
+
+def build_rope(settings: dict[str, Any]) -> Rope:
+    """`settings` is the `rope_parameters` of `both_spellings`."""
+    theta, get = settings["rope_theta"], settings.get
+    if settings["rope_type"] == "default":
+        return Rope(theta)
+    factor = settings["factor"]
+    if settings["rope_type"] == "linear":
+        return LinearRope(theta, factor)
+    if settings["rope_type"] == "llama3":
+        return Llama3Rope(theta, factor, settings[_ORIGINAL], settings["low_freq_factor"], settings["high_freq_factor"])
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    implied = (
+        gain(settings["mscale"]) / gain(settings["mscale_all_dim"])
+        if get("mscale") and get("mscale_all_dim")
+        else gain(1)
+    )
+    return YarnRope(
+        theta,
+        factor,
+        settings[_ORIGINAL],
+        few_turns=get("beta_slow", 1),
+        many_turns=get("beta_fast", 32),
+        whole_pairs=bool(get("truncate", True)),
+        gain=get("attention_factor", implied),
+    )

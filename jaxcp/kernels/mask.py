@@ -1,0 +1,41 @@
+"""Masks as ranges. Causality, documents, windows and padding all say: query `i` sees keys `[start_i, end_i)`."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+
+class Ranges(NamedTuple):
+    """The keys that each query sees. A query with `start >= end` sees none."""
+
+    start: Int[Array, "*batch queries"]
+    end: Int[Array, "*batch queries"]
+
+    def sees(self, keys: Int[Array, " keys"]) -> Bool[Array, "*batch queries keys"]:
+        return (self.start[..., None] <= keys) & (keys < self.end[..., None])
+
+    def only(self, queries: Bool[Array, "*batch queries"]) -> "Ranges":
+        """The same ranges for these queries, and empty ones for the rest."""
+        return Ranges(self.start, jnp.where(queries, self.end, self.start))
+
+
+def causal_ranges(
+    index: Int[Array, "*batch seq"], positions: Int[Array, "*batch seq"], window: ArrayLike | None = None
+) -> Ranges:
+    """The token at `index` in its row sees its document up to itself, or the last `window` tokens of that.
+
+    `positions` count from 0 in each document. Padding has position -1, and so sees nothing.
+    """
+    seen = positions + 1 if window is None else jnp.minimum(positions + 1, window)
+    end = jnp.broadcast_to(index + 1, positions.shape)
+    return Ranges(end - seen, end)
+
+
+def key_tiles(ranges: Ranges, query_tile: int, key_tile: int) -> Ranges:
+    """For each tile of queries, the range of key tiles that any of them touches."""
+    start, end = (bound.reshape(*bound.shape[:-1], -1, query_tile) for bound in ranges)
+    live = start < end
+    stop = -(-jnp.where(live, end, 0).max(-1) // key_tile)
+    first = jnp.where(live, start, jnp.iinfo(jnp.int32).max).min(-1) // key_tile
+    return Ranges(jnp.minimum(first, stop), stop)

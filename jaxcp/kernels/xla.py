@@ -1,0 +1,128 @@
+"""Flash attention in plain XLA loops, which run on any device.
+
+    for each tile of queries:                  the heads of a group are folded into the tile's rows,
+        for each key tile that it touches:     so that one matrix product serves them all
+            scores → running softmax
+
+The inner loop's bounds come from the ranges, so a tile that no query sees costs nothing.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxcp.kernels.base import NO_KEYS, Keys, PerQuery, Queries, contract, pad_axis
+from jaxcp.kernels.mask import Ranges, key_tiles
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """One sequence axis cut into equal tiles: [batch, tokens, heads, ...] ⇄ [batch·count, kv_heads, rows, ...]."""
+
+    batch: int
+    tokens: int
+    kv_heads: int
+    count: int
+    size: int
+
+    @classmethod
+    def of(cls, x: Array, kv_heads: int, largest: int) -> "_Tiling":
+        batch, tokens = x.shape[:2]
+        count = -(-tokens // largest)
+        return cls(batch, tokens, kv_heads, count, min(largest, -(-tokens // (8 * count)) * 8))
+
+    def cut(self, x: Array) -> Array:
+        tiles, rest = self.batch * self.count, x.shape[3:]
+        x = pad_axis(x, 1, self.count * self.size).reshape(tiles, self.size, -1, *rest)
+        return x.swapaxes(1, 2).reshape(tiles, self.kv_heads, -1, *rest)
+
+    def join(self, tiles: Array) -> Array:
+        rest = tiles.shape[3:]
+        x = tiles.reshape(len(tiles), -1, self.size, *rest).swapaxes(1, 2)
+        return x.reshape(self.batch, self.count * self.size, -1, *rest)[:, : self.tokens]
+
+
+def _plan(ranges: Ranges, queries: _Tiling, keys: _Tiling) -> tuple[Ranges, Ranges]:
+    """For each query tile: its queries' keys, and its key tiles. Both count through the rows of the batch."""
+    row = jnp.arange(queries.batch)[:, None] * (keys.count * keys.size)
+    padded = (pad_axis(bound, 1, queries.count * queries.size) + row for bound in ranges)
+    flat = Ranges(*(bound.reshape(-1) for bound in padded))
+    return Ranges(*(bound.reshape(-1, queries.size) for bound in flat)), key_tiles(flat, queries.size, keys.size)
+
+
+def _visible(ranges: Ranges, tile: Array, scores: Float[Array, "kv_heads rows keys"]) -> Bool[Array, "1 rows keys"]:
+    _, rows, keys = scores.shape
+    folded = Ranges(*(jnp.tile(bound, rows // len(bound)) for bound in ranges))
+    return folded.sees(tile * keys + jnp.arange(keys))[None]
+
+
+def _at(tiles: Array, index: Array) -> Array:
+    return jax.lax.dynamic_index_in_dim(tiles, index, keepdims=False, allow_negative_indices=False)
+
+
+def _add_at(tiles: Array, index: Array, more: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(tiles, _at(tiles, index) + more, index, 0, allow_negative_indices=False)
+
+
+@dataclass(frozen=True)
+class XlaKernel:
+    name: ClassVar[str] = "xla"
+    tile: int = 256
+
+    def forward(self, q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float) -> tuple[Queries, PerQuery]:
+        queries, keys = (_Tiling.of(x, k.shape[2], self.tile) for x in (q, k))
+        k, v = keys.cut(k), keys.cut(v)
+
+        def query_tile(inputs: tuple[Array, Ranges, Ranges]) -> tuple[Array, Array]:
+            q, ranges, visits = inputs
+
+            def key_tile(tile: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                out, peak, total = carry
+                scores = contract("hqd,hkd->hqk", q, _at(k, tile)) * scale
+                scores = jnp.where(_visible(ranges, tile, scores), scores, -jnp.inf)
+                higher = jnp.maximum(peak, scores.max(-1))
+                weights, shrink = jnp.exp(scores - higher[..., None]), jnp.exp(peak - higher)
+                out = out * shrink[..., None] + contract("hqk,hkd->hqd", weights.astype(v.dtype), _at(v, tile))
+                return out, higher, total * shrink + weights.sum(-1)
+
+            out = jnp.zeros(q.shape, jnp.float32)
+            out, peak, total = jax.lax.fori_loop(*visits, key_tile, (out, out[..., 0] + NO_KEYS, out[..., 0]))
+            total = jnp.where(total == 0, 1, total)
+            return out / total[..., None], peak + jnp.log(total)
+
+        out, lse = jax.lax.map(query_tile, (queries.cut(q), *_plan(ranges, queries, keys)))
+        return queries.join(out), queries.join(lse)
+
+    def backward(
+        self, q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery
+    ) -> tuple[Queries, Keys, Keys]:
+        queries, keys = (_Tiling.of(x, k.shape[2], self.tile) for x in (q, k))
+        k, v = keys.cut(k), keys.cut(v)
+
+        def query_tile(
+            dkv: tuple[Array, Array], inputs: tuple[list[Array], Ranges, Ranges]
+        ) -> tuple[tuple[Array, Array], Array]:
+            (q, dout, lse, delta), ranges, visits = inputs
+
+            def key_tile(tile: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                dq, dk, dv = carry
+                scores = contract("hqd,hkd->hqk", q, _at(k, tile)) * scale
+                weights = jnp.where(_visible(ranges, tile, scores), jnp.exp(scores - lse[..., None]), 0)
+                dweights = contract("hqd,hkd->hqk", dout, _at(v, tile))
+                dscores = (weights * (dweights - delta[..., None]) * scale).astype(q.dtype)
+                return (
+                    dq + contract("hqk,hkd->hqd", dscores, _at(k, tile)),
+                    _add_at(dk, tile, contract("hqk,hqd->hkd", dscores, q)),
+                    _add_at(dv, tile, contract("hqk,hqd->hkd", weights.astype(dout.dtype), dout)),
+                )
+
+            dq, dk, dv = jax.lax.fori_loop(*visits, key_tile, (jnp.zeros(q.shape, jnp.float32), *dkv))
+            return (dk, dv), dq
+
+        zeros = jnp.zeros(k.shape, jnp.float32)
+        tiles = [queries.cut(x) for x in (q, dout, lse, delta)]
+        (dk, dv), dq = jax.lax.scan(query_tile, (zeros, zeros), (tiles, *_plan(ranges, queries, keys)))
+        return queries.join(dq), keys.join(dk), keys.join(dv)

@@ -1,0 +1,84 @@
+"""The blocks that families share."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float
+
+from jaxcp.kernels.base import contract
+from jaxcp.models.spec import FeedForwardSpec
+from jaxcp.models.weights import Shapes, Slot
+from jaxcp.runtime.sharding import constrain
+
+Hidden = Float[Array, "batch seq features"]
+
+# A remat policy that saves this name repeats no matrix product.
+PROJECTION = "projection"
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _project(slot: Slot, x: Hidden, stored: Array) -> Hidden:
+    """`x @ weight.T`, whose weight gradient is float32 before it is summed across devices.
+
+    Left to autodiff, each shard's part would be rounded to bfloat16 first, and the error would grow with the mesh.
+    """
+    y = contract("bsi,oi->bso", x, slot.fetch(stored, x.dtype)).astype(x.dtype)
+    return constrain(y, slot.placement.mesh, "batch", "seq", slot.axes[0])
+
+
+def _project_forward(slot: Slot, x: Hidden, stored: Array) -> tuple[Hidden, tuple[Hidden, Array]]:
+    return _project(slot, x, stored), (x, stored)
+
+
+def _project_backward(slot: Slot, saved: tuple[Hidden, Array], dy: Hidden) -> tuple[Hidden, Array]:
+    x, stored = saved
+    mesh = slot.placement.mesh
+    dy = constrain(dy, mesh, "batch", "seq", slot.axes[0])
+    dx = contract("bso,oi->bsi", dy, slot.fetch(stored, x.dtype)).astype(x.dtype)
+    return constrain(dx, mesh, "batch", "seq", slot.axes[1]), slot.store(contract("bso,bsi->oi", dy, x))
+
+
+_project.defvjp(_project_forward, _project_backward)
+
+
+class Linear(nnx.Module):
+    """The weight is [out, in], as checkpoints have it."""
+
+    def __init__(self, shapes: Shapes, source: tuple[str, int], target: tuple[str, int], bias: bool) -> None:
+        (in_axis, in_size), (out_axis, out_size) = source, target
+        self.weight = shapes.weight((out_axis, in_axis), (out_size, in_size))
+        self.bias = shapes.weight((out_axis,), (out_size,), "zeros") if bias else None
+
+    def __call__(self, x: Hidden) -> Hidden:
+        y = _project(self.weight.slot.one_layer(), x, self.weight.get_value())
+        if self.bias is not None:
+            y = (y.astype(jnp.float32) + self.bias.fetch()[None, None]).astype(x.dtype)
+        return checkpoint_name(y, PROJECTION)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, shapes: Shapes, size: int, eps: float) -> None:
+        self.weight = shapes.weight((None,), (size,), "ones")
+        self.eps = eps
+
+    def __call__(self, x: Float[Array, "*lead features"]) -> Float[Array, "*lead features"]:
+        wide = x.astype(jnp.float32)
+        unit = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
+        return (unit * jnp.broadcast_to(self.weight.fetch(), x.shape)).astype(x.dtype)
+
+
+class FeedForward(nnx.Module):
+    """SwiGLU."""
+
+    def __init__(self, shapes: Shapes, width: int, spec: FeedForwardSpec) -> None:
+        outer, inner = ("embed", width), ("mlp", spec.width)
+        self.gate = Linear(shapes, outer, inner, spec.bias)
+        self.up = Linear(shapes, outer, inner, spec.bias)
+        self.down = Linear(shapes, inner, outer, spec.bias)
+
+    def __call__(self, x: Hidden) -> Hidden:
+        gate, up = self.gate(x).astype(jnp.float32), self.up(x).astype(jnp.float32)
+        return self.down((jax.nn.silu(gate) * up).astype(x.dtype))

@@ -1,0 +1,90 @@
+"""Rotary position embeddings, and the ways of stretching them over longer rows."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+class Rotation(NamedTuple):
+    cos: Float[Array, "batch seq 1 pairs"]
+    sin: Float[Array, "batch seq 1 pairs"]
+
+    def apply(self, x: Float[Array, "batch seq heads dim"]) -> Float[Array, "batch seq heads dim"]:
+        """Feature `i` pairs with `i + dim / 2`, as in Hugging Face checkpoints."""
+        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        return jnp.concatenate([a * self.cos - b * self.sin, b * self.cos + a * self.sin], axis=-1).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Unscaled RoPE. Frequencies are rounded to float32 at each stage, since the checkpoints were trained so."""
+
+    theta: float
+
+    def frequencies(self, dim: int) -> Float[np.ndarray, " pairs"]:
+        exponents = np.arange(0, dim, 2, dtype=np.float32) / dim
+        return 1 / (self.theta ** exponents.astype(np.float64)).astype(np.float32)
+
+    def magnitude(self) -> float:
+        return 1.0
+
+    def rotation(self, positions: Int[Array, "batch seq"], dim: int) -> Rotation:
+        angles = positions[:, :, None, None].astype(jnp.float32) * self.frequencies(dim)[None, None, None]
+        return Rotation(jnp.cos(angles) * self.magnitude(), jnp.sin(angles) * self.magnitude())
+
+
+@dataclass(frozen=True)
+class LinearRope(Rope):
+    """Every frequency is slowed by `factor`."""
+
+    factor: float
+
+    def frequencies(self, dim: int) -> Float[np.ndarray, " pairs"]:
+        return super().frequencies(dim) / self.factor
+
+
+@dataclass(frozen=True)
+class Llama3Rope(Rope):
+    """Pairs that turned few times in the original context are slowed, those that turned many times are not."""
+
+    factor: float
+    original_positions: int
+    few_turns: float
+    many_turns: float
+
+    def frequencies(self, dim: int) -> Float[np.ndarray, " pairs"]:
+        plain = super().frequencies(dim)
+        turns = self.original_positions / (2 * math.pi / plain)
+        kept = np.clip((turns - self.few_turns) / (self.many_turns - self.few_turns), 0, 1)
+        return (1 - kept) * plain / self.factor + kept * plain
+
+
+@dataclass(frozen=True)
+class YarnRope(Rope):
+    """Like `Llama3Rope`, but blended by the pair's number, and with queries and keys scaled by `gain`."""
+
+    factor: float
+    original_positions: int
+    few_turns: float
+    many_turns: float
+    whole_pairs: bool
+    gain: float
+
+    def frequencies(self, dim: int) -> Float[np.ndarray, " pairs"]:
+        def pair_with(turns: float) -> float:
+            return dim / 2 * math.log(self.original_positions / (2 * math.pi * turns), self.theta)
+
+        first, last = pair_with(self.many_turns), pair_with(self.few_turns)
+        if self.whole_pairs:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, dim - 1)
+        kept = 1 - np.clip((np.arange(dim // 2, dtype=np.float32) - first) / (last - first or 1e-3), 0, 1)
+        plain = super().frequencies(dim)
+        return plain / self.factor * (1 - kept) + plain * kept
+
+    def magnitude(self) -> float:
+        return self.gain

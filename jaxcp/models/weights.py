@@ -1,0 +1,92 @@
+"""A weight and its place on the mesh.
+
+Weights are float32 and padded with zeros until their shards are equal. The padding gets no gradient, so it stays 0,
+and it is cut off wherever a weight is used or saved.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxcp.runtime.sharding import Axes, Placement, constrain
+
+Init = Literal["normal", "zeros", "ones"]
+M = TypeVar("M", bound=nnx.Module)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor's shape and place. With `layers`, that many are stacked along a new first axis."""
+
+    placement: Placement
+    layers: int | None
+    axes: Axes
+    shape: tuple[int, ...]
+    init: Init
+
+    @property
+    def full_shape(self) -> tuple[int, ...]:
+        return self.shape if self.layers is None else (self.layers, *self.shape)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.placement.padded(self._full_axes, self.full_shape)
+
+    @property
+    def sharding(self) -> NamedSharding:
+        return self.placement.sharding(self._full_axes)
+
+    @property
+    def _full_axes(self) -> Axes:
+        return self.axes if self.layers is None else (None, *self.axes)
+
+    def one_layer(self) -> "Slot":
+        return replace(self, layers=None)
+
+    def fetch(self, stored: Array, dtype: DTypeLike) -> Array:
+        """One layer's tensor, ready to compute with. It is cast first, so that fsdp gathers the smaller type."""
+        cast = jax.lax.with_sharding_constraint(stored.astype(dtype), self.one_layer().sharding)
+        return constrain(cast, self.placement.mesh, *self.axes)[tuple(map(slice, self.shape))]
+
+    def store(self, value: Array) -> Array:
+        padding = [(0, stored - size) for stored, size in zip(self.stored_shape, value.shape, strict=True)]
+        return jax.lax.with_sharding_constraint(jnp.pad(value, padding), self.sharding)
+
+
+class Weight(nnx.Param):
+    slot: Slot
+
+    def fetch(self, dtype: DTypeLike = jnp.float32) -> Array:
+        return self.slot.fetch(self.get_value(), dtype)
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Makes weights that have a shape and a place, but no values yet."""
+
+    placement: Placement
+    layers: int | None = None
+
+    def weight(self, axes: Axes, shape: tuple[int, ...], init: Init = "normal") -> Weight:
+        slot = Slot(self.placement, self.layers, axes, shape, init)
+        return Weight(jax.ShapeDtypeStruct(slot.stored_shape, jnp.float32, sharding=slot.sharding), slot=slot)
+
+
+def named_weights(model: nnx.Module) -> dict[str, Weight]:
+    """Each weight by its path, such as `layers.mixer.q.weight`."""
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, Weight)}
+
+
+def fill(model: M, value: Callable[[str, Slot], object]) -> M:
+    """A copy of `model` in which each weight is `value(path, slot)`."""
+    copy = jax.tree.map(lambda leaf: leaf, model)
+    for path, weight in named_weights(copy).items():
+        weight.set_raw_value(value(path, weight.slot))
+    return copy

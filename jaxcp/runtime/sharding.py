@@ -1,0 +1,49 @@
+"""The one table from logical axes to mesh axes."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+Axes = tuple[str | None, ...]
+
+# "embed" is the model's width. It is whole wherever it is used, and split in storage under fsdp.
+_MESH_AXES: dict[str | None, tuple[str, ...]] = {
+    "batch": ("dp",),
+    "seq": ("cp",),
+    "heads": ("tp",),
+    "mlp": ("tp",),
+    "vocab": ("tp",),
+    "embed": (),
+    None: (),
+}
+_FSDP = {"embed": ("dp", "cp")}
+
+
+def spec(*axes: str | None) -> PartitionSpec:
+    """How an array with these logical axes is split while it is computed with."""
+    return PartitionSpec(*(_MESH_AXES[axis] or None for axis in axes))
+
+
+def constrain(x: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec(*axes)))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where weights, their gradients and their optimizer state are stored."""
+
+    mesh: Mesh
+    fsdp: bool = False
+
+    def sharding(self, axes: Axes) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec(*(self._over(axis) or None for axis in axes)))
+
+    def padded(self, axes: Axes, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """`shape`, with each size rounded up to a multiple of its shards, so that every size can be sharded."""
+        shards = (math.prod(self.mesh.shape[name] for name in self._over(axis)) for axis in axes)
+        return tuple(size + -size % count for size, count in zip(shape, shards, strict=True))
+
+    def _over(self, axis: str | None) -> tuple[str, ...]:
+        return _FSDP[axis] if self.fsdp and axis in _FSDP else _MESH_AXES[axis]

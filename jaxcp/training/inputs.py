@@ -1,0 +1,31 @@
+"""A run's data, read and checked before the first step."""
+
+from jaxcp.data.corpus import load_corpus
+from jaxcp.data.rows import Rows, build_rows
+from jaxcp.data.sources import find_files
+from jaxcp.errors import UserError
+from jaxcp.hf.tokenizer import Tokenizer
+from jaxcp.training.console import Console
+from jaxcp.training.setup import Setup
+
+
+def load_rows(split: str, names: list[str], setup: Setup, tokenizer: Tokenizer | None, console: Console) -> Rows:
+    key, data = f"data.{split}", setup.config.data
+    files = find_files(key, names, console.warn)
+    with console.counting(f"reading {key}", "records") as progress:
+        corpus = load_corpus(files, tokenizer, setup.source.spec.vocab, progress)
+    # The order of evaluation changes no number, so it is packed as tightly as can be.
+    rows = build_rows(corpus, data, keep_order=split == "train" and not data.shuffle, seed=setup.config.train.seed)
+    where = f"{key} ({files[0]}{f' and {len(files) - 1} more' if len(files) > 1 else ''})"
+    if rows.labels == 0 and rows.overlong.labels_lost:
+        raise UserError(
+            f"{where} has no label left: data.overlong={data.overlong} at data.seq_len={data.seq_len} removed all "
+            f"{rows.overlong.labels_lost}. Raise data.seq_len."
+        )
+    if len(rows) == 0:
+        raise UserError(f"{where} is empty. It needs at least one row with input_ids or text.")
+    if rows.labels == 0:
+        raise UserError(
+            f"{where} has no label. At least one token after a document's first needs a label other than -100."
+        )
+    return rows

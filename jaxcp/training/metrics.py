@@ -1,0 +1,47 @@
+"""metrics.jsonl: one flushed line for each logged step or evaluation. Totals are Python integers, so they are exact."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+Line = dict[str, Any]
+
+
+class Metrics:
+    def __init__(self, path: Path, steps_per_epoch: int, non_embedding_parameters: int) -> None:
+        self._path, self._steps_per_epoch, self._parameters = path, steps_per_epoch, non_embedding_parameters
+        self.lines: list[Line] = []
+        self.step, self.tokens = 0, 0
+        self._loss_sum = 0.0
+        self._unlogged: list[float] = []
+        self._began = self._last_line_time = time.perf_counter()
+        self._last_line_tokens = 0
+
+    def count_step(self, loss: float, tokens: int) -> None:
+        self.step, self.tokens = self.step + 1, self.tokens + tokens
+        self._loss_sum += loss
+        self._unlogged.append(loss)
+
+    def log_step(self, grad_norm: float, learning_rate: float) -> Line:
+        loss, self._unlogged = sum(self._unlogged) / len(self._unlogged), []
+        speed = (self.tokens - self._last_line_tokens) / (time.perf_counter() - self._last_line_time)
+        return self._write(loss=loss, grad_norm=grad_norm, learning_rate=learning_rate, tokens_per_second=speed)
+
+    def log_evaluation(self, eval_loss: float) -> Line:
+        return self._write(eval_loss=eval_loss)
+
+    def summary(self) -> Line:
+        return {"train_loss": self._loss_sum / self.step, "train_runtime": time.perf_counter() - self._began}
+
+    def log_end(self, summary: Line) -> Line:
+        return self._write(**summary)
+
+    def _write(self, **fields: float) -> Line:
+        totals = {"num_input_tokens_seen": self.tokens, "total_flos": 6 * self.tokens * self._parameters}
+        line = {"step": self.step, "epoch": self.step / self._steps_per_epoch} | fields | totals
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line, allow_nan=False) + "\n")
+        self.lines.append(line)
+        self._last_line_time, self._last_line_tokens = time.perf_counter(), self.tokens
+        return line

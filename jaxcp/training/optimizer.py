@@ -1,0 +1,57 @@
+"""Clipping and AdamW, as `Trainer` has them."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from jaxcp.config.schema import TrainConfig
+from jaxcp.hf.names import tensor_names
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.weights import fill
+
+_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
+
+
+class TrainState(NamedTuple):
+    model: Decoder
+    adam: optax.ScaleByAdamState
+
+
+def decays(name: str) -> bool:
+    """Decay goes by a tensor's Hugging Face name, not by its rank."""
+    return not _NO_DECAY.search(name.lower())
+
+
+def state_shardings(model: Decoder) -> TrainState:
+    """Adam's moments lie where their weights do."""
+    weights = fill(model, lambda _, slot: slot.sharding)
+    everywhere = NamedSharding(model.head.slot.placement.mesh, PartitionSpec())
+    return TrainState(weights, optax.ScaleByAdamState(count=everywhere, mu=weights, nu=weights))
+
+
+@dataclass(frozen=True)
+class AdamW:
+    config: TrainConfig
+
+    def start(self, model: Decoder) -> TrainState:
+        return TrainState(model, jax.jit(self._adam.init, out_shardings=state_shardings(model).adam)(model))
+
+    def update(self, state: TrainState, grads: Decoder, norm: Array, rate: Array) -> TrainState:
+        """`norm` is the gradient's, before clipping."""
+        if self.config.max_grad_norm > 0:
+            shrink = jnp.minimum(self.config.max_grad_norm / (norm + 1e-6), 1)  # the 1e-6 is torch's
+            grads = jax.tree.map(lambda grad: grad * shrink, grads)
+        directions, adam = self._adam.update(grads, state.adam)
+        decay = fill(state.model, lambda path, slot: self.config.weight_decay * decays(tensor_names(path, slot)[0]))
+        model = jax.tree.map(lambda w, direction, d: w - rate * (direction + d * w), state.model, directions, decay)
+        return TrainState(model, adam)
+
+    @property
+    def _adam(self) -> optax.GradientTransformation:
+        return optax.scale_by_adam(self.config.adam_beta1, self.config.adam_beta2, self.config.adam_epsilon)

@@ -1,0 +1,94 @@
+"""The words in which a run describes itself."""
+
+from collections.abc import Iterator
+
+import jax
+
+from jaxcp.data.rows import Rows
+from jaxcp.training.metrics import Line
+from jaxcp.training.schedule import Schedule
+from jaxcp.training.setup import Setup
+
+
+def amount(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}"
+
+
+def describe_setup(setup: Setup) -> Iterator[str]:
+    source, config, mesh, cp = setup.source, setup.config, setup.mesh, setup.step.cp
+    yield (
+        f"model      {source.name or 'from scratch'}: {source.fields['model_type']}, {amount(source.spec.layers, 'layer')}, "
+        f"{amount(setup.parameters, 'parameter')}, {config.model.dtype}"
+    )
+    device = mesh.devices.flat[0]
+    if device.platform != "cpu":
+        devices = f"{mesh.size} × {device.device_kind}"
+    else:
+        devices = f"{mesh.size} emulated CPU devices" if mesh.size > 1 else "the CPU"
+    sizes = " ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+    yield f"mesh       {sizes}{' with fsdp' if config.mesh.fsdp else ''} on {devices}"
+    yield f"attention  {cp.style}, {cp.kernel.name} kernel, {amount(cp.layout.local_len, 'token')} of each row on a device"
+
+
+def describe_rows(split: str, rows: Rows, policy: str) -> Iterator[str]:
+    yield (
+        f"{split:<11}{amount(len(rows.spans.length), 'document')} in {amount(len(rows), 'row')} of {rows.seq_len:,}, "
+        f"{rows.tokens / (len(rows) * rows.seq_len):.0%} full, {amount(rows.labels, 'label')}"
+    )
+    if rows.overlong.documents:
+        yield (
+            f"           data.overlong={policy} touched {amount(rows.overlong.documents, 'document')} with "
+            f"{amount(rows.overlong.labels, 'label')}, and removed {rows.overlong.labels_lost:,} of those labels"
+        )
+    if rows.unlabelled:
+        yield f"           {amount(rows.unlabelled, 'row')} without a label"
+
+
+def describe_schedule(setup: Setup, schedule: Schedule) -> str:
+    microbatches = setup.config.train.gradient_accumulation_steps
+    return (
+        f"steps      {schedule.steps:,} of {amount(setup.batch_size, 'row')}"
+        f"{f' in {microbatches} microbatches' if microbatches > 1 else ''}, "
+        f"{schedule.steps / schedule.steps_per_epoch:.3g} epochs"
+    )
+
+
+def warnings(setup: Setup) -> Iterator[str]:
+    seq_len, positions = setup.config.data.seq_len, setup.source.spec.max_positions
+    if seq_len > positions:
+        rope = setup.source.fields["rope_parameters"]
+        original = rope.get("original_max_position_embeddings", positions)
+        scaling = f"{{rope_type: yarn, factor: {seq_len / original:.4g}, original_max_position_embeddings: {original}}}"
+        yield (
+            f"data.seq_len={seq_len} is beyond the model's max_position_embeddings={positions}, with RoPE of the type "
+            f"{rope['rope_type']}. For documents that long, set model.config.max_position_embeddings={seq_len} and "
+            f"scale RoPE, such as with model.config.rope_scaling='{scaling}'."
+        )
+    if setup.mesh.devices.flat[0].platform != "cpu" and (idle := jax.device_count() - setup.mesh.size) > 0:
+        yield f"The mesh leaves {amount(idle, 'accelerator')} idle."
+
+
+def describe_step(line: Line, steps: int, seconds_left: float) -> str:
+    return (
+        f"step {line['step']:>{len(str(steps))}}/{steps}  loss {line['loss']:.4f}  grad norm {line['grad_norm']:.3f}  "
+        f"lr {line['learning_rate']:.2e}  {line['tokens_per_second']:,.0f} tokens/s  {duration(seconds_left)} left"
+    )
+
+
+def describe_evaluation(line: Line, steps: int) -> str:
+    return f"step {line['step']:>{len(str(steps))}}/{steps}  eval loss {line['eval_loss']:.4f}"
+
+
+def describe_end(lines: list[Line]) -> str:
+    last, evals = lines[-1], [f"{line['eval_loss']:.4f}" for line in lines if "eval_loss" in line]
+    return (
+        f"done       {amount(last['step'], 'step')} and {amount(last['num_input_tokens_seen'], 'token')} in "
+        f"{duration(last['train_runtime'])}, mean loss {last['train_loss']:.4f}"
+        + (f", eval loss {' → '.join(evals[:-1][:1] + evals[-1:])}" if evals else "")
+    )

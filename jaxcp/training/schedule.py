@@ -1,0 +1,51 @@
+"""How long a run is, its learning rates, and when it logs and evaluates: `Trainer`'s arithmetic, on the host."""
+
+import math
+from dataclasses import dataclass
+
+from jaxcp.config.schema import TrainConfig
+
+
+@dataclass(frozen=True)
+class Schedule:
+    config: TrainConfig
+    steps_per_epoch: int
+
+    @property
+    def steps(self) -> int:
+        config = self.config
+        return config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * self.steps_per_epoch)
+
+    def learning_rate(self, step: int) -> float:
+        """The rate that `step`, counted from 1, uses."""
+        peak, kind, options = (
+            self.config.learning_rate,
+            self.config.lr_scheduler_type,
+            self.config.lr_scheduler_kwargs or {},
+        )
+        done, warmup = step - 1, self._in_steps(self.config.warmup_steps)
+        if kind != "constant" and done < warmup:
+            return peak * (done / warmup)
+        progress = (done - warmup) / max(1, self.steps - warmup)
+        if kind == "linear":
+            return peak * (1 - progress)
+        if kind in ("cosine", "cosine_with_min_lr"):
+            floor = options.get("min_lr", peak * options.get("min_lr_rate", 0))
+            return floor + (peak - floor) * (1 + math.cos(2 * math.pi * options.get("num_cycles", 0.5) * progress)) / 2
+        return peak
+
+    def logs_at(self, step: int) -> bool:
+        return step % self._in_steps(self.config.logging_steps) == 0
+
+    def evaluates_at(self, step: int) -> bool:
+        config = self.config
+        if step == 0:
+            return config.eval_on_start
+        if config.eval_strategy == "epoch":
+            every: float | None = self.steps_per_epoch
+        else:
+            every = config.eval_steps or (config.logging_steps if config.eval_strategy == "steps" else None)
+        return step == self.steps or (every is not None and step % self._in_steps(every) == 0)
+
+    def _in_steps(self, amount: float) -> int:
+        return int(amount) if amount >= 1 else math.ceil(self.steps * amount)

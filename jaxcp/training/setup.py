@@ -1,0 +1,87 @@
+"""From a config to the parts of a step, checking that they fit together. No data or weights are read."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxcp.config.schema import Config
+from jaxcp.cp.context import make_context
+from jaxcp.errors import UserError
+from jaxcp.hf.source import ModelSource
+from jaxcp.models.decoder import Decoder, Execution
+from jaxcp.models.weights import named_weights
+from jaxcp.runtime.sharding import Placement
+from jaxcp.training.step import Step
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config  # with dp, the dtype and the global batch size worked out
+    source: ModelSource
+    shapes: Decoder
+    step: Step
+    batch_size: int
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.step.cp.mesh
+
+    @property
+    def eval_batch_size(self) -> int:
+        train = self.config.train
+        if train.per_device_eval_batch_size is None:
+            return self.batch_size // train.gradient_accumulation_steps
+        return train.per_device_eval_batch_size * self.mesh.shape["dp"]
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(weight.slot.full_shape) for weight in named_weights(self.shapes).values())
+
+    @property
+    def non_embedding_parameters(self) -> int:
+        """As `Trainer` counts them: an untied head is in."""
+        return self.parameters - math.prod(self.shapes.embedding.slot.shape)
+
+
+def set_up(config: Config, source: ModelSource, mesh: Mesh) -> Setup:
+    heads, tp = source.spec.mixer.heads, mesh.shape["tp"]
+    if heads % tp:
+        fits = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
+        raise UserError(f"mesh.tp is {tp}, which does not divide the model's {heads} query heads. These do: {fits}.")
+    batch_size = _global_batch_size(config, mesh.shape["dp"])
+    dtype = config.model.dtype
+    if dtype == "auto":
+        dtype = "float32" if mesh.devices.flat[0].platform == "cpu" else "bfloat16"
+    sizes = {"global_batch_size": batch_size, "per_device_train_batch_size": None}
+    resolved = config.model_copy(
+        update={
+            "model": config.model.model_copy(update={"dtype": dtype}),
+            "mesh": config.mesh.model_copy(update={"dp": mesh.shape["dp"]}),
+            "train": config.train.model_copy(update=sizes),
+        }
+    )
+    cp = make_context(mesh, config.data.seq_len, attention=config.model.attention)
+    how = Execution(jnp.dtype(dtype), config.train.gradient_checkpointing)
+    shapes = Decoder(source.spec, Placement(mesh, config.mesh.fsdp))
+    return Setup(resolved, source, shapes, Step(cp, how, resolved.train), batch_size)
+
+
+def _global_batch_size(config: Config, dp: int) -> int:
+    train = config.train
+    groups = dp * train.gradient_accumulation_steps
+    size = train.global_batch_size or (train.per_device_train_batch_size or 0) * groups
+    if size % groups:
+        default = " (the accelerators left over)" if config.mesh.dp is None and dp > 1 else ""
+        raise UserError(
+            f"train.global_batch_size is {size}, which mesh.dp={dp}{default} × train.gradient_accumulation_steps="
+            f"{train.gradient_accumulation_steps} does not divide. Make it a multiple of {groups}, such as "
+            f"{size + -size % groups}, or change those."
+        )
+    if size * config.data.seq_len >= 2**31:  # a step counts its tokens in 32 bits
+        raise UserError(
+            f"A step of {size} rows × data.seq_len={config.data.seq_len} has 2³¹ tokens or more. "
+            "Lower train.global_batch_size."
+        )
+    return size

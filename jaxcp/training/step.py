@@ -1,0 +1,111 @@
+"""The compiled programs: one training step, and the evaluation of one batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Float, Int
+
+from jaxcp.config.schema import TrainConfig
+from jaxcp.cp.context import CPContext
+from jaxcp.data.formats import IGNORE
+from jaxcp.data.rows import PADDING, Batch
+from jaxcp.models.decoder import Decoder, Execution
+from jaxcp.runtime.sharding import spec
+from jaxcp.training.loss import Scalar, head_loss
+from jaxcp.training.optimizer import AdamW, TrainState, state_shardings
+
+
+class Counts(NamedTuple):
+    tokens: Int[Array, ""]
+    scale: Float[Array, " dp"]  # what each dp rank multiplies its tokens' losses by
+
+
+class StepResult(NamedTuple):
+    loss: Scalar
+    grad_norm: Scalar
+    tokens: Int[Array, ""]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Batches are [microbatch, row, token] in training and [row, token] in evaluation."""
+
+    cp: CPContext
+    how: Execution
+    config: TrainConfig
+
+    def place(self, batch: Batch) -> Batch:
+        """Rows go over `dp`, each whole, and the same on every `cp` and `tp` peer."""
+        return jax.device_put(batch, self.batch_sharding(batch.ids.ndim))
+
+    def place_microbatches(self, batch: Batch) -> Batch:
+        count = self.config.gradient_accumulation_steps
+        return self.place(Batch(*(x.reshape(count, -1, x.shape[-1]) for x in batch)))
+
+    def batch_sharding(self, ndim: int) -> NamedSharding:
+        return NamedSharding(self.cp.mesh, spec(*(None,) * (ndim - 2), "batch", None))
+
+    def compile(self, state: TrainState, rows: int) -> jax.stages.Compiled:
+        """`train` for steps of `rows` rows. It takes over the state's memory. Shapes will do for `state`."""
+        count = self.config.gradient_accumulation_steps
+        array = jax.ShapeDtypeStruct(
+            (count, rows // count, self.cp.layout.seq_len), jnp.int32, sharding=self.batch_sharding(3)
+        )
+        train = jax.jit(self.train, donate_argnums=0, out_shardings=(state_shardings(state.model), None))
+        return train.lower(state, Batch(array, array, array), jax.ShapeDtypeStruct((), jnp.float32)).compile()
+
+    def train(self, state: TrainState, batch: Batch, rate: Scalar) -> tuple[TrainState, StepResult]:
+        """Where the loss or the gradient is not finite, the state comes back as it was."""
+        counts = self.count(batch)
+        loss, grads = self.gradients(state.model, batch, counts.scale)
+        norm = optax.tree.norm(grads)
+        updated = AdamW(self.config).update(state, grads, norm, rate)
+        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, state)
+        return state, StepResult(loss, norm, counts.tokens)
+
+    def evaluate(self, model: Decoder, batch: Batch) -> Scalar:
+        """The summed loss of the batch's labels."""
+        return self._loss(model, self._deal(batch), jnp.ones(self.cp.mesh.shape["dp"]))
+
+    def count(self, batch: Batch) -> Counts:
+        """Sums are over `dp` only. Peers along `cp` and `tp` still hold the same rows, and would count them again."""
+
+        def local(batch: Batch) -> Counts:
+            own = (batch.targets != IGNORE).sum()
+            tokens, labels = jax.lax.psum(((batch.positions >= 0).sum(), own), "dp")
+            divisor = labels if self.config.average_tokens_across_devices else own * jax.lax.axis_size("dp")
+            return Counts(tokens, 1 / jnp.maximum(divisor, 1).astype(jnp.float32)[None])
+
+        rows, out = self.batch_sharding(batch.ids.ndim).spec, Counts(spec(), spec("batch"))
+        return jax.shard_map(local, mesh=self.cp.mesh, in_specs=rows, out_specs=out)(batch)
+
+    def gradients(self, model: Decoder, batch: Batch, scale: Array) -> tuple[Scalar, Decoder]:
+        def one(microbatch: Batch) -> tuple[Scalar, Decoder]:
+            loss, grads = jax.value_and_grad(self._loss)(model, microbatch, scale)
+            return loss, jax.lax.with_sharding_constraint(grads, state_shardings(model).model)
+
+        return _sum_over_first_axis(one, self._deal(batch), like=(jnp.zeros(()), model))
+
+    def _deal(self, batch: Batch) -> Batch:
+        return Batch(*map(self.cp.take_own, batch, PADDING))
+
+    def _loss(self, model: Decoder, dealt: Batch, scale: Array) -> Scalar:
+        return head_loss(model(dealt.ids, dealt.positions, self.cp, self.how), model.head, dealt.targets, scale)
+
+
+def _sum_over_first_axis(
+    function: Callable[[Batch], tuple[Scalar, Decoder]], batch: Batch, like: tuple[Scalar, Decoder]
+) -> tuple[Scalar, Decoder]:
+    if len(batch.ids) == 1:  # a running sum would hold a second copy of the gradients
+        return function(Batch(*(x[0] for x in batch)))
+
+    def add(total: tuple[Scalar, Decoder], microbatch: Batch) -> tuple[tuple[Scalar, Decoder], None]:
+        return jax.tree.map(jnp.add, total, function(microbatch)), None
+
+    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, like), batch)[0]
