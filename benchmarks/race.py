@@ -2,17 +2,19 @@
 
     python benchmarks/race.py [--steps N] [--only WORKLOAD ...]
 
-Each contestant runs alone, in a process of its own. Speed is the median over the steps after the first. Memory is the
-process's peak resident size, from start to end.
+Each contestant is a process of its own. They take turns, one step each, while the others are paused, so that a machine
+whose speed drifts treats them alike. Speed is the median over the steps after the first. Memory is the process's peak
+resident size, from start to end.
 """
 
 import argparse
 import json
 import os
-import statistics
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,28 +55,38 @@ class Workload:
 WORKLOADS = {"2048": Workload(2048), "8192": Workload(8192, cp=(1, 2)), "packed-4096": Workload(4096, packed=True)}
 
 
-@dataclass(frozen=True)
-class Result:
-    speeds: list[float]
-    peak_bytes: int
-    losses: list[float]
+class Contestant:
+    """A process that logs its steps to `out/metrics.jsonl`, and is paused except during its turn."""
 
-    @property
-    def speed(self) -> float:
-        return statistics.median(self.speeds)
+    def __init__(self, name: str, command: list[str | Path], out: Path) -> None:
+        self.name, self.seconds = name, []
+        self._metrics, self._log = out / "metrics.jsonl", out.with_suffix(".log")
+        environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAXCP_CACHE": str(out.parent / "cache")}
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen([sys.executable, *command], stdout=log, stderr=log, env=environment)
+        self.process.send_signal(signal.SIGSTOP)
 
+    def losses(self) -> list[float]:
+        whole_lines = self._metrics.read_text().split("\n")[:-1] if self._metrics.exists() else []
+        return [line["loss"] for line in map(json.loads, whole_lines) if "loss" in line]
 
-def measure(command: list[str | Path], out: Path) -> Result:
-    """Run a contestant that writes `out/metrics.jsonl`."""
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAXCP_CACHE": str(out.parent / "cache")}
-    with out.with_suffix(".log").open("w") as log:
-        process = subprocess.Popen([sys.executable, *command], stdout=log, stderr=log, env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(out.with_suffix(".log").read_text())
-    steps = [line for line in map(json.loads, (out / "metrics.jsonl").read_text().splitlines()) if "loss" in line]
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Result([line["tokens_per_second"] for line in steps[1:]], peak, [line["loss"] for line in steps])
+    def take_step(self) -> None:
+        began = time.perf_counter()
+        self.process.send_signal(signal.SIGCONT)
+        while len(self.losses()) == len(self.seconds):
+            if self.process.poll() is not None:
+                sys.exit(self._log.read_text())
+            time.sleep(0.01)
+        self.process.send_signal(signal.SIGSTOP)
+        self.seconds.append(time.perf_counter() - began)
+
+    def finish(self) -> int:
+        """Let it end, and return its peak memory in bytes."""
+        self.process.send_signal(signal.SIGCONT)
+        _, status, usage = os.wait4(self.process.pid, 0)
+        if status:
+            sys.exit(self._log.read_text())
+        return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def race(name: str, steps: int, scratch: Path) -> None:
@@ -88,22 +100,29 @@ def race(name: str, steps: int, scratch: Path) -> None:
     }
     config.write_text(json.dumps(settings))
     out = scratch / f"{name}-trainer"
-    trainer = measure([TRAINER_SIDE, "train", model, data, out], out)
-    show(name, "Trainer", trainer, trainer)
+    field = [Contestant("Trainer", [TRAINER_SIDE, "train", model, data, out], out)]
     for cp in workload.cp:
         out = scratch / f"{name}-cp{cp}"
-        ours = measure(["-m", "jaxcp.train", config, f"output_dir={out}", f"mesh.cp={cp}"], out)
-        show(name, f"jaxcp cp={cp}", ours, trainer)
-
-
-def show(workload: str, contestant: str, result: Result, trainer: Result) -> None:
-    gap = max(abs(ours / theirs - 1) for ours, theirs in zip(result.losses, trainer.losses, strict=True))
-    print(
-        f"| {workload} | {contestant} | {result.speed:.0f} ({min(result.speeds):.0f}–{max(result.speeds):.0f}) "
-        f"| {result.speed / trainer.speed:.2f}× | {result.peak_bytes / 1e9:.2f} GB "
-        f"| {result.peak_bytes / trainer.peak_bytes:.2f}× | {gap:.0e} |",
-        flush=True,
-    )
+        command = ["-m", "jaxcp.train", config, f"output_dir={out}", f"mesh.cp={cp}"]
+        field.append(Contestant(f"jaxcp cp={cp}", command, out))
+    try:
+        for _ in range(steps):
+            for contestant in field:
+                contestant.take_step()
+        peaks = [contestant.finish() for contestant in field]
+    finally:
+        for contestant in field:
+            contestant.process.kill()
+    for contestant, peak in zip(field, peaks, strict=True):
+        seconds = np.array(contestant.seconds[1:])
+        lead = field[0].seconds[1:] / seconds
+        gap = np.abs(np.divide(contestant.losses(), field[0].losses()) - 1).max()
+        print(
+            f"| {name} | {contestant.name} | {workload.seq_len / np.median(seconds):.0f} "
+            f"| {np.median(lead):.2f}× ({lead.min():.2f}–{lead.max():.2f}) "
+            f"| {peak / 1e9:.2f} GB | {peak / peaks[0]:.2f}× | {gap:.0e} |",
+            flush=True,
+        )
 
 
 def main() -> None:
@@ -111,7 +130,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=6, help="steps of one row each, the untimed first included")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     args = parser.parse_args()
-    print("| Rows | Trained by | Tokens/s (range) | Speed | Peak memory | Memory | Largest gap in loss |")
+    print("| Rows | Trained by | Tokens/s | Speed (range) | Peak memory | Memory | Largest gap in loss |")
     print("|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run([sys.executable, TRAINER_SIDE, "create", f"{scratch}/model", json.dumps(MODEL)], check=True)

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +9,15 @@ import torch
 import transformers
 
 
-class Stopwatch(transformers.TrainerCallback):
-    """Writes each step's loss and speed as jaxcp does."""
+class LossLog(transformers.TrainerCallback):
+    """Writes each step's loss as jaxcp does."""
 
-    def __init__(self, path: Path, tokens: int) -> None:
-        self.path, self.tokens, self.last = path, tokens, time.perf_counter()
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-        if "loss" in logs:
-            speed = self.tokens / (time.perf_counter() - self.last)
-            with self.path.open("a") as file:
-                file.write(json.dumps({"loss": logs["loss"], "tokens_per_second": speed}) + "\n")
-            self.last = time.perf_counter()
+        with self.path.open("a") as file:
+            file.write(json.dumps(logs) + "\n")
 
 
 def create(folder: str, config: str) -> None:
@@ -53,8 +49,7 @@ def train(folder: str, data: str, out: str) -> None:
         save_strategy="no",
         use_cpu=True,
     )
-    stopwatch = Stopwatch(Path(out, "metrics.jsonl"), len(rows[0]["input_ids"]))
-    transformers.Trainer(model, args, train_dataset=rows, callbacks=[stopwatch]).train()
+    transformers.Trainer(model, args, train_dataset=rows, callbacks=[LossLog(Path(out, "metrics.jsonl"))]).train()
 
 
 if __name__ == "__main__":

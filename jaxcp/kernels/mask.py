@@ -13,6 +13,7 @@ class Ranges(NamedTuple):
     end: Int[Array, "*batch queries"]
 
     def sees(self, keys: Int[Array, " keys"]) -> Bool[Array, "*batch queries keys"]:
+        keys = jnp.expand_dims(keys, range(self.start.ndim))
         return (self.start[..., None] <= keys) & (keys < self.end[..., None])
 
     def only(self, queries: Bool[Array, "*batch queries"]) -> "Ranges":

@@ -106,23 +106,25 @@ class XlaKernel:
             dkv: tuple[Array, Array], inputs: tuple[list[Array], Ranges, Ranges]
         ) -> tuple[tuple[Array, Array], Array]:
             (q, dout, lse, delta), ranges, visits = inputs
+            # dk and dv are built transposed: these two are turned once here, or each tile's scores would have to be.
+            q_t, dout_t = jax.lax.optimization_barrier((q.mT, dout.mT))
 
             def key_tile(tile: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
                 dq, dk, dv = carry
                 scores = contract("hqd,hkd->hqk", q, _at(k, tile)) * scale
-                weights = jnp.where(_visible(ranges, tile, scores), jnp.exp(scores - lse[..., None]), 0)
+                weights = jnp.exp(jnp.where(_visible(ranges, tile, scores), scores - lse[..., None], -jnp.inf))
                 dweights = contract("hqd,hkd->hqk", dout, _at(v, tile))
                 dscores = (weights * (dweights - delta[..., None]) * scale).astype(q.dtype)
                 return (
                     dq + contract("hqk,hkd->hqd", dscores, _at(k, tile)),
-                    _add_at(dk, tile, contract("hqk,hqd->hkd", dscores, q)),
-                    _add_at(dv, tile, contract("hqk,hqd->hkd", weights.astype(dout.dtype), dout)),
+                    _add_at(dk, tile, contract("hdq,hqk->hdk", q_t, dscores)),
+                    _add_at(dv, tile, contract("hdq,hqk->hdk", dout_t, weights.astype(dout.dtype))),
                 )
 
             dq, dk, dv = jax.lax.fori_loop(*visits, key_tile, (jnp.zeros(q.shape, jnp.float32), *dkv))
             return (dk, dv), dq
 
-        zeros = jnp.zeros(k.shape, jnp.float32)
+        zeros = jnp.zeros(k.mT.shape, jnp.float32)
         tiles = [queries.cut(x) for x in (q, dout, lse, delta)]
         (dk, dv), dq = jax.lax.scan(query_tile, (zeros, zeros), (tiles, *_plan(ranges, queries, keys)))
-        return queries.join(dq), keys.join(dk), keys.join(dv)
+        return queries.join(dq), keys.join(dk.mT), keys.join(dv.mT)

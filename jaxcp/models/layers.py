@@ -8,10 +8,10 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from jaxcp.kernels.base import contract
+from jaxcp.kernels.base import contract, pad_axis
 from jaxcp.models.spec import FeedForwardSpec
 from jaxcp.models.weights import Shapes, Slot
-from jaxcp.runtime.sharding import constrain
+from jaxcp.runtime.sharding import constrain, spec
 
 Hidden = Float[Array, "batch seq features"]
 
@@ -38,7 +38,18 @@ def _project_backward(slot: Slot, saved: tuple[Hidden, Array], dy: Hidden) -> tu
     mesh = slot.placement.mesh
     dy = constrain(dy, mesh, "batch", "seq", slot.axes[0])
     dx = contract("bso,oi->bsi", dy, slot.fetch(stored, x.dtype)).astype(x.dtype)
-    return constrain(dx, mesh, "batch", "seq", slot.axes[1]), slot.store(contract("bso,bsi->oi", dy, x))
+    return constrain(dx, mesh, "batch", "seq", slot.axes[1]), _weight_gradient(slot, dy, x)
+
+
+def _weight_gradient(slot: Slot, dy: Hidden, x: Hidden) -> Array:
+    def local(dy: Hidden, x: Hidden) -> Array:
+        # With rows and tokens as one axis, XLA multiplies by the transpose without making a copy of it.
+        part = contract("to,ti->oi", dy.reshape(-1, dy.shape[-1]), x.reshape(-1, x.shape[-1]))
+        return slot.placement.sum_gradient(part, slot.axes)
+
+    specs = tuple(spec("batch", "seq", axis) for axis in slot.axes)
+    on_mesh = jax.shard_map(local, mesh=slot.placement.mesh, in_specs=specs, out_specs=slot.sharding.spec)
+    return on_mesh(pad_axis(dy, 2, slot.stored_shape[0]), pad_axis(x, 2, slot.stored_shape[1]))
 
 
 _project.defvjp(_project_forward, _project_backward)

@@ -18,7 +18,7 @@ _MESH_AXES: dict[str | None, tuple[str, ...]] = {
     "embed": (),
     None: (),
 }
-_FSDP = {"embed": ("dp", "cp")}
+_TOKENS = ("dp", "cp")
 
 
 def spec(*axes: str | None) -> PartitionSpec:
@@ -45,5 +45,11 @@ class Placement:
         shards = (math.prod(self.mesh.shape[name] for name in self._over(axis)) for axis in axes)
         return tuple(size + -size % count for size, count in zip(shape, shards, strict=True))
 
+    def sum_gradient(self, part: jax.Array, axes: Axes) -> jax.Array:
+        """Inside `shard_map`: from what each device's tokens add to a weight's gradient, to its shard of the sum."""
+        if self.fsdp and "embed" in axes:
+            return jax.lax.psum_scatter(part, _TOKENS, scatter_dimension=axes.index("embed"), tiled=True)
+        return jax.lax.psum(part, _TOKENS)
+
     def _over(self, axis: str | None) -> tuple[str, ...]:
-        return _FSDP[axis] if self.fsdp and axis in _FSDP else _MESH_AXES[axis]
+        return _TOKENS if self.fsdp and axis == "embed" else _MESH_AXES[axis]

@@ -1,0 +1,63 @@
+"""Prints docs/config.md from the schema. `make docs` runs it, and a test holds the page to it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from jaxcp.config.parse import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES
+from jaxcp.config.schema import SECTIONS, Config
+from jaxcp.config.trainer_keys import FOREIGN
+
+INTRODUCTION = f"""# Config
+
+<!-- Made by `make docs` from jaxcp/config/. Edit the schema, not this page. -->
+
+`CONFIG` is a YAML file or the name of a preset (`demo`). Each `key=value` after it sets one key, and the value is YAML:
+`mesh.cp=4 train.learning_rate=1e-4 'data.train=[a.jsonl, b.jsonl]'`. Relative paths start from the working directory.
+
+An unknown key is refused, with the nearest known one. So is a file of more than {MAX_CHARACTERS:,} characters,
+{MAX_VALUES:,} values or {MAX_DEPTH} levels. Under `train`, names and defaults are those of `TrainingArguments`, except
+that there is no default batch size and `logging_steps` is 1.
+"""
+PASTED = """
+## Other keys of `TrainingArguments`
+
+`train.bf16` sets `model.dtype`. `train.eval_strategy: no` is accepted where `data.eval` is not set. These are accepted
+where they say what jaxcp does anyway:
+
+| Key | Accepted | Otherwise |
+|---|---|---|"""
+
+
+def code(value: Any) -> str:
+    return f"`{value if value and isinstance(value, str) else json.dumps(value)}`"
+
+
+def choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in choices(part)]
+
+
+def row(key: str, field: FieldInfo) -> str:
+    meaning = " ".join(field.description.split())
+    if allowed := choices(field.annotation):
+        meaning += f" One of: {', '.join(map(code, allowed))}."
+    return f"| `{key}` | {'required' if field.is_required() else code(field.default)} | {meaning} |"
+
+
+def lines() -> Iterator[str]:
+    head = "| Key | Default | Meaning |\n|---|---|---|"
+    yield from (INTRODUCTION, head, row("output_dir", Config.model_fields["output_dir"]))
+    for name, section in SECTIONS.items():
+        yield f"\n## {name}\n\n{head}"
+        yield from (row(f"{name}.{key}", field) for key, field in section.model_fields.items())
+    yield PASTED
+    for key, (exact, advice) in FOREIGN.items():
+        yield f"| `train.{key}` | {', '.join(map(code, exact))} | {advice} |"
+
+
+if __name__ == "__main__":
+    print(*lines(), sep="\n")

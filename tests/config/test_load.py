@@ -1,0 +1,117 @@
+import dataclasses
+from pathlib import Path
+
+import pytest
+
+from jaxcp import UserError
+from jaxcp.config.load import PRESETS, load_config
+from jaxcp.config.schema import TrainConfig
+from tests.support import reference_libraries
+
+YAML = "output_dir: out\nmodel:\n  path: m\ndata:\n  train: a.jsonl\n  seq_len: 8\ntrain:\n  global_batch_size: 2\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def read(*overrides, content=YAML.encode()):
+        (tmp_path / "run.yaml").write_bytes(content)
+        return load_config(tmp_path / "run.yaml", overrides)
+
+    return read
+
+
+def test_overrides_are_yaml_as_people_write_it(load):
+    config = load(
+        "train.learning_rate=1e-4",
+        "train.max_steps=1e3",
+        "model.config.rope_scaling.factor=4e0",
+        "output_dir=2026-01-31",
+        "data.train=*.jsonl",
+        "data.eval=[a=1.txt, b]",
+    )
+
+    assert (config.train.learning_rate, config.train.max_steps) == (1e-4, 1000)
+    assert config.model.config == {"rope_scaling": {"factor": 4.0}}
+    assert (config.output_dir, config.data.train, config.data.eval) == ("2026-01-31", ["*.jsonl"], ["a=1.txt", "b"])
+
+
+def test_a_config_saved_on_windows_reads_the_same(load):
+    assert load(content=(YAML + "mesh:\n").replace("\n", "\r\n\r\n").encode("utf-8-sig")) == load()
+
+
+def test_defaults_are_those_of_training_arguments():
+    _, transformers = reference_libraries()
+    theirs = {field.name: field.default for field in dataclasses.fields(transformers.TrainingArguments)}
+    ours = {name: field.default for name, field in TrainConfig.model_fields.items()}
+
+    differing = {name for name in ours if (ours[name] or None) != (theirs.get(name) or None)}
+
+    assert differing == {"logging_steps", "eval_strategy", "per_device_train_batch_size", "per_device_eval_batch_size"}
+
+
+def test_pasted_training_arguments_are_taken_where_that_is_exact(load):
+    pasted = ("optim=adamw_torch_fused", "bf16=true", "fp16=false", "save_strategy=no", "eval_strategy=no", "fsdp=''")
+    assert load(*(f"train.{setting}" for setting in pasted)) == load("model.dtype=bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("train.learning_rte=1", "learning_rte.*train.learning_rate"),
+        ("train.seq_len=1", "train.seq_len.*data.seq_len"),
+        ("trian.seed=1", "trian.*is train"),
+        ("mesh.cp_style=rnig", "rnig.*'ring'"),
+        ("mesh.cp=0", "mesh.cp is 0.*equal to 1"),
+        ("mesh.cp=true", "mesh.cp is True"),
+        ("mesh=4", "mesh is 4.*section"),
+        ("mesh.cp", "key=value"),
+        ("data.seq_len.x=1", "seq_len is 8"),
+        ("data.train=[a", "not valid YAML"),
+        ("model.path=null", "model.path.*model.config"),
+        ("train.learning_rate=.nan", "finite"),
+        ("train.per_device_train_batch_size=1", "both are set"),
+        ("train.global_batch_size=null", "neither is set"),
+        ("train.max_steps=0", "max_steps is 0"),
+        ("train.logging_steps=2.5", "whole number"),
+        ("train.eval_steps=5", "data.eval is not set"),
+        ("train.lr_scheduler_type=cosine_with_min_lr", "min_lr_rate"),
+        ("train.lr_scheduler_kwargs.min_lr=0", "linear schedule takes no options"),
+        ("train.optim=adafactor", "adafactor.*AdamW"),
+        ("train.fsdp=full_shard", "mesh.fsdp=true"),
+        ("train.warmup_ratio=0.1", "train.warmup_steps"),
+        ("train.bf16=true model.dtype=float32", "model.dtype alone"),
+        ("train.eval_strategy=no data.eval=b.txt", "data.eval=null"),
+    ],
+)
+def test_a_mistake_names_the_key_and_what_would_work(load, overrides, words):
+    with pytest.raises(UserError, match=words):
+        load(*overrides.split())
+
+
+LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40))
+FILES = {
+    "line 9.*given twice": YAML + "train: {}",
+    "line 2": "model:\n\tpath: m",
+    "needs the sections": "",
+    "data.seq_len is not set": YAML.replace("seq_len: 8", ""),
+    "16 levels": "[" * 10**5,
+    "10,000 values": LAUGHS,
+    "values or": "a: &a [*a]",
+    "constructor": "a: !!python/object/apply:os.getcwd []",
+}
+
+
+@pytest.mark.parametrize("words", FILES)
+def test_a_file_that_is_no_config_is_refused(load, words):
+    with pytest.raises(UserError, match=words):
+        load(content=FILES[words].encode())
+
+
+def test_a_missing_file_names_the_presets():
+    with pytest.raises(UserError, match=r"absent\.yaml.*demo"):
+        load_config("absent.yaml")
+
+
+@pytest.mark.parametrize("source", [*PRESETS, *sorted(Path(__file__).parents[2].glob("configs/*.yaml"))], ids=str)
+def test_shipped_configs_load(source):
+    assert load_config(source).mesh.cp > 1

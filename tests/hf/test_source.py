@@ -1,0 +1,96 @@
+import json
+
+import pytest
+
+from jaxcp import UserError
+from jaxcp.config.schema import ModelConfig
+from jaxcp.hf.families import FAMILIES
+from jaxcp.hf.source import describe, open_source
+from jaxcp.models.rope import LinearRope, Rope
+from tests.support import TINY, reference_libraries
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_defaults_are_those_of_transformers_and_all_that_it_writes_is_understood(family):
+    _, transformers = reference_libraries()
+    written = transformers.AutoConfig.for_model(family).to_dict()
+
+    assert describe({"model_type": family}, {})[1] == describe(json.loads(json.dumps(written)), {})[1]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model_type": "gpt2"}, "gpt2.*llama"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"attention_dropout": 0.1}, "attention_dropout is 0.1"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),
+        ({"sliding_window": 8}, "sliding_window.*LlamaForCausalLM"),
+        ({"hiden_size": 8}, "hiden_size.*hidden_size"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads is 4"),
+        ({"head_dim": 3}, "head_dim"),
+        ({"pad_token_id": 97}, "pad_token_id is 97"),
+        ({"vocab_size": "many"}, "vocab_size is 'many'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic.*yarn"),
+        ({"rope_scaling": {"factor": 2}}, "factor.*default"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "needs factor"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": "2"}}, "factor='2'"),
+        ({"rope_scaling": "yarn"}, "rope_scaling is 'yarn'"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types has 1"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "sliding_window"),
+    ],
+)
+def test_what_is_not_understood_is_refused_by_name(change, words):
+    with pytest.raises(UserError, match=words):
+        open_source(ModelConfig(config=TINY | change))
+
+
+def test_bookkeeping_and_options_that_are_off_change_nothing():
+    notes = {"_name_or_path": "x", "torch_dtype": "float16", "unsloth_fixed": True, "use_mrope": False, "odd": 1}
+    assert describe(TINY | notes, {"odd": None})[1] == describe(TINY, {})[1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "windows"),
+    [
+        ({"model_type": "mistral"}, (4096, 4096)),
+        ({"model_type": "mistral", "sliding_window": None}, (None, None)),
+        ({"model_type": "mistral", "layer_types": ["sliding_attention", "full_attention"]}, (4096, None)),
+        ({"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 0}, (None, None)),
+        ({"model_type": "qwen3", "sliding_window": 8, "max_window_layers": 1, "use_sliding_window": True}, (None, 8)),
+    ],
+)
+def test_each_layer_has_its_window_and_keeps_it_when_saved(fields, windows):
+    saved, spec = describe(TINY | fields, {})
+    assert spec.windows == describe(saved, {})[1].windows == windows
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"rope_parameters": {"rope_theta": 5e5, "rope_type": "linear", "factor": 2.0}},
+    ],
+)
+@pytest.mark.parametrize(
+    ("overrides", "rope"),
+    [
+        ({"rope_theta": 1e6}, LinearRope(1e6, 2)),
+        ({"rope_parameters": {"rope_theta": 1e6}}, LinearRope(1e6, 2)),
+        ({"rope_scaling": {"factor": 8}}, LinearRope(5e5, 8)),
+        ({"rope_scaling": None}, Rope(5e5)),
+    ],
+)
+def test_a_rope_override_in_either_spelling_changes_only_what_it_names(source, overrides, rope):
+    assert describe(TINY | source, overrides)[1].mixer.rope == rope
+
+
+def test_a_folder_that_is_missing_or_has_no_config_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"model\.path.*absent"):
+        open_source(ModelConfig(path=str(tmp_path / "absent")))
+    with pytest.raises(UserError, match=r"config\.json"):
+        open_source(ModelConfig(path=str(tmp_path)))

@@ -1,0 +1,55 @@
+import pytest
+import tokenizers
+import transformers
+
+from jaxcp import UserError
+from jaxcp.config.schema import ModelConfig
+from jaxcp.hf.source import open_source
+from jaxcp.hf.tokenizer import find_tokenizer
+from tests.support import TINY
+
+
+def find(name):
+    config = ModelConfig(config=TINY, tokenizer=name and str(name))
+    return find_tokenizer(config, open_source(config))
+
+
+def save_word_tokenizer(folder, words):
+    """One that writes BOS itself, and whose pad token is its EOS."""
+    vocabulary = {word: n for n, word in enumerate(["<s>", "</s>", *words])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<s>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    backend.enable_truncation(2)  # a limit left in the file must not cut documents
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(folder)
+    return folder
+
+
+def test_text_gets_the_tokenizers_own_special_tokens_and_one_eos(tmp_path):
+    tokenizer = find(save_word_tokenizer(tmp_path, ["a", "b"]))
+    assert tokenizer.encode(["a b a", "a b</s>", ""]) == [[0, 2, 3, 2, 1], [0, 2, 3, 1], [0, 1]]
+
+
+def test_another_vocabulary_has_another_fingerprint(tmp_path):
+    before = find(save_word_tokenizer(tmp_path, ["a", "b"])).fingerprint()
+    assert find(save_word_tokenizer(tmp_path, ["b", "a"])).fingerprint() != before
+
+
+def test_bytes_are_utf8_and_transformers_loads_them_back(tmp_path):
+    text = "é <eos>\n<0x41>"
+    find("bytes").save(tmp_path)
+
+    loaded = transformers.AutoTokenizer.from_pretrained(tmp_path)
+
+    assert find("bytes").encode([text]) == find(tmp_path).encode([text]) == [[*text.encode(), 256]]
+    assert loaded.decode(loaded(text)["input_ids"]) == text
+
+
+def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):
+    assert find(None) is None
+    with pytest.raises(UserError, match=r"model\.tokenizer.*tokenizer\.json"):
+        find(tmp_path)
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(UserError, match="Can't load the tokenizer"):
+        find(tmp_path).encode(["a"])

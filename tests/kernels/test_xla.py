@@ -1,0 +1,51 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxcp.kernels.base import NO_KEYS
+from jaxcp.kernels.mask import Ranges, causal_ranges, key_tiles
+from jaxcp.kernels.xla import XlaKernel
+from tests.support import dense_attention, random_qkv, with_gradients
+
+
+def run_kernel(kernel, q, k, v, dout, ranges):
+    @jax.jit
+    def both(q, k, v, dout, ranges):
+        scale = q.shape[-1] ** -0.5
+        out, lse = kernel.forward(q, k, v, ranges, scale)
+        return lse, out, *kernel.backward(q, k, v, ranges, scale, dout, lse, (dout * out).sum(-1))
+
+    return both(q, k, v, dout, ranges)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(75, 43), (5, 1)])
+def test_any_ranges_on_any_lengths_match_dense_attention(queries, keys):
+    q, _, _, dout = random_qkv(2, queries, 6, 2)
+    _, k, v, _ = random_qkv(2, keys, 6, 2, seed=1)
+    start, end = np.random.default_rng(0).integers(keys + 1, size=(2, 2, queries))
+    mask = (start[..., None] <= np.arange(keys)) & (np.arange(keys) < end[..., None])
+
+    lse, *got = run_kernel(XlaKernel(tile=16), q, k, v, dout, Ranges(start, end))
+
+    for ours, dense in zip(got, with_gradients(lambda *qkv: dense_attention(*qkv, mask), q, k, v, dout), strict=True):
+        np.testing.assert_allclose(ours, dense, atol=1e-5)
+    assert (np.asarray(lse)[start >= end] == np.float32(NO_KEYS)).all()
+
+
+def test_a_tile_that_no_range_touches_is_never_read():
+    q, k, v, dout = random_qkv(1, 64, 2, 1)
+    k[:, 16:32] = v[:, 16:32] = np.nan  # a mask alone would multiply these by 0, and get NaN
+    positions = np.r_[0:16, [-1] * 16, 0:32][None]
+
+    results = run_kernel(XlaKernel(tile=16), q, k, v, dout, causal_ranges(jnp.arange(64)[None], positions))
+
+    assert all(np.isfinite(result).all() for result in results)
+
+
+def test_ranges_say_causality_documents_windows_and_padding():
+    ranges = causal_ranges(jnp.arange(8)[None], jnp.array([[0, 1, 2, 0, 1, 2, 3, -1]]), window=3)
+
+    assert ranges.start.tolist() == [[0, 0, 0, 3, 3, 3, 4, 8]]
+    assert ranges.end.tolist() == [[1, 2, 3, 4, 5, 6, 7, 8]]
+    assert [bound.tolist() for bound in key_tiles(ranges, 2, 2)] == [[[0, 0, 1, 2]], [[1, 2, 3, 4]]]

@@ -1,0 +1,167 @@
+"""Independent references, and small inputs, that the tests share."""
+
+import json
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxcp import make_mesh
+from jaxcp.config.load import load_config
+from jaxcp.data.rows import Batch
+from jaxcp.hf.source import open_source
+from jaxcp.training.setup import set_up
+
+TINY = {
+    "model_type": "llama",
+    "vocab_size": 97,
+    "hidden_size": 24,
+    "intermediate_size": 37,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.2,
+}
+
+
+def dense_mask(segments, window=None):
+    """[batch, query, key], straight from the definition."""
+    query, key = np.indices((segments.shape[1],) * 2)
+    near = (key <= query) & (query - key < (window or len(query)))
+    return near & (segments[:, :, None] == segments[:, None, :]) & (segments[:, :, None] > 0)
+
+
+def dense_attention(q, k, v, mask):
+    k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / np.sqrt(q.shape[-1])
+    weights = jax.nn.softmax(jnp.where(mask[:, None], scores, -1e30)) * mask[:, None]
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+@partial(jax.jit, static_argnums=0)
+def with_gradients(attention, q, k, v, dout):
+    """(out, dq, dk, dv)"""
+    out, pullback = jax.vjp(attention, q, k, v)
+    return out, *pullback(dout)
+
+
+def random_qkv(batch, seq, heads, kv_heads, dim=8, seed=0):
+    """q, k, v and a cotangent for the output."""
+    random = np.random.default_rng(seed)
+    return [random.standard_normal((batch, seq, n, dim), np.float32) for n in (heads, kv_heads, kv_heads, heads)]
+
+
+def segments_of(rows, seq):
+    """Rows given as lists of document lengths; the rest is padding."""
+    filled = [np.repeat(np.arange(1, len(row) + 1), np.array(row, int)) for row in rows]
+    return np.stack([np.pad(row, (0, seq - len(row))) for row in filled])
+
+
+def random_documents(lengths, seed=0, vocab=97):
+    """Tokenized rows, the first third of each without labels."""
+    random = np.random.default_rng(seed)
+    documents = [random.integers(vocab, size=length).tolist() for length in lengths]
+    return [{"input_ids": ids, "labels": [-100] * (len(ids) // 3) + ids[len(ids) // 3 :]} for ids in documents]
+
+
+def batch_of(rows, seq):
+    """Rows given as lists of documents."""
+
+    def column(values, fill):
+        joined = [[value for document in row for value in values(document)] for row in rows]
+        return np.array([row + [fill] * (seq - len(row)) for row in joined], np.int32)
+
+    return Batch(
+        ids=column(lambda document: document["input_ids"], 0),
+        targets=column(lambda document: [*document["labels"][1:], -100], -100),
+        positions=column(lambda document: range(len(document["input_ids"])), -1),
+    )
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def tiny_config(folder, documents=(), seq_len=32, model=None, **train):
+    """A config as a mapping, with its data written to `folder`."""
+    return {
+        "output_dir": folder / "run",
+        "model": {"path": model} if model else {"config": TINY},
+        "data": {"train": write_jsonl(folder / "train.jsonl", documents), "seq_len": seq_len, "shuffle": False},
+        "train": {"global_batch_size": 2} | train,
+    }
+
+
+def setup_for(overrides="", *, model=None, seq_len=32, rows=2):
+    """The parts of a step, with no files."""
+    raw = {
+        "output_dir": "unused",
+        "model": model or {"config": TINY},
+        "data": {"train": "unused", "seq_len": seq_len},
+        "train": {"global_batch_size": rows},
+    }
+    config = load_config(raw, overrides.split())
+    return set_up(config, open_source(config.model), make_mesh(dp=config.mesh.dp, cp=config.mesh.cp, tp=config.mesh.tp))
+
+
+def unpadded(model):
+    """Each weight of a model, or of its gradient, as NumPy."""
+    from jaxcp.models.weights import named_weights
+
+    return {
+        path: np.asarray(weight.get_value())[tuple(map(slice, weight.slot.full_shape))]
+        for path, weight in named_weights(model).items()
+    }
+
+
+def relative_error(got, want):
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def array_shapes(program):
+    """The shape of each floating-point array in a compiled program, as one device holds it."""
+    return {tuple(map(int, dims.split(","))) for dims in re.findall(r"f(?:32|16)\[([\d,]+)\]", program.as_text())}
+
+
+def reference_libraries():
+    return pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+
+def save_reference_model(folder, fields, dtype="float32", **save_options):
+    """A random model made by transformers, whose biases and norms are random too."""
+    torch, transformers = reference_libraries()
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**json.loads(json.dumps(fields)))
+    )
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, **save_options)
+    return folder
+
+
+def load_reference_model(folder):
+    torch, transformers = reference_libraries()
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(info.values()), info
+    return model
+
+
+def reference_loss(model, documents):
+    """The mean over all labels, with each document run alone."""
+    torch, _ = reference_libraries()
+    total, count = 0, 0
+    for document in documents:
+        ids, labels = torch.tensor([document["input_ids"]]), torch.tensor(document["labels"][1:], dtype=torch.long)
+        total += torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], labels, reduction="sum")
+        count += int((labels != -100).sum())
+    return total / count

@@ -1,0 +1,18 @@
+import json
+
+from jaxcp.training.metrics import Metrics
+
+
+def test_a_line_has_the_mean_loss_since_the_last_and_exact_totals_past_2_to_the_31(tmp_path):
+    metrics = Metrics(tmp_path / "metrics.jsonl", steps_per_epoch=4, non_embedding_parameters=7_000_000_001)
+    for loss in (9.0, 1.0, 2.0):
+        metrics.count_step(loss, 2**31 - 1)
+        if loss != 1:
+            metrics.log_step(grad_norm=1.0, learning_rate=0.1)
+
+    line = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+
+    assert (line["step"], line["epoch"], line["loss"]) == (3, 0.75, 1.5)
+    assert line["num_input_tokens_seen"] == 6_442_450_941
+    assert line["total_flos"] == 6 * 6_442_450_941 * 7_000_000_001
+    assert metrics.summary()["train_loss"] == 4

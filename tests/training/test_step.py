@@ -1,0 +1,141 @@
+"""The mesh never changes the result."""
+
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxcp.data.rows import Batch
+from jaxcp.models.decoder import initialize
+from jaxcp.training.optimizer import AdamW
+from tests.support import TINY, array_shapes, batch_of, random_documents, relative_error, setup_for, unpadded
+
+SEQ = 1531  # a prime; every shard holds at least three chunks
+WINDOWS = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 300, "max_window_layers": 1}
+MODEL = {"config": TINY | WINDOWS | {"tie_word_embeddings": True}}
+ROWS = [[SEQ], [700, 1, 256, 500], [30], []]  # the last two leave shards, and then a whole row, without labels
+BATCH = batch_of([random_documents(row, seed) for seed, row in enumerate(ROWS)], SEQ)
+EMPTY = batch_of([[]] * 4, SEQ)
+
+
+@cache
+def compiled(overrides):
+    setup = setup_for(f"train.max_grad_norm=0 train.adam_beta1=0 {overrides}", model=MODEL, seq_len=SEQ, rows=4)
+    state = AdamW(setup.config.train).start(initialize(setup.shapes, 0))
+    return setup.step, state, setup.step.compile(state, 4)
+
+
+def take_step(overrides, batch=BATCH):
+    """With β₁ = 0 and no clipping, Adam's first moment is the gradient."""
+    step, state, program = compiled(overrides)
+    state, result = program(jax.tree.map(jnp.copy, state), step.place_microbatches(batch), np.float32(0.01))
+    return result, unpadded(state.adam.mu)
+
+
+def assert_same_gradients(got, want):
+    for path in want:
+        assert relative_error(got[path], want[path]) < 1e-5, path
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "mesh.cp=4",
+        "mesh.cp=3 train.gradient_accumulation_steps=4 train.gradient_checkpointing=true",
+        "mesh.cp=2 mesh.dp=2",
+        "mesh.cp=2 mesh.tp=2",
+        "mesh.cp=5 mesh.fsdp=true",
+        "mesh.cp=2 train.average_tokens_across_devices=false",
+        "mesh.dp=2 mesh.cp=2 mesh.tp=2 mesh.fsdp=true train.gradient_accumulation_steps=2",
+    ],
+)
+def test_a_step_on_any_mesh_is_the_step_on_one_device(overrides):
+    (result, grads), (want, want_grads) = take_step(overrides), take_step("")
+
+    assert compiled(overrides)[0].cp.layout.rounds >= 3
+    assert float(result.loss) == pytest.approx(float(want.loss), rel=2e-6)
+    assert float(result.grad_norm) == pytest.approx(float(want.grad_norm), rel=1e-5)
+    assert int(result.tokens) == sum(map(sum, ROWS))
+    assert_same_gradients(grads, want_grads)
+
+
+def test_without_averaging_each_dp_rank_divides_by_its_own_count_over_the_step():
+    result, grads = take_step(
+        "mesh.dp=2 mesh.cp=2 train.gradient_accumulation_steps=2 train.average_tokens_across_devices=false"
+    )
+
+    # Rank 0 takes the first row of each microbatch of two, and rank 1 the second.
+    owned = [(np.arange(4) % 2 == rank)[:, None] for rank in range(2)]
+    ranks = [take_step("", Batch(*map(np.where, [rows] * 3, BATCH, EMPTY))) for rows in owned]
+    assert float(result.loss) == pytest.approx(np.mean([alone.loss for alone, _ in ranks]), rel=2e-6)
+    assert_same_gradients(grads, {path: (ranks[0][1][path] + ranks[1][1][path]) / 2 for path in grads})
+
+
+def test_a_step_with_no_labels_has_loss_0_and_no_gradient():
+    result, grads = take_step("mesh.cp=2 mesh.dp=2", BATCH._replace(targets=EMPTY.targets))
+
+    assert (float(result.loss), float(result.grad_norm)) == (0, 0)
+    assert not any(grad.any() for grad in grads.values())
+
+
+def test_a_step_that_is_not_finite_leaves_the_state_as_it_was():
+    step, state, program = compiled("mesh.cp=4")
+    broken = jax.tree.map(jnp.copy, state)
+    broken.model.norm.weight.set_value(broken.model.norm.weight.get_value() * 1e38)
+    before = jax.tree.map(np.array, broken)
+
+    after, result = program(broken, step.place_microbatches(BATCH), np.float32(0.01))
+
+    assert not np.isfinite(result.loss + result.grad_norm)
+    jax.tree.map(np.testing.assert_array_equal, after, before)
+
+
+def test_state_is_sharded_and_donated_and_rows_lie_on_dp_alone():
+    step, state, program = compiled("mesh.dp=2 mesh.cp=2 mesh.tp=2 mesh.fsdp=true train.gradient_accumulation_steps=2")
+    given, batch = jax.tree.map(jnp.copy, state), step.place_microbatches(BATCH)
+
+    after, _ = program(given, batch, np.float32(0.01))
+
+    assert all(x.is_deleted() for x in jax.tree.leaves(given))
+    assert {shard.data.shape for shard in batch.ids.addressable_shards} == {(2, 1, SEQ)}
+    for model in (after.model, after.adam.mu, after.adam.nu):
+        assert model.embedding.get_value().addressable_shards[0].data.shape == (98 // 2, 24 // 4)
+        assert model.layers.feed_forward.down.weight.get_value().addressable_shards[0].data.shape == (
+            2,
+            24 // 4,
+            38 // 2,
+        )
+
+
+def test_no_device_holds_a_whole_row_of_activations_or_all_its_logits():
+    step, _, program = compiled("mesh.cp=4")
+    local = step.cp.layout.local_len
+
+    shapes = array_shapes(program)
+
+    assert "all-gather" not in program.as_text()
+    assert not [shape for shape in shapes if len(shape) > 2 and max(shape) >= SEQ]
+    assert max(np.prod(shape) for shape in shapes if shape[-1] == 97) < 4 * local * 97
+
+
+def test_checkpointing_saves_memory_and_does_not_run_the_ring_again():
+    plain, recomputed = (compiled(f"mesh.cp=4{more}")[2] for more in ("", " train.gradient_checkpointing=true"))
+
+    assert recomputed.memory_analysis().temp_size_in_bytes < plain.memory_analysis().temp_size_in_bytes
+    # Keys and values each: one transfer in the forward loop, two in the backward pass, and two of their gradients.
+    assert recomputed.as_text().count(" collective-permute(") == plain.as_text().count(" collective-permute(") == 10
+
+
+def test_bfloat16_keeps_float32_state_and_its_error_does_not_grow_with_cp():
+    exact = take_step("")[1]
+
+    def error(overrides):
+        grads = take_step(f"model.dtype=bfloat16 {overrides}")[1]
+        assert {grad.dtype for grad in grads.values()} == {np.dtype(np.float32)}
+        return relative_error(*(np.concatenate([x.ravel() for x in tree.values()]) for tree in (grads, exact)))
+
+    alone = error("")
+    assert 1e-4 < alone < 0.03
+    assert error("mesh.cp=8") < 1.1 * alone
