@@ -43,7 +43,7 @@ class ModelConfig(Section):
     path: Name | None = None
     """A Hugging Face model with safetensors weights: a folder or a hub name."""
     config: dict[str, Any] = {}
-    """Fields of `config.json`. Alone, they describe a model to train from scratch. With `path`, they override its own."""
+    """Fields of `config.json`. Alone: a model to train from scratch. With `path`: overrides of its own."""
     tokenizer: Name | None = None
     """A folder, a hub name, or the built-in `bytes`. Defaults to `path`. Tokenized data needs none."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"

@@ -74,8 +74,8 @@ def _check(q: Queries, k: Keys, v: Keys, cp: CPContext, dealt: bool) -> None:
         q.shape[1] != tokens or q.shape[2] % k.shape[2]
     ):
         raise UserError(
-            f"q, k and v have the shapes {q.shape}, {k.shape} and {v.shape}. They must be [batch, {tokens}, heads, dim] "
-            f"and twice [batch, {tokens}, kv_heads, dim], where kv_heads divides heads."
+            f"q, k and v have the shapes {q.shape}, {k.shape} and {v.shape}. They must be "
+            f"[batch, {tokens}, heads, dim] and twice [batch, {tokens}, kv_heads, dim], where kv_heads divides heads."
         )
     if not q.dtype == k.dtype == v.dtype:
         raise UserError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}. They must have one type.")

@@ -70,7 +70,8 @@ class Family(BaseModel):
     def _sizes_agree(self) -> Self:
         if self.num_attention_heads % self._kv_heads:
             raise ValueError(
-                f"num_key_value_heads is {self._kv_heads}. It must divide num_attention_heads, {self.num_attention_heads}"
+                f"num_key_value_heads is {self._kv_heads}. "
+                f"It must divide num_attention_heads, {self.num_attention_heads}"
             )
         if self._dim % 2 or not self._dim:
             raise ValueError(f"head_dim (or hidden_size ÷ num_attention_heads) is {self._dim}. RoPE needs 2, 4, 6, …")

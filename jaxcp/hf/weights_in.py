@@ -85,8 +85,8 @@ class Pretrained:
             )
         if tuple(header.get_shape()) != shape:
             raise UserError(
-                f"In {self._name}, {tensor} has the shape {tuple(header.get_shape())}, and the config makes it {shape}. "
-                "Check its config.json and model.config."
+                f"In {self._name}, {tensor} has the shape {tuple(header.get_shape())}, "
+                f"and the config makes it {shape}. Check its config.json and model.config."
             )
         return _DTYPES[header.get_dtype()]
 

@@ -48,7 +48,9 @@ def _weight_gradient(slot: Slot, dy: Hidden, x: Hidden) -> Array:
         return slot.placement.sum_gradient(part, slot.axes)
 
     specs = tuple(spec("batch", "seq", axis) for axis in slot.axes)
-    on_mesh = jax.shard_map(local, mesh=slot.placement.mesh, in_specs=specs, out_specs=slot.sharding.spec)
+    on_mesh = jax.shard_map(
+        local, mesh=slot.placement.mesh, in_specs=specs, out_specs=slot.sharding.spec, check_vma=False
+    )
     return on_mesh(pad_axis(dy, 2, slot.stored_shape[0]), pad_axis(x, 2, slot.stored_shape[1]))
 
 

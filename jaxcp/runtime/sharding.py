@@ -47,6 +47,8 @@ class Placement:
 
     def sum_gradient(self, part: jax.Array, axes: Axes) -> jax.Array:
         """Inside `shard_map`: from what each device's tokens add to a weight's gradient, to its shard of the sum."""
+        if all(self.mesh.shape[name] == 1 for name in _TOKENS):  # a sum over one device would still copy
+            return part
         if self.fsdp and "embed" in axes:
             return jax.lax.psum_scatter(part, _TOKENS, scatter_dimension=axes.index("embed"), tiled=True)
         return jax.lax.psum(part, _TOKENS)

@@ -106,12 +106,12 @@ class _Head:
             return loss + (weights * softmax.loss).sum(), softmax.odds, dx, dhead
 
         # One buffer of odds serves every chunk: clearing a new one each time is slow on a CPU.
-        zeros = jnp.zeros(()), jnp.zeros((blocks, chunk, block)), jnp.zeros_like(x), jnp.zeros(head.shape)
+        zeros = jnp.zeros(()), jnp.zeros((blocks, chunk, block)), jnp.zeros_like(x), jnp.zeros(head.mT.shape)
         loss, _, dx, dhead = jax.lax.fori_loop(0, -(-(targets != IGNORE).sum() // chunk), one_chunk, zeros)
         loss = jax.lax.psum(loss, ("dp", "cp"))
         if not self.gradients:
             return (loss,)
-        dhead = pad_axis(dhead.reshape(blocks * block, -1)[:words], 1, self.slot.stored_shape[1])
+        dhead = pad_axis(dhead.mT.reshape(blocks * block, -1)[:words], 1, self.slot.stored_shape[1])
         return loss, dx.reshape(hidden.shape), self.slot.placement.sum_gradient(dhead, self.slot.axes)
 
 
@@ -125,7 +125,7 @@ def _softmax(rows: Array, head: Blocks, wanted: Int[Array, "tokens 1"], real: Ar
     """`wanted` is -1 where a peer has the word. Words from `real` on are padding; None if no peer has any."""
     size = head.shape[1]
 
-    def one_block(odds: Array, block: Array) -> tuple[Array, tuple[PerToken, PerToken, PerToken]]:
+    def one_block(odds: Array, block: Array) -> tuple[Array, tuple[PerToken, ...]]:
         logits = contract("td,vd->tv", rows, head[block])
         picked = jnp.take_along_axis(logits, wanted % size, axis=1, mode="clip")
         if real is not None:
@@ -143,16 +143,19 @@ def _softmax(rows: Array, head: Blocks, wanted: Int[Array, "tokens 1"], real: Ar
 
 
 def _gradients(
-    rows: Array, head: Blocks, wanted: Int[Array, "tokens 1"], weights: PerToken, softmax: _Softmax, dhead: Blocks
-) -> tuple[Array, Blocks]:
-    """The gradient of `rows` from this device's words, and `dhead` with this chunk's part added."""
-    size = head.shape[1]
+    rows: Array, head: Blocks, wanted: Int[Array, "tokens 1"], weights: PerToken, softmax: _Softmax, dhead: Array
+) -> tuple[Array, Array]:
+    """The gradient of `rows` from this device's words, and `dhead` with this chunk's part added.
 
-    def one_block(block: Array, carry: tuple[Array, Blocks]) -> tuple[Array, Blocks]:
+    The blocks of `dhead` are transposed: turning `rows` once is cheaper than multiplying by each `dlogits` turned.
+    """
+    size, rows_t = head.shape[1], jax.lax.optimization_barrier(rows.T)
+
+    def one_block(block: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         drows, dhead = carry
         hit = block * size + jnp.arange(size)[None] == wanted
         dlogits = ((softmax.odds[block] * softmax.share[block] - hit) * weights).astype(rows.dtype)
-        dblock = dhead[block] + contract("tv,td->vd", dlogits, rows)
+        dblock = dhead[block] + contract("dt,tv->dv", rows_t, dlogits)
         drows += contract("tv,vd->td", dlogits, head[block])
         return drows, jax.lax.dynamic_update_index_in_dim(dhead, dblock, block, 0)
 

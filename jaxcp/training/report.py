@@ -23,8 +23,8 @@ def duration(seconds: float) -> str:
 def describe_setup(setup: Setup) -> Iterator[str]:
     source, config, mesh, cp = setup.source, setup.config, setup.mesh, setup.step.cp
     yield (
-        f"model      {source.name or 'from scratch'}: {source.fields['model_type']}, {amount(source.spec.layers, 'layer')}, "
-        f"{amount(setup.parameters, 'parameter')}, {config.model.dtype}"
+        f"model      {source.name or 'from scratch'}: {source.fields['model_type']}, "
+        f"{amount(source.spec.layers, 'layer')}, {amount(setup.parameters, 'parameter')}, {config.model.dtype}"
     )
     device = mesh.devices.flat[0]
     if device.platform != "cpu":
@@ -33,7 +33,8 @@ def describe_setup(setup: Setup) -> Iterator[str]:
         devices = f"{mesh.size} emulated CPU devices" if mesh.size > 1 else "the CPU"
     sizes = " ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
     yield f"mesh       {sizes}{' with fsdp' if config.mesh.fsdp else ''} on {devices}"
-    yield f"attention  {cp.style}, {cp.kernel.name} kernel, {amount(cp.layout.local_len, 'token')} of each row on a device"
+    share = amount(cp.layout.local_len, "token")
+    yield f"attention  {cp.style}, {cp.kernel.name} kernel, {share} of each row on a device"
 
 
 def describe_rows(split: str, rows: Rows, policy: str) -> Iterator[str]:
@@ -55,7 +56,7 @@ def describe_schedule(setup: Setup, schedule: Schedule) -> str:
     return (
         f"steps      {schedule.steps:,} of {amount(setup.batch_size, 'row')}"
         f"{f' in {microbatches} microbatches' if microbatches > 1 else ''}, "
-        f"{schedule.steps / schedule.steps_per_epoch:.3g} epochs"
+        f"{schedule.steps / schedule.steps_per_epoch:.3g} epoch{'' if schedule.steps == schedule.steps_per_epoch else 's'}"
     )
 
 

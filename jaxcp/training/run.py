@@ -91,8 +91,9 @@ class Run:
                 loss, norm, tokens = (value.item() for value in jax.block_until_ready(result))
                 if not math.isfinite(loss + norm):
                     raise NonFiniteError(
-                        f"At step {number} the loss is {loss:.6g} and the gradient's norm is {norm:.6g}. The step was not "
-                        "applied, and no model was saved. Lower train.learning_rate, or check the model's weights."
+                        f"At step {number} the loss is {loss:.6g} and the gradient's norm is {norm:.6g}. "
+                        "The step was not applied, and no model was saved. "
+                        "Lower train.learning_rate, or check the model's weights."
                     )
                 metrics.count_step(loss, tokens)
                 spent += time.perf_counter() - began

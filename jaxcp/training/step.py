@@ -76,14 +76,14 @@ class Step:
     def count(self, batch: Batch) -> Counts:
         """Sums are over `dp` only. Peers along `cp` and `tp` still hold the same rows, and would count them again."""
 
-        def local(batch: Batch) -> Counts:
+        def local(batch: Batch) -> tuple[Array, Array]:
             own = (batch.targets != IGNORE).sum()
             tokens, labels = jax.lax.psum(((batch.positions >= 0).sum(), own), "dp")
             divisor = labels if self.config.average_tokens_across_devices else own * jax.lax.axis_size("dp")
-            return Counts(tokens, 1 / jnp.maximum(divisor, 1).astype(jnp.float32)[None])
+            return tokens, 1 / jnp.maximum(divisor, 1).astype(jnp.float32)[None]
 
-        rows, out = self.batch_sharding(batch.ids.ndim).spec, Counts(spec(), spec("batch"))
-        return jax.shard_map(local, mesh=self.cp.mesh, in_specs=rows, out_specs=out)(batch)
+        rows, out = self.batch_sharding(batch.ids.ndim).spec, (spec(), spec("batch"))
+        return Counts(*jax.shard_map(local, mesh=self.cp.mesh, in_specs=rows, out_specs=out)(batch))
 
     def gradients(self, model: Decoder, batch: Batch, scale: Array) -> tuple[Scalar, Decoder]:
         def one(microbatch: Batch) -> tuple[Scalar, Decoder]:

@@ -13,8 +13,8 @@ YAML = "output_dir: out\nmodel:\n  path: m\ndata:\n  train: a.jsonl\n  seq_len: 
 
 @pytest.fixture
 def load(tmp_path):
-    def read(*overrides, content=YAML.encode()):
-        (tmp_path / "run.yaml").write_bytes(content)
+    def read(*overrides, content=None):
+        (tmp_path / "run.yaml").write_bytes(YAML.encode() if content is None else content)
         return load_config(tmp_path / "run.yaml", overrides)
 
     return read

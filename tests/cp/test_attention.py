@@ -54,7 +54,7 @@ def test_rows_that_are_dealt_once_give_the_same_output():
 def test_scores_near_ten_thousand_stay_finite_and_right():
     q, k, v, dout = random_qkv(1, 96, 2, 1)
     q, k = q * 60, k * 60
-    assert 1e4 < np.abs(np.einsum("bqhd,bkhd->bhqk", q, k.repeat(2, 2))).max() / np.sqrt(8)
+    assert np.abs(np.einsum("bqhd,bkhd->bhqk", q, k.repeat(2, 2))).max() / np.sqrt(8) > 1e4
 
     got = with_gradients(partial(ring_attention, cp=make_context(make_mesh(cp=4), 96)), q, k, v, dout)
 

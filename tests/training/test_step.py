@@ -12,7 +12,7 @@ from jaxcp.models.decoder import initialize
 from jaxcp.training.optimizer import AdamW
 from tests.support import TINY, array_shapes, batch_of, random_documents, relative_error, setup_for, unpadded
 
-SEQ = 1531  # a prime; every shard holds at least three chunks
+SEQ = 1801  # a prime; every shard holds at least three chunks
 WINDOWS = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 300, "max_window_layers": 1}
 MODEL = {"config": TINY | WINDOWS | {"tie_word_embeddings": True}}
 ROWS = [[SEQ], [700, 1, 256, 500], [30], []]  # the last two leave shards, and then a whole row, without labels
@@ -110,7 +110,7 @@ def test_state_is_sharded_and_donated_and_rows_lie_on_dp_alone():
 
 
 def test_no_device_holds_a_whole_row_of_activations_or_all_its_logits():
-    step, _, program = compiled("mesh.cp=4")
+    step, _, program = compiled("model.dtype=bfloat16 mesh.cp=8")
     local = step.cp.layout.local_len
 
     shapes = array_shapes(program)

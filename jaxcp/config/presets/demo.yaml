@@ -14,6 +14,5 @@ train:
   global_batch_size: 1
   max_steps: 8
   learning_rate: 1e-4
-  gradient_checkpointing: false
   eval_on_start: true
   overwrite_output_dir: true
