@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/installed
 	$(BIN)/python -m jaxcp.train demo
 
-test: $(VENV)/installed-dev
+test: $(VENV)/installed-dev $(VENV)/gpu-compiler
 	$(BIN)/python -m pytest
 
 lint: $(VENV)/installed-dev
@@ -30,3 +30,12 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ $(VENV)/installed
+
+# The extra `plan`, for the tests that compile for an H100. It is kept off the path: JAX warns of a plugin with no GPU.
+$(VENV)/gpu-compiler: $(VENV)/installed-dev
+	rm -rf $@
+	mkdir $@
+ifeq ($(shell uname),Linux)
+	$(BIN)/python -m pip install --quiet --target $@ nvidia-cuda-nvcc \
+		jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') || { rm -rf $@; false; }
+endif

@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from jaxcp import __version__, train
+from jaxcp import __version__, plan, train
 
-COMMANDS = {"train": train}
+COMMANDS = {"train": train, "plan": plan}
 
 
 def main() -> int:

@@ -1,6 +1,8 @@
 """Fine-tune a model, evaluate it, and save it to output_dir/model."""
 
 import sys
+from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxcp.cli import config_parser, exit_status
@@ -24,7 +26,7 @@ def train(config: ConfigSource, *overrides: str) -> "TrainResult":
     checked = load_config(config, overrides)
     from jaxcp.training.run import Run  # only now, so that a mistake in the config doesn't wait for JAX
 
-    return Run(checked).execute()
+    return Run(checked, None if isinstance(config, Mapping) else Path(config).expanduser()).execute()
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -100,7 +100,9 @@ def command_line(tmp_path, documents, *overrides):
 
 def test_the_command_trains_on_text_from_scratch_and_prints_plain_lines(tmp_path):
     overrides = "model.tokenizer=bytes model.config.vocab_size=257 model.config.max_position_embeddings=16 mesh.cp=2"
-    more = "model.save_dtype=float16 train.max_steps=20 train.logging_steps=10 train.learning_rate=2e-2"
+    more = (
+        "train.profile=true model.save_dtype=float16 train.max_steps=20 train.logging_steps=10 train.learning_rate=2e-2"
+    )
     arguments = command_line(tmp_path, [{"text": "round and round " * 5}], *overrides.split(), *more.split())
 
     done = subprocess.run([sys.executable, "-m", "jaxcp", "train", *arguments], capture_output=True, text=True)
@@ -121,6 +123,9 @@ def test_the_command_trains_on_text_from_scratch_and_prints_plain_lines(tmp_path
     assert "loss" not in last and last["train_runtime"] > 0
     assert {x.dtype for x in load_file(tmp_path / "run/model/model.safetensors").values()} == {np.dtype(np.float16)}
     assert (tmp_path / "run/model/tokenizer.json").exists()
+    assert json.loads((tmp_path / "run/model/config.json").read_text())["eos_token_id"] == 256
+    assert list((tmp_path / "run/profile").rglob("*.xplane.pb"))
+    assert first["model_flops_per_second"] > 0 and first["peak_memory_bytes"] > 0 and "mfu" not in first
 
 
 def test_a_run_that_diverges_names_the_step_and_saves_nothing(tmp_path, capsys):
@@ -144,6 +149,8 @@ def test_a_run_that_diverges_names_the_step_and_saves_nothing(tmp_path, capsys):
         ([{"text": "z"}], "model.tokenizer=bytes", "line 1: the tokenized text has the token 122"),
         ([], "data.train=[red]\x1b[2J.txt", "not valid YAML"),
         ([], r'data.train="[red]\e[2J.txt"', r"[red]\x1b[2J.txt"),
+        ([{"input_ids": [1, 2]}], "data.seq_len=16777216 train.global_batch_size=120", "jaxcp plan"),
+        ([], "model.attention=pallas", "needs an NVIDIA GPU"),
         ([], "mesh.tp=4", "6 query heads. These do: 1, 2, 3, 6"),
         ([], "mesh.dp=3", "global_batch_size is 2, which mesh.dp=3"),
         ([], "data.seq_len=16777216 train.global_batch_size=128", "2³¹"),

@@ -22,10 +22,16 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _integer(_: _Loader, node: yaml.ScalarNode) -> int | str:
+    """Plain decimals only, such as 131072 or 131_072. PyYAML would turn a folder called 0123 into 83."""
+    return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)", node.value) else node.value
+
+
 # PyYAML takes 1e-4 for a string, and a folder called 2026-01-31 for a date.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
@@ -40,7 +46,7 @@ def parse_yaml(text: str, where: str) -> Any:
         raise UserError(f"{where}{line}: not valid YAML: {error.problem}.") from None
     except UserError:
         raise
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{where}: not valid YAML: {one_line(error)}.") from None
 
 

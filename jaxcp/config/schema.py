@@ -51,8 +51,9 @@ class ModelConfig(Section):
     optimizer state, softmax statistics and the loss are always float32."""
     save_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of the saved weights: `auto` is the source's, or float32 from scratch."""
-    attention: Literal["auto", "xla"] = "auto"
-    """The attention kernel."""
+    attention: Literal["auto", "xla", "pallas"] = "auto"
+    """The attention kernel: `auto` is the fused `pallas` on a GPU where it passes a check, and otherwise `xla`. A
+    named one that can't run is an error."""
 
     @model_validator(mode="after")
     def _has_a_model(self) -> Self:
@@ -70,7 +71,7 @@ class MeshConfig(Section):
     """Tensor parallel: devices that share heads, feed-forward width and vocabulary. Must divide the query heads."""
     fsdp: bool = False
     """Shard weights, gradients and optimizer state over `dp` and `cp` too."""
-    cp_style: Literal["ring"] = "ring"
+    cp_style: Literal["ring", "ulysses", "allgather"] = "ring"
     """How attention crosses the `cp` devices."""
 
 
@@ -123,7 +124,12 @@ class TrainConfig(Section):
     average_tokens_across_devices: bool = True
     """`false` makes each `dp` group divide by its own label count, so that the result depends on `dp`."""
     gradient_checkpointing: bool = False
-    """Keep only each layer's input and attention output, and compute the rest again in the backward pass."""
+    """Keep only each layer's input and attention output, and compute the rest again in the backward pass. The
+    feed-forward then runs in chunks of tokens."""
+    offload_activations: bool = False
+    """Gradient checkpointing, with what it keeps held in host memory."""
+    profile: bool = False
+    """Record a JAX profiler trace of the second step (or the only one) in `output_dir/profile`."""
     logging_steps: float = Field(1, gt=0)
     """Steps between logged lines; below 1, a fraction of the run."""
     eval_strategy: Literal["steps", "epoch"] | None = None

@@ -1,5 +1,6 @@
 """`TrainingArguments` that jaxcp has no key for, and that people paste under `train` all the same."""
 
+import re
 from typing import Any
 
 from jaxcp.errors import UserError, brief
@@ -18,10 +19,18 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "activation_checkpointing": ((False,), "Write train.gradient_checkpointing=true."),
     "label_smoothing_factor": ((0,), "There is no label smoothing: leave it out."),
     "dataloader_drop_last": ((False,), "The last batch is filled with empty rows, never dropped: leave it out."),
+    "report_to": (("none", ["none"], []), "Metrics go to output_dir/metrics.jsonl: write none, or leave it out."),
+    "do_train": ((True,), "This command always trains: leave it out."),
+    "do_eval": ((), "Setting data.eval turns evaluation on: leave it out."),
+    "push_to_hub": ((False,), "Upload output_dir/model with `hf upload`, and leave it out."),
     "data_seed": ((), "Write train.seed."),
     "max_length": ((), "Write data.seq_len."),
     "max_seq_length": ((), "Write data.seq_len."),
 }
+
+
+# Keys whose nearest known one would mislead.
+_WITHOUT_MEANING = re.compile(r"(save|dataloader|ddp|hub)_.*|resume_from_checkpoint|remove_unused_columns|run_name")
 
 
 def absorb_trainer_keys(config: dict[str, Any]) -> None:
@@ -30,6 +39,9 @@ def absorb_trainer_keys(config: dict[str, Any]) -> None:
     for key, (exact, advice) in FOREIGN.items():
         if (value := train.pop(key, None)) is not None and value not in exact:
             raise UserError(f"train.{key} is {brief(value)}. {advice}")
+
+    for key in filter(_WITHOUT_MEANING.fullmatch, map(str, train)):
+        raise UserError(f"Unknown config key train.{key}: jaxcp has no such setting. Leave it out.")
 
     if (bf16 := train.pop("bf16", None)) is not None:
         meant, found = "bfloat16" if bf16 else "float32", config["model"].get("dtype", "auto")

@@ -1,4 +1,4 @@
-"""Attention over dealt rows: the ring under `shard_map`, with its own gradient."""
+"""Attention over dealt rows: the context's style under `shard_map`, with its own gradient."""
 
 import math
 from functools import partial
@@ -9,13 +9,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
 from jaxcp.cp.context import CPContext
-from jaxcp.cp.ring import Ring
 from jaxcp.kernels.base import Keys, PerQuery, Queries
 from jaxcp.kernels.mask import Ranges
 from jaxcp.runtime.sharding import spec
 
-# A remat policy that saves this name keeps `out` and `lse`, so that the ring runs forward only once.
-ATTENTION_OUTPUT = "ring_attention_output"
+# A remat policy that saves this name keeps `out` and `lse`, so that attention runs forward only once.
+ATTENTION_OUTPUT = "attention_output"
 
 _HEADS = spec("batch", "seq", "heads")
 _TOKENS = spec("batch", "seq")
@@ -38,11 +37,10 @@ def _attend(cp: CPContext, scale: float, q: Queries, k: Keys, v: Keys, ranges: R
 
 
 def _forward(cp: CPContext, scale: float, q: Queries, k: Keys, v: Keys, ranges: Ranges) -> tuple[Queries, Saved]:
-    ring = Ring(cp.axis, cp.layout, cp.kernel, scale)
     specs = (_HEADS, _HEADS, _HEADS, _TOKENS)
-    out, lse = jax.shard_map(ring.forward, mesh=cp.mesh, in_specs=specs, out_specs=_HEADS, check_vma=False)(
-        q, k, v, ranges
-    )
+    out, lse = jax.shard_map(
+        cp.on_device(scale).forward, mesh=cp.mesh, in_specs=specs, out_specs=_HEADS, check_vma=False
+    )(q, k, v, ranges)
     out, lse = checkpoint_name(out.astype(q.dtype), ATTENTION_OUTPUT), checkpoint_name(lse, ATTENTION_OUTPUT)
     return out, (q, k, v, ranges, out, lse)
 
@@ -50,11 +48,10 @@ def _forward(cp: CPContext, scale: float, q: Queries, k: Keys, v: Keys, ranges: 
 def _backward(cp: CPContext, scale: float, saved: Saved, dout: Queries) -> tuple[Array, Array, Array, None]:
     q, k, v, ranges, out, lse = saved
     delta = (dout.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1)
-    ring = Ring(cp.axis, cp.layout, cp.kernel, scale)
     specs = (_HEADS, _HEADS, _HEADS, _TOKENS, _HEADS, _HEADS, _HEADS)
-    dq, dk, dv = jax.shard_map(ring.backward, mesh=cp.mesh, in_specs=specs, out_specs=_HEADS, check_vma=False)(
-        q, k, v, ranges, dout, lse, delta
-    )
+    dq, dk, dv = jax.shard_map(
+        cp.on_device(scale).backward, mesh=cp.mesh, in_specs=specs, out_specs=_HEADS, check_vma=False
+    )(q, k, v, ranges, dout, lse, delta)
     return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
 
 

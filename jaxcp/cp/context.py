@@ -1,5 +1,6 @@
 """The frozen description of how rows are sharded, handed to everything that looks along the sequence."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -7,15 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh
+from jax.typing import DTypeLike
 from jaxtyping import Array, Int, Shaped
 
+from jaxcp.cp.allgather import AllGather
 from jaxcp.cp.exchange import move_chunks
 from jaxcp.cp.layout import Layout
-from jaxcp.errors import UserError
+from jaxcp.cp.ring import Ring
+from jaxcp.cp.style import Style
+from jaxcp.cp.ulysses import Ulysses
+from jaxcp.errors import UserError, brief
 from jaxcp.kernels.base import Kernel, pad_axis
 from jaxcp.kernels.select import select_kernel
 from jaxcp.runtime.mesh import AXES
 from jaxcp.runtime.sharding import constrain, spec
+
+STYLES: dict[str, type[Style]] = {"ring": Ring, "ulysses": Ulysses, "allgather": AllGather}
 
 
 @dataclass(frozen=True)
@@ -57,9 +65,46 @@ class CPContext:
         index = jax.vmap(self.layout.index)(jnp.arange(self.layout.ranks)).reshape(1, -1)
         return constrain(index, self.mesh, None, "seq")
 
+    def in_pieces(self, function: Callable[[Array], Array], x: Shaped[Array, "batch padded width"], most: int) -> Array:
+        """Apply a function of single tokens to about `most` tokens of each device at a time, with no traffic."""
+        (batch, _, width), ranks, local = x.shape, self.layout.ranks, self.layout.local_len
+        count = min(-(-batch // self.mesh.shape["dp"] * local // most), local)
+        if count == 1:
+            return function(x)
+        size = -(-local // count)
+        pieces = pad_axis(x.reshape(batch, ranks, local, width), 2, count * size).reshape(
+            batch, ranks, count, size, width
+        )
+        pieces = jnp.moveaxis(pieces, 2, 0).reshape(count, batch, ranks * size, width)
+        done = jax.lax.map(
+            jax.checkpoint(function, prevent_cse=False), constrain(pieces, self.mesh, None, "batch", "seq", None)
+        )
+        done = jnp.moveaxis(done.reshape(count, batch, ranks, size, width), 0, 2).reshape(batch, ranks, -1, width)
+        return constrain(done[:, :, :local].reshape(x.shape), self.mesh, "batch", "seq", None)
 
-def make_context(mesh: Mesh, seq_len: int, *, attention: str = "auto") -> CPContext:
-    """The context for rows of `seq_len` tokens on `mesh`, with the kernel named by `attention`."""
+    def on_device(self, scale: float) -> Style:
+        """With one rank every style is the same, and the ring then moves nothing."""
+        return STYLES[self.style if self.layout.ranks > 1 else "ring"](self.axis, self.layout, self.kernel, scale)
+
+
+def make_context(
+    mesh: Mesh,
+    seq_len: int,
+    *,
+    style: str = "ring",
+    attention: str = "auto",
+    head_dim: int = 128,
+    dtype: DTypeLike = jnp.bfloat16,
+) -> CPContext:
+    """The context for rows of `seq_len` tokens on `mesh`.
+
+    Args:
+        style: `ring`, `ulysses` or `allgather`.
+        attention: The kernel: `auto`, `xla` or `pallas`.
+        head_dim, dtype: What a GPU kernel is checked with before it is chosen.
+    """
+    if style not in STYLES:
+        raise UserError(f"The style is {brief(style)}. It must be one of {', '.join(STYLES)}.")
     if mesh.axis_names != AXES or set(mesh.axis_types) != {AxisType.Auto}:
         raise UserError(
             f"The mesh has the axes {mesh.axis_names} of types {mesh.axis_types}. "
@@ -67,5 +112,5 @@ def make_context(mesh: Mesh, seq_len: int, *, attention: str = "auto") -> CPCont
         )
     if seq_len < 1:
         raise UserError(f"seq_len is {seq_len}. It must be 1 or more.")
-    kernel = select_kernel(attention, mesh.devices.flat[0])
-    return CPContext(mesh, Layout.fit(seq_len, mesh.shape[CPContext.axis], kernel.tile), kernel)
+    kernel = select_kernel(attention, mesh.devices.flat[0], head_dim, dtype)
+    return CPContext(mesh, Layout.fit(seq_len, mesh.shape[CPContext.axis], kernel.tile), kernel, style)

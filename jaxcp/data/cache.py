@@ -49,7 +49,7 @@ def cache_folder() -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise _unwritable(folder, error) from None
+        raise unwritable(folder, error) from None
     return folder
 
 
@@ -77,8 +77,8 @@ def write_corpus(folder: Path, records: Iterable[Record]) -> None:
             for built in files:
                 built.replace(folder / built.name)
     except OSError as error:
-        raise _unwritable(folder.parent, error) from None
+        raise unwritable(folder.parent, error) from None
 
 
-def _unwritable(folder: Path, error: OSError) -> UserError:
+def unwritable(folder: Path, error: OSError) -> UserError:
     return UserError(f"Can't write the token cache in {folder}: {error.strerror}. Set JAXCP_CACHE to another folder.")

@@ -19,7 +19,7 @@ _BATCH = 2**20  # characters handed to the tokenizer at once, which spreads them
 class Encoder(Protocol):
     def fingerprint(self) -> str: ...
 
-    def encode(self, texts: list[str]) -> list[list[int]]: ...
+    def encode(self, texts: list[str]) -> list[np.ndarray]: ...
 
 
 def load_corpus(files: list[Path], tokenizer: Encoder | None, vocab: int, progress: Callable[[int], None]) -> Corpus:
@@ -51,7 +51,7 @@ def _records(
                     raise UserError(
                         f"{where}: text needs a tokenizer. Set model.tokenizer to a folder, a hub name or bytes."
                     )
-                ids = np.array(next(encoded))
+                ids = next(encoded)
                 check_vocabulary(f"{where}: the tokenized text", ids, vocab)
                 content = [Document(ids, ids)]
             yield Record(file, line, content)

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from jaxcp.data.cache import cache_folder
+from jaxcp.data.cache import cache_folder, unwritable
 
 MANUAL_PARTS = ("python-manual:train", "python-manual:eval")
 
@@ -21,5 +21,8 @@ def manual_topics(part: str) -> list[str]:
 def write_manual(part: str) -> Path:
     path = cache_folder() / f"{part.replace(':', '-')}.jsonl"
     partial = path.with_suffix(f".{os.getpid()}.partial")
-    partial.write_text("".join(json.dumps({"text": text}) + "\n" for text in manual_topics(part)), encoding="utf-8")
-    return partial.replace(path)
+    try:
+        partial.write_text("".join(json.dumps({"text": text}) + "\n" for text in manual_topics(part)), encoding="utf-8")
+        return partial.replace(path)
+    except OSError as error:
+        raise unwritable(path.parent, error) from None

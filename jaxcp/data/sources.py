@@ -33,7 +33,8 @@ def _expand(key: str, name: str, warn: Callable[[str], None]) -> list[Path]:
     matches = [path] if os.path.isdir(path) else glob.glob(path, recursive=True)
     if not matches:
         raise UserError(f"{key} names {brief(name)}, but no file or folder matches it from {Path.cwd()}.")
-    found = sorted({file for match in matches for file in _files_under(match)})
+    listed = sorted((file for match in matches for file in _files_under(match)), reverse=True)
+    found = sorted({file.resolve(): file for file in listed}.values())  # a file that links lead to again stands once
     files = [file for file in found if suffix(file) in SUFFIXES]
     others = [file for file in found if suffix(file) not in SUFFIXES]
     example = f", such as {others[0]}" if others else ""

@@ -28,7 +28,7 @@ class Family(BaseModel):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     max_position_embeddings: Count
-    initializer_range: float = Field(0.02, ge=0)
+    initializer_range: float = Field(0.02, ge=0, le=1)
     rms_norm_eps: float = Field(1e-6, gt=0)
     tie_word_embeddings: bool = False
     pad_token_id: Whole | None = None

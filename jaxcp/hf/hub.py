@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +37,11 @@ def locate(key: str, name: str, files: tuple[str, ...]) -> Path:
         raise UserError(f"{key} is {brief(name)}, which is not a folder. Give a model's folder, or its hub name.")
 
     from huggingface_hub import snapshot_download  # slow to import
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(files)))
+        with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=list(files)))
     except Exception as error:  # the hub's errors, its HTTP client's and the disk's have no common base
         raise UserError(
             f"{key} is {brief(name)}, which is not a folder here, and the Hugging Face hub did not give it. "

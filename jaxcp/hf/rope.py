@@ -65,6 +65,19 @@ def both_spellings(settings: dict[str, Any], max_positions: int) -> dict[str, An
     }
 
 
+def stretched(settings: dict[str, Any], positions: int, wanted: int) -> dict[str, Any]:
+    """An override that takes a model from `positions` to `wanted`. Scaling that it was trained with keeps its type."""
+    kind, original = settings["rope_type"], settings.get(_ORIGINAL, positions)
+    if kind in ("default", "yarn"):
+        return {
+            "rope_type": "yarn",
+            "factor": round(max(wanted / original, settings.get("factor", 1)), 3),
+            _ORIGINAL: original,
+        }
+    more = {_ORIGINAL: original} if kind == "llama3" else {}
+    return {"rope_type": kind, "factor": round(settings["factor"] * wanted / positions, 3)} | more
+
+
 def check_settings(settings: dict[str, Any]) -> None:
     kind = settings.get("rope_type")
     if not isinstance(kind, str) or kind not in _REQUIRED:
@@ -74,7 +87,10 @@ def check_settings(settings: dict[str, Any]) -> None:
         if key == "rope_type" or (key, value) == ("partial_rotary_factor", 1):
             continue
         if key not in known:
-            raise UserError(f"RoPE has {key}={brief(value)}, but the type {kind} takes only {', '.join(known)}")
+            raise UserError(
+                f"RoPE has {key}={brief(value)}, but the type {kind} takes only {', '.join(known)}. "
+                f"To pass over it, as transformers does, set model.config.rope_scaling.{key}=null"
+            )
         least = 1 if key == "rope_theta" else 0
         if key != "truncate" and not (type(value) in (int, float) and least < value < math.inf):
             raise UserError(f"RoPE has {key}={brief(value)}. It must be a number above {least}")

@@ -65,9 +65,12 @@ def describe(own: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str, 
     # A null that only switches an option off is left out: transformers acts on some keys by their mere presence.
     fields = {key: value for key, value in fields.items() if value is not None or key.endswith("_token_id")}
     fields |= parsed.model_dump(exclude_unset=True) | both_spellings(rope, parsed.max_position_embeddings)
+    spec = parsed.spec(build_rope(fields["rope_parameters"]))
     if fields.get("layer_types") is None:
         fields.pop("layer_types", None)
-    return fields | {"architectures": [family.architecture]}, parsed.spec(build_rope(fields["rope_parameters"]))
+    # Some families' classes in transformers take no null for these.
+    sizes = {"head_dim": spec.mixer.head_dim, "num_key_value_heads": spec.mixer.kv_heads, "attention_dropout": 0.0}
+    return fields | sizes | {"architectures": [family.architecture]}, spec
 
 
 def _family(fields: dict[str, Any]) -> type[Family]:

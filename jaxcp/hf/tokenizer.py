@@ -9,9 +9,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxcp.config.schema import ModelConfig
 from jaxcp.errors import UserError, brief, one_line
 from jaxcp.hf.hub import DESCRIPTION_FILES, TOKENIZER_FILES, locate
+from jaxcp.hf.long_text import PIECE, encode_in_pieces
 from jaxcp.hf.source import ModelSource
 
 _BYTES_EOS = "<eos>"
@@ -26,16 +29,39 @@ class Tokenizer:
         """A digest of everything that decides the tokens."""
         digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
         for file in self._files((*TOKENIZER_FILES, "config.json")):  # config.json may choose the tokenizer's class
-            digest.update(file.name.encode() + file.read_bytes())
+            try:
+                digest.update(file.name.encode() + file.read_bytes())
+            except OSError as error:
+                raise UserError(f"Can't read {file}: {error.strerror}.") from None
         return digest.hexdigest()
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
         """The tokenizer's own special tokens, then one EOS unless the text ends in one."""
         eos = self._loaded.eos_token_id
         if eos is None:
             raise UserError(f"The tokenizer of {self.name} has no eos_token. Set model.tokenizer to one that has.")
-        encoded = self._loaded(texts, return_attention_mask=False, verbose=False)["input_ids"]
-        return [ids if ids[-1:] == [eos] else [*ids, eos] for ids in encoded]
+        short = iter(self._call([text for text in texts if len(text) <= PIECE], special=True))
+        encoded = [np.array(next(short), np.int32) if len(text) <= PIECE else self._encode_long(text) for text in texts]
+        return [ids if len(ids) and ids[-1] == eos else np.append(ids, np.int32(eos)) for ids in encoded]
+
+    def special_ids(self) -> dict[str, int | None]:
+        return {"bos_token_id": self._loaded.bos_token_id, "eos_token_id": self._loaded.eos_token_id}
+
+    def reads_like(self, other: "Tokenizer") -> bool:
+        probe = ["In 2048, naïve  code:\n\tprint('it's 3.14159')"]
+        return self._call(probe, special=True) == other._call(probe, special=True)
+
+    def _encode_long(self, text: str) -> np.ndarray:
+        frame = self._loaded("a", return_special_tokens_mask=True)  # shows which tokens go before and after any text
+        ids, added = np.array(frame["input_ids"], np.int32), np.array(frame["special_tokens_mask"], bool)
+        first = int(added.argmin())
+        body = encode_in_pieces(text, lambda pieces: self._call(pieces, special=False))
+        return np.concatenate([ids[:first], body, ids[first:][added[first:]]])
+
+    def _call(self, texts: list[str], special: bool) -> list[list[int]]:
+        if not texts:
+            return []
+        return self._loaded(texts, add_special_tokens=special, return_attention_mask=False, verbose=False)["input_ids"]
 
     def save(self, folder: Path) -> None:
         if self.folder is None:

@@ -15,6 +15,8 @@ PerQuery = Float[Array, "batch queries heads"]
 # The lse of a query that sees no key. It is finite so that differences of two such values are not NaN.
 NO_KEYS = -1e30
 
+MAX_FUSED_HEAD_DIM = 256
+
 
 class Kernel(Protocol):
     """Grouped-query attention of one block of queries on one block of keys, of any lengths. Results are float32."""

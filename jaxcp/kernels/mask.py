@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
@@ -40,3 +41,27 @@ def key_tiles(ranges: Ranges, query_tile: int, key_tile: int) -> Ranges:
     stop = -(-jnp.where(live, end, 0).max(-1) // key_tile)
     first = jnp.where(live, start, jnp.iinfo(jnp.int32).max).min(-1) // key_tile
     return Ranges(jnp.minimum(first, stop), stop)
+
+
+def whole_key_tiles(ranges: Ranges, query_tile: int, key_tile: int) -> Ranges:
+    """For each tile of queries, the key tiles that all of them see whole. They lie within `key_tiles`."""
+    start, end = (bound.reshape(*bound.shape[:-1], -1, query_tile) for bound in ranges)
+    touched = key_tiles(ranges, query_tile, key_tile)
+    first = jnp.clip(-(-start.max(-1) // key_tile), *touched)
+    return Ranges(first, jnp.clip(end.min(-1) // key_tile, first, touched.end))
+
+
+def query_tiles(ranges: Ranges, query_tile: int, key_tile: int, count: int) -> Ranges:
+    """For each of `count` key tiles, a range of query tiles that holds every one that touches it.
+
+    It holds no others where later queries see later keys, as in every causal mask.
+    """
+
+    def one_row(first: Array, stop: Array) -> Ranges:
+        tile, live = jnp.arange(len(first)), first < stop
+        ends_at = jnp.full(count, len(first)).at[jnp.where(live, stop - 1, count)].min(tile, mode="drop")
+        starts_at = jnp.zeros(count, tile.dtype).at[jnp.where(live, first, count)].max(tile + 1, mode="drop")
+        stop = jax.lax.cummax(starts_at)
+        return Ranges(jnp.minimum(jax.lax.cummin(ends_at, reverse=True), stop), stop)
+
+    return jax.vmap(one_row)(*key_tiles(ranges, query_tile, key_tile))

@@ -1,11 +1,14 @@
 """The decoder: embedding, a scanned stack of layers, and a final norm. The head is applied by the loss."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
@@ -19,6 +22,8 @@ from jaxcp.models.spec import ModelSpec
 from jaxcp.models.weights import Shapes, Slot, Weight, fill
 from jaxcp.runtime.sharding import Placement, constrain
 
+_LAYER_INPUT = "layer_input"
+
 
 @dataclass(frozen=True)
 class Execution:
@@ -26,6 +31,20 @@ class Execution:
 
     dtype: DTypeLike = jnp.float32
     checkpointing: bool = False
+    offload: bool = False  # what checkpointing keeps goes to host memory
+    feed_forward_tokens: int = 16384  # on a device at a time, under checkpointing
+
+    def remat_policy(self) -> Callable[..., Any]:
+        """Norms, rotations and activations are always computed again: they cost little time and much memory."""
+        if self.offload:
+            return jax.checkpoint_policies.save_and_offload_only_these_names(
+                names_which_can_be_saved=[],
+                names_which_can_be_offloaded=[_LAYER_INPUT, ATTENTION_OUTPUT],
+                offload_src="device",
+                offload_dst="pinned_host",
+            )
+        kept = (ATTENTION_OUTPUT,) if self.checkpointing else (ATTENTION_OUTPUT, PROJECTION)
+        return jax.checkpoint_policies.save_only_these_names(*kept)
 
 
 class Layer(nnx.Module):
@@ -35,9 +54,14 @@ class Layer(nnx.Module):
         self.feed_forward_norm = RMSNorm(shapes, spec.width, spec.norm_eps)
         self.feed_forward = FeedForward(shapes, spec.width, spec.feed_forward)
 
-    def __call__(self, x: Hidden, rotation: Rotation, ranges: Ranges, cp: CPContext) -> Hidden:
+    def __call__(self, x: Hidden, rotation: Rotation, ranges: Ranges, cp: CPContext, how: Execution) -> Hidden:
+        def second_half(x: Hidden) -> Hidden:
+            return x + self.feed_forward(self.feed_forward_norm(x))
+
+        x = checkpoint_name(x, _LAYER_INPUT)
         x = x + self.mixer(self.mixer_norm(x), rotation, ranges, cp)
-        return x + self.feed_forward(self.feed_forward_norm(x))
+        # Its wide activations are computed again anyway under checkpointing, so doing that in pieces adds no work.
+        return cp.in_pieces(second_half, x, how.feed_forward_tokens) if how.checkpointing else second_half(x)
 
 
 class Decoder(nnx.Module):
@@ -66,11 +90,9 @@ class Decoder(nnx.Module):
 
         def apply(x: Hidden, scanned: tuple[Layer, Array]) -> tuple[Hidden, None]:
             layer, window = scanned
-            return layer(x, rotation, causal_ranges(index, positions, window), cp), None
+            return layer(x, rotation, causal_ranges(index, positions, window), cp, how), None
 
-        # Norms, rotations and activations are always computed again: they cost little time and much memory.
-        kept = (ATTENTION_OUTPUT,) if how.checkpointing else (ATTENTION_OUTPUT, PROJECTION)
-        body = jax.checkpoint(apply, policy=jax.checkpoint_policies.save_only_these_names(*kept), prevent_cse=False)
+        body = jax.checkpoint(apply, policy=how.remat_policy(), prevent_cse=False)
         x = constrain(self._embed(ids).astype(how.dtype), cp.mesh, "batch", "seq", "embed")
         x, _ = jax.lax.scan(body, x, (self.layers, windows))
         return self.norm(x)

@@ -38,7 +38,10 @@ def _project_backward(slot: Slot, saved: tuple[Hidden, Array], dy: Hidden) -> tu
     mesh = slot.placement.mesh
     dy = constrain(dy, mesh, "batch", "seq", slot.axes[0])
     dx = contract("bso,oi->bsi", dy, slot.fetch(stored, x.dtype)).astype(x.dtype)
-    return constrain(dx, mesh, "batch", "seq", slot.axes[1]), _weight_gradient(slot, dy, x)
+    # The weight's gradient is summed here and now. Put off, that collective would take a ring transfer's turn.
+    return jax.lax.optimization_barrier(
+        (constrain(dx, mesh, "batch", "seq", slot.axes[1]), _weight_gradient(slot, dy, x))
+    )
 
 
 def _weight_gradient(slot: Slot, dy: Hidden, x: Hidden) -> Array:

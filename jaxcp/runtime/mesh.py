@@ -1,22 +1,15 @@
 """The one place that builds a mesh."""
 
-import os
-
 import jax
 import jax.extend.backend
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
 from jaxcp.errors import UserError
+from jaxcp.runtime.flags import prepare_environment
 
 AXES = ("dp", "cp", "tp")
 MAX_EMULATED = 256  # each is a thread with its own copy of the weights
-
-# Emulated devices share a few cores, so one may reach a collective long after its peers. XLA would abort after 60 s.
-_XLA_FLAGS = {
-    "xla_cpu_collective_call_warn_stuck_timeout_seconds": 3600,
-    "xla_cpu_collective_call_terminate_timeout_seconds": 86400,
-}
 
 
 def make_mesh(*, dp: int | None = None, cp: int = 1, tp: int = 1) -> Mesh:
@@ -28,7 +21,7 @@ def make_mesh(*, dp: int | None = None, cp: int = 1, tp: int = 1) -> Mesh:
     if min(1 if dp is None else dp, cp, tp) < 1:
         raise UserError(f"{asked} has an empty axis. Each size must be 1 or more.")
     needed = (dp or 1) * cp * tp
-    _set_xla_flags()
+    prepare_environment()
     devices = jax.devices()
     if devices[0].platform == "cpu":
         if needed > MAX_EMULATED:
@@ -46,13 +39,6 @@ def arrange(devices: list[jax.Device], dp: int, cp: int, tp: int) -> Mesh:
     """Neighbouring devices share `tp`, then `cp`: those axes carry the most traffic."""
     grid = np.array(devices[: dp * cp * tp]).reshape(dp, cp, tp)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
-
-
-def _set_xla_flags() -> None:
-    """XLA reads these when JAX first starts. A flag that the user set stays as it is."""
-    given = os.environ.get("XLA_FLAGS", "")
-    ours = [f"--{flag}={value}" for flag, value in _XLA_FLAGS.items() if flag not in given]
-    os.environ["XLA_FLAGS"] = " ".join([given, *ours]).strip()
 
 
 def _emulate(count: int) -> list[jax.Device]:

@@ -21,10 +21,13 @@ class Console:
         self._live = self._out.is_terminal and self._out.file.isatty()
 
     def say(self, text: str) -> None:
-        self._out.print(printable(text))
+        self._out.print(self._encodable(text))
 
     def warn(self, text: str) -> None:
-        self._out.print(printable(f"warning: {text}"), style="yellow")
+        self._out.print(self._encodable(f"warning: {text}"), style="yellow")
+
+    def _encodable(self, text: str) -> str:
+        return printable(text).encode(self._out.encoding, "backslashreplace").decode(self._out.encoding)
 
     @contextmanager
     def counting(self, doing: str, unit: str) -> Iterator[Callable[[int], None]]:

@@ -1,5 +1,7 @@
 """A run's data, read and checked before the first step."""
 
+from pathlib import Path
+
 from jaxcp.data.corpus import load_corpus
 from jaxcp.data.rows import Rows, build_rows
 from jaxcp.data.sources import find_files
@@ -9,9 +11,17 @@ from jaxcp.training.console import Console
 from jaxcp.training.setup import Setup
 
 
-def load_rows(split: str, names: list[str], setup: Setup, tokenizer: Tokenizer | None, console: Console) -> Rows:
+def load_splits(setup: Setup, tokenizer: Tokenizer | None, console: Console) -> dict[str, Rows]:
+    """`train`, and `eval` if there is one."""
+    named = {"train": setup.config.data.train, "eval": setup.config.data.eval}
+    files = {split: find_files(f"data.{split}", names, console.warn) for split, names in named.items() if names}
+    if shared := {file.resolve() for file in files["train"]} & {file.resolve() for file in files.get("eval", [])}:
+        console.warn(f"{min(shared)} is in both data.train and data.eval, so the eval loss is not held out.")
+    return {split: _load_rows(split, paths, setup, tokenizer, console) for split, paths in files.items()}
+
+
+def _load_rows(split: str, files: list[Path], setup: Setup, tokenizer: Tokenizer | None, console: Console) -> Rows:
     key, data = f"data.{split}", setup.config.data
-    files = find_files(key, names, console.warn)
     with console.counting(f"reading {key}", "records") as progress:
         corpus = load_corpus(files, tokenizer, setup.source.spec.vocab, progress)
     # The order of evaluation changes no number, so it is packed as tightly as can be.

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxcp.data.formats import IGNORE
@@ -83,8 +84,7 @@ class _Head:
     def _on_device(self, hidden: Hidden, head: Array, targets: Targets, scale: Array) -> tuple[Array, ...]:
         """`tp` peers hold the same tokens, so they take the same number of chunks."""
         x, targets, tokens, words = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1), targets.size, len(head)
-        tile = _CPU_TILE if self.slot.placement.mesh.devices.flat[0].platform == "cpu" else _GPU_TILE
-        (chunks, chunk), (blocks, block) = map(_even_parts, (tokens, words), tile)
+        (chunks, chunk), (blocks, block) = map(_even_parts, (tokens, words), _tile(self.slot.placement.mesh))
         head = pad_axis(head, 0, blocks * block).reshape(blocks, block, -1)
         first = jax.lax.axis_index("tp") * words
         real = (
@@ -113,6 +113,15 @@ class _Head:
             return (loss,)
         dhead = pad_axis(dhead.mT.reshape(blocks * block, -1)[:words], 1, self.slot.stored_shape[1])
         return loss, dx.reshape(hidden.shape), self.slot.placement.sum_gradient(dhead, self.slot.axes)
+
+
+def most_chunks(mesh: Mesh, tokens: int) -> int:
+    """How many chunks a device takes when all its `tokens` have labels."""
+    return _even_parts(tokens, _tile(mesh)[0])[0]
+
+
+def _tile(mesh: Mesh) -> tuple[int, int]:
+    return _CPU_TILE if mesh.devices.flat[0].platform == "cpu" else _GPU_TILE
 
 
 def _even_parts(total: int, largest: int) -> tuple[int, int]:

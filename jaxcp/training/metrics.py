@@ -9,24 +9,37 @@ Line = dict[str, Any]
 
 
 class Metrics:
-    def __init__(self, path: Path, steps_per_epoch: int, non_embedding_parameters: int) -> None:
+    def __init__(
+        self, path: Path, steps_per_epoch: int, non_embedding_parameters: int, peak_flops: float | None
+    ) -> None:
         self._path, self._steps_per_epoch, self._parameters = path, steps_per_epoch, non_embedding_parameters
+        self._peak_flops = peak_flops
         self.lines: list[Line] = []
         self.step, self.tokens = 0, 0
         self._loss_sum = 0.0
         self._unlogged: list[float] = []
         self._began = self._last_line_time = time.perf_counter()
-        self._last_line_tokens = 0
+        self._last_line_tokens, self._flops_since_line = 0, 0.0
 
-    def count_step(self, loss: float, tokens: int) -> None:
+    def count_step(self, loss: float, tokens: int, flops: float) -> None:
         self.step, self.tokens = self.step + 1, self.tokens + tokens
         self._loss_sum += loss
+        self._flops_since_line += flops
         self._unlogged.append(loss)
 
-    def log_step(self, grad_norm: float, learning_rate: float) -> Line:
+    def log_step(self, grad_norm: float, learning_rate: float, peak_memory: int) -> Line:
         loss, self._unlogged = sum(self._unlogged) / len(self._unlogged), []
-        speed = (self.tokens - self._last_line_tokens) / (time.perf_counter() - self._last_line_time)
-        return self._write(loss=loss, grad_norm=grad_norm, learning_rate=learning_rate, tokens_per_second=speed)
+        seconds = time.perf_counter() - self._last_line_time
+        flops = self._flops_since_line / seconds
+        return self._write(
+            loss=loss,
+            grad_norm=grad_norm,
+            learning_rate=learning_rate,
+            tokens_per_second=(self.tokens - self._last_line_tokens) / seconds,
+            model_flops_per_second=flops,
+            **({"mfu": flops / self._peak_flops} if self._peak_flops else {}),
+            peak_memory_bytes=peak_memory,
+        )
 
     def log_evaluation(self, eval_loss: float) -> Line:
         return self._write(eval_loss=eval_loss)
@@ -43,5 +56,5 @@ class Metrics:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, allow_nan=False) + "\n")
         self.lines.append(line)
-        self._last_line_time, self._last_line_tokens = time.perf_counter(), self.tokens
+        self._last_line_time, self._last_line_tokens, self._flops_since_line = time.perf_counter(), self.tokens, 0.0
         return line

@@ -1,10 +1,13 @@
 """The words in which a run describes itself."""
 
+import json
 from collections.abc import Iterator
 
 import jax
 
 from jaxcp.data.rows import Rows
+from jaxcp.hf.rope import stretched
+from jaxcp.training.console import Console
 from jaxcp.training.metrics import Line
 from jaxcp.training.schedule import Schedule
 from jaxcp.training.setup import Setup
@@ -18,6 +21,14 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}"
+
+
+def introduce(console: Console, setup: Setup, splits: dict[str, Rows], schedule: Schedule) -> None:
+    data = [line for split, rows in splits.items() for line in describe_rows(split, rows, setup.config.data.overlong)]
+    for line in (*describe_setup(setup), *data, describe_schedule(setup, schedule)):
+        console.say(line)
+    for warning in warnings(setup):
+        console.warn(warning)
 
 
 def describe_setup(setup: Setup) -> Iterator[str]:
@@ -38,9 +49,10 @@ def describe_setup(setup: Setup) -> Iterator[str]:
 
 
 def describe_rows(split: str, rows: Rows, policy: str) -> Iterator[str]:
+    files = f" from {len(rows.corpus.files):,} files" if len(rows.corpus.files) > 1 else ""
     yield (
-        f"{split:<11}{amount(len(rows.spans.length), 'document')} in {amount(len(rows), 'row')} of {rows.seq_len:,}, "
-        f"{rows.tokens / (len(rows) * rows.seq_len):.0%} full, {amount(rows.labels, 'label')}"
+        f"{split:<11}{amount(len(rows.spans.length), 'document')}{files} in {amount(len(rows), 'row')} "
+        f"of {rows.seq_len:,}, {rows.tokens / (len(rows) * rows.seq_len):.0%} full, {amount(rows.labels, 'label')}"
     )
     if rows.overlong.documents:
         yield (
@@ -56,7 +68,7 @@ def describe_schedule(setup: Setup, schedule: Schedule) -> str:
     return (
         f"steps      {schedule.steps:,} of {amount(setup.batch_size, 'row')}"
         f"{f' in {microbatches} microbatches' if microbatches > 1 else ''}, "
-        f"{schedule.steps / schedule.steps_per_epoch:.3g} epoch{'' if schedule.steps == schedule.steps_per_epoch else 's'}"
+        f"{schedule.steps / schedule.steps_per_epoch:.3g} × the data"
     )
 
 
@@ -64,8 +76,7 @@ def warnings(setup: Setup) -> Iterator[str]:
     seq_len, positions = setup.config.data.seq_len, setup.source.spec.max_positions
     if seq_len > positions:
         rope = setup.source.fields["rope_parameters"]
-        original = rope.get("original_max_position_embeddings", positions)
-        scaling = f"{{rope_type: yarn, factor: {seq_len / original:.4g}, original_max_position_embeddings: {original}}}"
+        scaling = json.dumps(stretched(rope, positions, seq_len)).replace('"', "")
         yield (
             f"data.seq_len={seq_len} is beyond the model's max_position_embeddings={positions}, with RoPE of the type "
             f"{rope['rope_type']}. For documents that long, set model.config.max_position_embeddings={seq_len} and "
@@ -76,9 +87,10 @@ def warnings(setup: Setup) -> Iterator[str]:
 
 
 def describe_step(line: Line, steps: int, seconds_left: float) -> str:
+    mfu = f"  MFU {line['mfu']:.0%}" if "mfu" in line else ""
     return (
         f"step {line['step']:>{len(str(steps))}}/{steps}  loss {line['loss']:.4f}  grad norm {line['grad_norm']:.3f}  "
-        f"lr {line['learning_rate']:.2e}  {line['tokens_per_second']:,.0f} tokens/s  {duration(seconds_left)} left"
+        f"lr {line['learning_rate']:.2e}  {line['tokens_per_second']:,.0f} tokens/s{mfu}  {duration(seconds_left)} left"
     )
 
 
@@ -91,5 +103,5 @@ def describe_end(lines: list[Line]) -> str:
     return (
         f"done       {amount(last['step'], 'step')} and {amount(last['num_input_tokens_seen'], 'token')} in "
         f"{duration(last['train_runtime'])}, mean loss {last['train_loss']:.4f}"
-        + (f", eval loss {' → '.join(evals[:-1][:1] + evals[-1:])}" if evals else "")
+        + (f", eval loss {' to '.join(evals[:-1][:1] + evals[-1:])}" if evals else "")
     )

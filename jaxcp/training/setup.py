@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
@@ -36,6 +37,15 @@ class Setup:
         return train.per_device_eval_batch_size * self.mesh.shape["dp"]
 
     @property
+    def microbatch_tokens_per_device(self) -> int:
+        rows = self.batch_size // (self.config.train.gradient_accumulation_steps * self.mesh.shape["dp"])
+        return rows * self.step.cp.layout.local_len
+
+    @property
+    def weight_bytes_per_device(self) -> int:
+        return sum(4 * math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in jax.tree.leaves(self.shapes))
+
+    @property
     def parameters(self) -> int:
         return sum(math.prod(weight.slot.full_shape) for weight in named_weights(self.shapes).values())
 
@@ -43,6 +53,9 @@ class Setup:
     def non_embedding_parameters(self) -> int:
         """As `Trainer` counts them: an untied head is in."""
         return self.parameters - math.prod(self.shapes.embedding.slot.shape)
+
+    def compile(self) -> jax.stages.Compiled:
+        return self.step.compile(self.shapes, self.batch_size)
 
 
 def set_up(config: Config, source: ModelSource, mesh: Mesh) -> Setup:
@@ -62,8 +75,16 @@ def set_up(config: Config, source: ModelSource, mesh: Mesh) -> Setup:
             "train": config.train.model_copy(update=sizes),
         }
     )
-    cp = make_context(mesh, config.data.seq_len, attention=config.model.attention)
-    how = Execution(jnp.dtype(dtype), config.train.gradient_checkpointing)
+    cp = make_context(
+        mesh,
+        config.data.seq_len,
+        style=config.mesh.cp_style,
+        attention=config.model.attention,
+        head_dim=source.spec.mixer.head_dim,
+        dtype=dtype,
+    )
+    offload = config.train.offload_activations
+    how = Execution(jnp.dtype(dtype), config.train.gradient_checkpointing or offload, offload)
     shapes = Decoder(source.spec, Placement(mesh, config.mesh.fsdp))
     return Setup(resolved, source, shapes, Step(cp, how, resolved.train), batch_size)
 

@@ -15,13 +15,16 @@ from jaxcp.cp.context import CPContext
 from jaxcp.data.formats import IGNORE
 from jaxcp.data.rows import PADDING, Batch
 from jaxcp.models.decoder import Decoder, Execution
+from jaxcp.runtime.flags import step_options
 from jaxcp.runtime.sharding import spec
+from jaxcp.training.flops import attended_pairs
 from jaxcp.training.loss import Scalar, head_loss
 from jaxcp.training.optimizer import AdamW, TrainState, state_shardings
 
 
 class Counts(NamedTuple):
     tokens: Int[Array, ""]
+    labels: Int[Array, ""]
     scale: Float[Array, " dp"]  # what each dp rank multiplies its tokens' losses by
 
 
@@ -29,6 +32,8 @@ class StepResult(NamedTuple):
     loss: Scalar
     grad_norm: Scalar
     tokens: Int[Array, ""]
+    labels: Int[Array, ""]
+    pairs: Scalar
 
 
 @dataclass(frozen=True)
@@ -50,14 +55,19 @@ class Step:
     def batch_sharding(self, ndim: int) -> NamedSharding:
         return NamedSharding(self.cp.mesh, spec(*(None,) * (ndim - 2), "batch", None))
 
-    def compile(self, state: TrainState, rows: int) -> jax.stages.Compiled:
-        """`train` for steps of `rows` rows. It takes over the state's memory. Shapes will do for `state`."""
-        count = self.config.gradient_accumulation_steps
-        array = jax.ShapeDtypeStruct(
-            (count, rows // count, self.cp.layout.seq_len), jnp.int32, sharding=self.batch_sharding(3)
-        )
-        train = jax.jit(self.train, donate_argnums=0, out_shardings=(state_shardings(state.model), None))
-        return train.lower(state, Batch(array, array, array), jax.ShapeDtypeStruct((), jnp.float32)).compile()
+    def batch_shapes(self, *rows: int) -> Batch:
+        shape = (*rows, self.cp.layout.seq_len)
+        array = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.batch_sharding(len(shape)))
+        return Batch(array, array, array)
+
+    def compile(self, shapes: Decoder, rows: int) -> jax.stages.Compiled:
+        """`train` for steps of `rows` rows. The program takes over the memory of the state that it is given."""
+        count, shardings = self.config.gradient_accumulation_steps, state_shardings(shapes)
+        steps_taken = jax.ShapeDtypeStruct((), jnp.int32, sharding=shardings.adam.count)
+        state = TrainState(shapes, optax.ScaleByAdamState(steps_taken, shapes, shapes))
+        train = jax.jit(self.train, donate_argnums=0, out_shardings=(shardings, None))
+        lowered = train.lower(state, self.batch_shapes(count, rows // count), jax.ShapeDtypeStruct((), jnp.float32))
+        return lowered.compile(step_options(self.cp.mesh))
 
     def train(self, state: TrainState, batch: Batch, rate: Scalar) -> tuple[TrainState, StepResult]:
         """Where the loss or the gradient is not finite, the state comes back as it was."""
@@ -67,7 +77,9 @@ class Step:
         updated = AdamW(self.config).update(state, grads, norm, rate)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
         state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, state)
-        return state, StepResult(loss, norm, counts.tokens)
+        return state, StepResult(
+            loss, norm, counts.tokens, counts.labels, attended_pairs(batch.positions, state.model.spec.windows)
+        )
 
     def evaluate(self, model: Decoder, batch: Batch) -> Scalar:
         """The summed loss of the batch's labels."""
@@ -76,13 +88,13 @@ class Step:
     def count(self, batch: Batch) -> Counts:
         """Sums are over `dp` only. Peers along `cp` and `tp` still hold the same rows, and would count them again."""
 
-        def local(batch: Batch) -> tuple[Array, Array]:
+        def local(batch: Batch) -> tuple[Array, Array, Array]:
             own = (batch.targets != IGNORE).sum()
             tokens, labels = jax.lax.psum(((batch.positions >= 0).sum(), own), "dp")
             divisor = labels if self.config.average_tokens_across_devices else own * jax.lax.axis_size("dp")
-            return tokens, 1 / jnp.maximum(divisor, 1).astype(jnp.float32)[None]
+            return tokens, labels, 1 / jnp.maximum(divisor, 1).astype(jnp.float32)[None]
 
-        rows, out = self.batch_sharding(batch.ids.ndim).spec, (spec(), spec("batch"))
+        rows, out = self.batch_sharding(batch.ids.ndim).spec, (spec(), spec(), spec("batch"))
         return Counts(*jax.shard_map(local, mesh=self.cp.mesh, in_specs=rows, out_specs=out)(batch))
 
     def gradients(self, model: Decoder, batch: Batch, scale: Array) -> tuple[Scalar, Decoder]:

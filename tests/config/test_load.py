@@ -35,6 +35,12 @@ def test_overrides_are_yaml_as_people_write_it(load):
     assert (config.output_dir, config.data.train, config.data.eval) == ("2026-01-31", ["*.jsonl"], ["a=1.txt", "b"])
 
 
+@pytest.mark.parametrize("name", ["2026", "2026_01_31", "0123", "12:30"])
+def test_a_folder_that_looks_like_a_number_keeps_its_name(load, name):
+    config = load(f"output_dir={name}", "data.seq_len=131_072")
+    assert (config.output_dir, config.data.seq_len) == (name, 131072)
+
+
 def test_a_config_saved_on_windows_reads_the_same(load):
     assert load(content=(YAML + "mesh:\n").replace("\n", "\r\n\r\n").encode("utf-8-sig")) == load()
 
@@ -76,6 +82,7 @@ def test_pasted_training_arguments_are_taken_where_that_is_exact(load):
         ("train.eval_steps=5", "data.eval is not set"),
         ("train.lr_scheduler_type=cosine_with_min_lr", "min_lr_rate"),
         ("train.lr_scheduler_kwargs.min_lr=0", "linear schedule takes no options"),
+        ("train.save_steps=500", "save_steps.*no such setting"),
         ("train.optim=adafactor", "adafactor.*AdamW"),
         ("train.fsdp=full_shard", "mesh.fsdp=true"),
         ("train.warmup_ratio=0.1", "train.warmup_steps"),

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -7,8 +8,11 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcp import UserError, make_context, make_mesh, ring_attention
+from jaxcp.cp.layout import Layout
 from jaxcp.cp.ring import merge
+from jaxcp.cp.ulysses import share_heads
 from jaxcp.kernels.base import NO_KEYS
+from jaxcp.kernels.pallas import PallasKernel
 from tests.support import (
     array_shapes,
     dense_attention,
@@ -41,6 +45,38 @@ def test_output_and_gradients_match_dense_attention(mesh, seq, rows, window, hea
     want = with_gradients(partial(dense_attention, mask=dense_mask(segments, window)), *inputs)
     for ours, dense in zip(got, want, strict=True):
         np.testing.assert_allclose(ours, dense, atol=2e-5)
+
+
+STYLES = {
+    "ulysses": ("ulysses", {"cp": 2, "tp": 2}, (8, 4)),
+    "ulysses, kv heads repeated": ("ulysses", {"dp": 2, "cp": 4}, (4, 2)),
+    "ulysses, heads that cp does not divide": ("ulysses", {"cp": 4, "tp": 2}, (6, 3)),
+    "ulysses, fewer heads than ranks": ("ulysses", {"cp": 5}, (2, 1)),
+    "allgather": ("allgather", {"cp": 3, "tp": 2}, (6, 3)),
+    "the fused kernel in the ring": ("ring", {"cp": 3, "tp": 2}, (4, 2)),
+    "the fused kernel under allgather": ("allgather", {"cp": 2}, (2, 1)),
+}
+
+
+@pytest.mark.parametrize("case", STYLES)
+def test_each_style_and_kernel_matches_dense_attention_on_packed_rows_with_a_window(case):
+    style, mesh, heads = STYLES[case]
+    segments, inputs = segments_of([[1531], [1, 255, 700, 400]], 1531), random_qkv(2, 1531, *heads)
+    cp = make_context(make_mesh(**mesh), 1531, style=style)
+    if "fused" in case:
+        cp = replace(cp, kernel=PallasKernel(interpret=True), layout=Layout.fit(1531, mesh["cp"], PallasKernel.tile))
+
+    got = with_gradients(partial(ring_attention, cp=cp, segment_ids=segments, window=500), *inputs)
+
+    want = with_gradients(partial(dense_attention, mask=dense_mask(segments, 500)), *inputs)
+    for ours, dense in zip(got, want, strict=True):
+        np.testing.assert_allclose(ours, dense, atol=2e-5)
+
+
+def test_ulysses_repeats_key_heads_only_where_that_saves_work():
+    assert share_heads(32, 8, 8) == (1, 32, 8)
+    assert share_heads(32, 8, 16) == (2, 32, 16)
+    assert share_heads(9, 3, 2) == (3, 10, 10)
 
 
 def test_rows_that_are_dealt_once_give_the_same_output():
@@ -77,13 +113,14 @@ def test_the_error_of_bfloat16_does_not_grow_with_cp():
         partial(dense_attention, mask=dense_mask(np.ones((1, 1024)))), *(x.astype(np.float32) for x in inputs)
     )
 
-    def errors(cp):
-        got = with_gradients(partial(ring_attention, cp=make_context(make_mesh(cp=cp), 1024)), *inputs)
+    def errors(cp, style="ring"):
+        got = with_gradients(partial(ring_attention, cp=make_context(make_mesh(cp=cp), 1024, style=style)), *inputs)
         return np.array([relative_error(ours, want) for ours, want in zip(got, exact, strict=True)])
 
-    alone, sharded = errors(1), errors(8)
+    alone = errors(1)
     assert (alone < 2**-8).all()
-    assert (sharded < 1.03 * alone).all()
+    for style in ("ring", "ulysses", "allgather"):
+        assert (errors(8, style) < 1.03 * alone).all(), style
 
 
 def test_no_device_ever_holds_the_whole_sequence():

@@ -83,6 +83,7 @@ def test_folders_and_globs_are_sorted_and_say_what_they_leave_out(tmp_path):
     for name in ("b.txt", "a.JSONL", "sub/c.json.gz", ".ipynb_checkpoints/a.jsonl", "README.md"):
         (folder / name).parent.mkdir(exist_ok=True, parents=True)
         (folder / name).touch()
+    (folder / "twin").symlink_to("sub")
 
     files = find_files("data.train", [f"{tmp_path}/*/*.txt", str(folder)], warnings.append)
 

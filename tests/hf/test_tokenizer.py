@@ -4,6 +4,8 @@ import transformers
 
 from jaxcp import UserError
 from jaxcp.config.schema import ModelConfig
+from jaxcp.data.manual import manual_topics
+from jaxcp.hf.long_text import PIECE, encode_in_pieces
 from jaxcp.hf.source import open_source
 from jaxcp.hf.tokenizer import find_tokenizer
 from tests.support import TINY
@@ -12,6 +14,10 @@ from tests.support import TINY
 def find(name):
     config = ModelConfig(config=TINY, tokenizer=name and str(name))
     return find_tokenizer(config, open_source(config))
+
+
+def encode(tokenizer, *texts):
+    return [ids.tolist() for ids in tokenizer.encode(list(texts))]
 
 
 def save_word_tokenizer(folder, words):
@@ -28,7 +34,31 @@ def save_word_tokenizer(folder, words):
 
 def test_text_gets_the_tokenizers_own_special_tokens_and_one_eos(tmp_path):
     tokenizer = find(save_word_tokenizer(tmp_path, ["a", "b"]))
-    assert tokenizer.encode(["a b a", "a b</s>", ""]) == [[0, 2, 3, 2, 1], [0, 2, 3, 1], [0, 1]]
+    assert encode(tokenizer, "a b a", "a b</s>", "") == [[0, 2, 3, 2, 1], [0, 2, 3, 1], [0, 1]]
+
+
+def test_a_long_text_gets_the_same_special_tokens(tmp_path):
+    tokenizer = find(save_word_tokenizer(tmp_path, ["a", "b"]))
+    assert encode(tokenizer, "a b " * PIECE, "b") == [[0, *[2, 3] * PIECE, 1], [0, 3, 1]]
+
+
+@pytest.mark.parametrize("style", ["words", "no words, and a space put in front"])
+def test_a_text_has_the_same_tokens_in_pieces_as_whole(style):
+    text = "".join(manual_topics("python-manual:eval"))
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    parts = tokenizers.pre_tokenizers
+    backend.pre_tokenizer = (
+        parts.ByteLevel() if style == "words" else parts.Metaspace(prepend_scheme="first", split=False)
+    )
+    backend.train_from_iterator(text.split("\n\n"), tokenizers.trainers.BpeTrainer(vocab_size=400, show_progress=False))
+    sizes = []
+
+    def plain(texts):
+        sizes.extend(map(len, texts))
+        return [encoding.ids for encoding in backend.encode_batch(texts)]
+
+    assert encode_in_pieces(text, plain, piece=700).tolist() == backend.encode(text).ids
+    assert max(sizes) < len(text) / 5
 
 
 def test_another_vocabulary_has_another_fingerprint(tmp_path):
@@ -42,7 +72,7 @@ def test_bytes_are_utf8_and_transformers_loads_them_back(tmp_path):
 
     loaded = transformers.AutoTokenizer.from_pretrained(tmp_path)
 
-    assert find("bytes").encode([text]) == find(tmp_path).encode([text]) == [[*text.encode(), 256]]
+    assert encode(find("bytes"), text) == encode(find(tmp_path), text) == [[*text.encode(), 256]]
     assert loaded.decode(loaded(text)["input_ids"]) == text
 
 

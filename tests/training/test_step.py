@@ -1,5 +1,6 @@
 """The mesh never changes the result."""
 
+from dataclasses import replace
 from functools import cache
 
 import jax
@@ -24,7 +25,7 @@ EMPTY = batch_of([[]] * 4, SEQ)
 def compiled(overrides):
     setup = setup_for(f"train.max_grad_norm=0 train.adam_beta1=0 {overrides}", model=MODEL, seq_len=SEQ, rows=4)
     state = AdamW(setup.config.train).start(initialize(setup.shapes, 0))
-    return setup.step, state, setup.step.compile(state, 4)
+    return setup.step, state, setup.compile()
 
 
 def take_step(overrides, batch=BATCH):
@@ -46,6 +47,8 @@ def assert_same_gradients(got, want):
         "mesh.cp=3 train.gradient_accumulation_steps=4 train.gradient_checkpointing=true",
         "mesh.cp=2 mesh.dp=2",
         "mesh.cp=2 mesh.tp=2",
+        "mesh.cp=4 mesh.tp=2 mesh.cp_style=ulysses train.offload_activations=true",
+        "mesh.dp=2 mesh.cp=3 mesh.cp_style=allgather",
         "mesh.cp=5 mesh.fsdp=true",
         "mesh.cp=2 train.average_tokens_across_devices=false",
         "mesh.dp=2 mesh.cp=2 mesh.tp=2 mesh.fsdp=true train.gradient_accumulation_steps=2",
@@ -58,7 +61,20 @@ def test_a_step_on_any_mesh_is_the_step_on_one_device(overrides):
     assert float(result.loss) == pytest.approx(float(want.loss), rel=2e-6)
     assert float(result.grad_norm) == pytest.approx(float(want.grad_norm), rel=1e-5)
     assert int(result.tokens) == sum(map(sum, ROWS))
+    assert (int(result.labels), float(result.pairs)) == ((BATCH.targets != -100).sum(), float(want.pairs))
     assert_same_gradients(grads, want_grads)
+
+
+def test_a_feed_forward_in_pieces_gives_the_same_gradients():
+    step, state, _ = compiled("mesh.cp=2 mesh.dp=2")
+    step = replace(step, how=replace(step.how, checkpointing=True, feed_forward_tokens=280))  # 7 uneven pieces
+
+    gradients = jax.jit(lambda model, batch: step.gradients(model, batch, step.count(batch).scale))
+    program = gradients.lower(state.model, batch := step.place_microbatches(BATCH)).compile()
+
+    assert_same_gradients(unpadded(program(state.model, batch)[1]), take_step("")[1])
+    assert max(np.prod(shape) for shape in array_shapes(program) if shape[-1] == 37) <= 280 * 37
+    assert "all-gather" not in program.as_text() and "all-to-all" not in program.as_text()
 
 
 def test_without_averaging_each_dp_rank_divides_by_its_own_count_over_the_step():
@@ -124,8 +140,8 @@ def test_checkpointing_saves_memory_and_does_not_run_the_ring_again():
     plain, recomputed = (compiled(f"mesh.cp=4{more}")[2] for more in ("", " train.gradient_checkpointing=true"))
 
     assert recomputed.memory_analysis().temp_size_in_bytes < plain.memory_analysis().temp_size_in_bytes
-    # Keys and values each: one transfer in the forward loop, two in the backward pass, and two of their gradients.
-    assert recomputed.as_text().count(" collective-permute(") == plain.as_text().count(" collective-permute(") == 10
+    # One in the forward loop; in the backward pass, one before its loop, one in it, and one after.
+    assert recomputed.as_text().count(" collective-permute(") == plain.as_text().count(" collective-permute(") == 4
 
 
 def test_bfloat16_keeps_float32_state_and_its_error_does_not_grow_with_cp():

@@ -5,6 +5,8 @@ import pytest
 
 from jaxcp.kernels.base import NO_KEYS
 from jaxcp.kernels.mask import Ranges, causal_ranges, key_tiles
+from jaxcp.kernels.pallas import PallasKernel
+from jaxcp.kernels.reference import kernel_errors
 from jaxcp.kernels.xla import XlaKernel
 from tests.support import dense_attention, random_qkv, with_gradients
 
@@ -19,28 +21,41 @@ def run_kernel(kernel, q, k, v, dout, ranges):
     return both(q, k, v, dout, ranges)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(75, 43), (5, 1)])
-def test_any_ranges_on_any_lengths_match_dense_attention(queries, keys):
+KERNELS = pytest.mark.parametrize("kernel", [XlaKernel(tile=32), PallasKernel(interpret=True)], ids=lambda k: k.name)
+
+
+@KERNELS
+@pytest.mark.parametrize(("queries", "keys"), [(150, 77), (5, 1)])
+def test_any_ranges_on_any_lengths_match_dense_attention(kernel, queries, keys):
     q, _, _, dout = random_qkv(2, queries, 6, 2)
     _, k, v, _ = random_qkv(2, keys, 6, 2, seed=1)
     start, end = np.random.default_rng(0).integers(keys + 1, size=(2, 2, queries))
     mask = (start[..., None] <= np.arange(keys)) & (np.arange(keys) < end[..., None])
 
-    lse, *got = run_kernel(XlaKernel(tile=16), q, k, v, dout, Ranges(start, end))
+    lse, *got = run_kernel(kernel, q, k, v, dout, Ranges(start, end))
 
     for ours, dense in zip(got, with_gradients(lambda *qkv: dense_attention(*qkv, mask), q, k, v, dout), strict=True):
         np.testing.assert_allclose(ours, dense, atol=1e-5)
     assert (np.asarray(lse)[start >= end] == np.float32(NO_KEYS)).all()
 
 
-def test_a_tile_that_no_range_touches_is_never_read():
-    q, k, v, dout = random_qkv(1, 64, 2, 1)
-    k[:, 16:32] = v[:, 16:32] = np.nan  # a mask alone would multiply these by 0, and get NaN
-    positions = np.r_[0:16, [-1] * 16, 0:32][None]
+@KERNELS
+def test_a_tile_that_no_range_touches_is_never_read(kernel):
+    q, k, v, dout = random_qkv(1, 128, 2, 1)
+    k[:, 32:64] = v[:, 32:64] = np.nan  # a mask alone would multiply these by 0, and get NaN
+    positions = np.r_[0:32, [-1] * 32, 0:64][None]
 
-    results = run_kernel(XlaKernel(tile=16), q, k, v, dout, causal_ranges(jnp.arange(64)[None], positions))
+    results = run_kernel(kernel, q, k, v, dout, causal_ranges(jnp.arange(128)[None], positions))
 
     assert all(np.isfinite(result).all() for result in results)
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_the_fused_kernel_is_within_the_rounding_of_bfloat16(head_dim):
+    errors = kernel_errors(PallasKernel(interpret=True), head_dim, jnp.bfloat16, group=3)
+
+    assert errors.pop("lse") < 1e-6
+    assert max(errors.values()) < 2**-8
 
 
 def test_ranges_say_causality_documents_windows_and_padding():

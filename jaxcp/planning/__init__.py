@@ -1,0 +1,1 @@
+"""What a step needs, read from its compiled program."""

@@ -1,0 +1,53 @@
+"""Finding settings under which a step fits. Each is compiled before it is offered, and none changes the batch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from jaxcp.config.load import load_config
+from jaxcp.planning.estimate import Plan, Target, estimate
+from jaxcp.training.setup import Setup
+
+_MOST_GPUS = 512
+
+
+def suggest(plan: Plan, setup: Setup, target: Target, trying: Callable[[list[str]], None]) -> list[str] | None:
+    """Arguments to add to the command; None if nothing helps. Remedies pile up, the cheapest in time first."""
+    changes: dict[str, object] = {}
+    state = sum(size for kind, size in plan.bytes_by_kind.items() if kind != "activations") * _shards(setup)
+    for remedy, count in _remedies(setup, target):
+        changes |= remedy
+        overrides = [f"{key}={str(value).lower()}" for key, value in changes.items()]
+        if state > plan.device_capacity * count:  # the weights' own state would not fit, however it is sharded
+            continue
+        arguments = overrides + ([f"--gpus={count}"] if count != setup.mesh.size else [])
+        trying(arguments)
+        if estimate(load_config(setup.config.model_dump(), overrides), setup.source, replace(target, count=count))[
+            0
+        ].fits:
+            return arguments
+    return None
+
+
+def _shards(setup: Setup) -> int:
+    return setup.mesh.size if setup.config.mesh.fsdp else setup.mesh.shape["tp"]
+
+
+def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object], int]]:
+    """(settings, how many devices they take)"""
+    config, (dp, cp, tp), rows = setup.config, setup.mesh.shape.values(), setup.batch_size
+    count, accumulation = dp * cp * tp, "train.gradient_accumulation_steps"
+    if dp * config.train.gradient_accumulation_steps < rows:
+        yield {accumulation: rows // dp}, count
+    if dp * cp > 1 and not config.mesh.fsdp:
+        yield {"mesh.fsdp": True}, count
+    if not setup.step.how.checkpointing:
+        yield {"train.gradient_checkpointing": True}, count
+    if config.mesh.cp_style != "ring":
+        yield {"mesh.cp_style": "ring"}, count
+    if dp > 1:
+        yield {"mesh.dp": 1, "mesh.cp": dp * cp, accumulation: rows}, count
+    if setup.mesh.devices.flat[0].platform != "cpu" and not setup.step.how.offload:
+        yield {"train.offload_activations": True}, count
+    while target.gpu is not None and 2 * count <= _MOST_GPUS:
+        count *= 2
+        yield {"mesh.dp": 1, "mesh.cp": count // tp, "mesh.fsdp": True}, count

@@ -1,0 +1,91 @@
+"""One config's needs on some devices, from compiling its real step with shapes in place of arrays."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxcp.config.schema import Config, MeshConfig
+from jaxcp.errors import UserError
+from jaxcp.hf.source import ModelSource
+from jaxcp.planning.traffic import traffic
+from jaxcp.runtime.gpus import MEMORY_FRACTION, PER_HOST, Gpu, described_devices
+from jaxcp.runtime.memory import Need, device_capacity
+from jaxcp.runtime.mesh import arrange, make_mesh
+from jaxcp.training.flops import Work, attended_pairs, model_flops
+from jaxcp.training.loss import most_chunks
+from jaxcp.training.setup import Setup, set_up
+
+
+@dataclass(frozen=True)
+class Target:
+    """The devices to plan for: this machine's, or `count` of a named GPU."""
+
+    gpu: Gpu | None
+    count: int | None  # None: as many as the mesh names
+    host_memory: int | None  # of each host; None where it isn't known
+
+    def mesh(self, config: MeshConfig) -> Mesh:
+        if self.gpu is None:
+            return make_mesh(dp=config.dp, cp=config.cp, tp=config.tp)
+        needed = (config.dp or 1) * config.cp * config.tp
+        count = self.count or needed
+        if needed > count:
+            raise UserError(f"mesh.dp × mesh.cp × mesh.tp is {needed}, and --gpus is {count}. Change one of them.")
+        return arrange(described_devices(self.gpu, count), config.dp or count // needed, config.cp, config.tp)
+
+    def capacity(self, mesh: Mesh) -> int:
+        return device_capacity(mesh) if self.gpu is None else int(self.gpu.memory * MEMORY_FRACTION)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `plan` returns, and what `plan --json` prints. Sizes are in bytes."""
+
+    device: str
+    mesh: dict[str, int]
+    kernel: str
+    bytes_per_device: int
+    bytes_by_kind: dict[str, int]
+    device_capacity: int
+    host_bytes: int  # on each host, for offloaded activations
+    host_capacity: int | None
+    flops_per_step: float  # with every row one document, labelled throughout
+    traffic_bytes: dict[str, int]  # for each device and step
+    fits: bool
+    suggestion: list[str] | None = None  # where it doesn't fit: arguments with which it does
+
+
+def estimate(config: Config, source: ModelSource, target: Target) -> tuple[Plan, Setup]:
+    mesh = target.mesh(config.mesh)
+    setup = set_up(config, source, mesh)
+    program = setup.compile()
+    need, capacity = Need.of(program), target.capacity(mesh)
+    host = need.host * (mesh.size if target.gpu is None else min(mesh.size, PER_HOST))
+    weights = setup.weight_bytes_per_device
+    gradients = min(weights, need.device - 3 * weights)
+    plan = Plan(
+        device=mesh.devices.flat[0].device_kind,
+        mesh=dict(mesh.shape),
+        kernel=setup.step.cp.kernel.name,
+        bytes_per_device=need.device,
+        bytes_by_kind={
+            "weights": weights,
+            "optimizer": 2 * weights,
+            "gradients": gradients,
+            "activations": need.device - 3 * weights - gradients,
+        },
+        device_capacity=capacity,
+        host_bytes=host,
+        host_capacity=target.host_memory,
+        flops_per_step=model_flops(setup.shapes, _full_step(setup)),
+        traffic_bytes=traffic(program.as_text() or "", most_chunks(mesh, setup.microbatch_tokens_per_device)),
+        fits=need.device <= capacity and host <= (target.host_memory or host),
+    )
+    return plan, setup
+
+
+def _full_step(setup: Setup) -> Work:
+    rows, seq_len = setup.batch_size, setup.config.data.seq_len
+    pairs = float(attended_pairs(jnp.arange(seq_len), setup.source.spec.windows))
+    return Work(rows * seq_len, rows * (seq_len - 1), rows * pairs)

@@ -1,0 +1,81 @@
+"""GPUs by name: their data-sheet figures, and devices to compile for where there is none to run on."""
+
+import importlib.util
+from dataclasses import dataclass
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import Mesh
+
+from jaxcp.errors import UserError, one_line
+
+MEMORY_FRACTION = 0.92  # of a GPU that JAX may take. NCCL and the CUDA context need the rest
+PER_HOST = 8
+
+
+@dataclass(frozen=True)
+class Gpu:
+    kind: str  # as CUDA names it
+    capability: int
+    memory: int
+    bandwidth: float
+    multiprocessors: int
+    gigahertz: float
+    shared_kib: int  # on each multiprocessor
+    l2_mib: int
+    peak_flops: dict[str, float]  # dense; float32 is without TF32
+
+    def description(self) -> str:
+        """XLA's `GpuTargetConfigProto`, as text."""
+        limits = {
+            "cuda_compute_capability": f"{{ major: {self.capability} }}",
+            "device_memory_size": self.memory,
+            "memory_bandwidth": int(self.bandwidth),
+            "l2_cache_size": self.l2_mib * 2**20,
+            "core_count": self.multiprocessors,
+            "clock_rate_ghz": self.gigahertz,
+            "fpus_per_core": 64 if self.capability == 8 else 128,
+            "shared_memory_per_core": self.shared_kib * 2**10,
+            "shared_memory_per_block_optin": (self.shared_kib - 1) * 2**10,
+            "shared_memory_per_block": 48 * 2**10,
+            "registers_per_core_limit": 2**16,
+            "registers_per_block_limit": 2**16,
+            "threads_per_core_limit": 2048,
+            "threads_per_block_limit": 1024,
+            "threads_per_warp": 32,
+            "block_dim_limit_x": 2**31 - 1,
+            "block_dim_limit_y": 2**16 - 1,
+            "block_dim_limit_z": 2**16 - 1,
+        }
+        info = " ".join(f"{key}: {value}" for key, value in limits.items())
+        cudnn = "dnn_version_info { major: 9 minor: 10 }"
+        return f'platform_name: "CUDA" device_description_str: "{self.kind}" {cudnn} gpu_device_info {{ {info} }}'
+
+
+_HOPPER = {"bfloat16": 989e12, "float32": 67e12}
+GPUS = {
+    "a100": Gpu(
+        "NVIDIA A100-SXM4-80GB", 8, 79 * 2**30, 2.039e12, 108, 1.41, 164, 40, {"bfloat16": 312e12, "float32": 19.5e12}
+    ),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", 9, 79 * 2**30, 3.35e12, 132, 1.98, 228, 50, _HOPPER),
+    "h200": Gpu("NVIDIA H200", 9, 139 * 2**30, 4.8e12, 132, 1.98, 228, 50, _HOPPER),
+}
+
+
+def peak_flops(mesh: Mesh, dtype: str) -> float | None:
+    """Of all the mesh's devices; None where it isn't known. Other boards with the same chips have other peaks."""
+    kind = mesh.devices.flat[0].device_kind
+    return next((gpu.peak_flops[dtype] * mesh.size for gpu in GPUS.values() if gpu.kind == kind), None)
+
+
+def described_devices(gpu: Gpu, count: int) -> list[jax.Device]:
+    """Devices that programs can be compiled for, and not run on."""
+    advice = "Compiling for a GPU needs JAX's CUDA plugin and ptxas: install jaxcp with its extra `plan` or `cuda13`."
+    if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
+        raise UserError(advice)
+    hosts = -(-count // PER_HOST)
+    try:
+        shape = f"1x{hosts}x{min(count, PER_HOST)}"
+        return topologies.get_topology_desc("", "cuda", target_config=gpu.description(), topology=shape).devices[:count]
+    except RuntimeError as error:
+        raise UserError(f"{advice} JAX said: {one_line(error)}") from None
