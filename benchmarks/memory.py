@@ -79,7 +79,8 @@ def longest_row(model: str, gpus: int) -> None:
         strides += 1
     found = at(strides)
     print(
-        f"| {model} | {gpus} | {strides * STRIDE:,} | {found.bytes_per_device / 1e9:.1f} GB | {found.host_bytes / 1e9:.0f} GB |",
+        f"| {model} | {gpus} | {strides * STRIDE:,} | {found.bytes_per_device / 1e9:.1f} GB "
+        f"| {found.host_bytes / 1e9:.0f} GB |",
         flush=True,
     )
 

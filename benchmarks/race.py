@@ -15,10 +15,19 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from dataclasses import dataclass
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+
+from jaxcp import make_mesh
+from jaxcp.hf.source import describe
+from jaxcp.models.decoder import Decoder
+from jaxcp.runtime.sharding import Placement
+from jaxcp.training.flops import Work, model_flops
 
 # SmolLM2-135M's widths, with 4 of its 30 layers.
 MODEL = {
@@ -89,10 +98,24 @@ class Contestant:
         return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def product_rate() -> float:
+    """The FLOP/s of one large float32 matrix product, right now: the most that any contestant could reach."""
+    a, b = jnp.ones((4096, 576)), jnp.ones((576, 1536))
+    seconds = timeit.repeat(lambda: (a @ b).block_until_ready(), number=1, repeat=9)
+    return 2 * a.size * b.shape[1] / np.median(seconds)
+
+
+def step_flops(row: dict[str, list[int]]) -> float:
+    tokens, pairs = len(row["input_ids"]), sum(row["position_ids"]) + len(row["input_ids"])
+    shapes = Decoder(describe(MODEL, {})[1], Placement(make_mesh()))
+    return model_flops(shapes, Work(tokens, tokens, pairs * MODEL["num_hidden_layers"]))
+
+
 def race(name: str, steps: int, scratch: Path) -> None:
     workload, random = WORKLOADS[name], np.random.default_rng(0)
     model, data, config = scratch / "model", scratch / f"{name}.jsonl", scratch / f"{name}.yaml"
-    data.write_text("".join(json.dumps(workload.row(random)) + "\n" for _ in range(steps)))
+    rows, rates = [workload.row(random) for _ in range(steps)], []
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = {
         "model": {"path": str(model), "dtype": "float32"},
         "data": {"train": str(data), "seq_len": workload.seq_len, "packing": False, "shuffle": False},
@@ -109,17 +132,19 @@ def race(name: str, steps: int, scratch: Path) -> None:
         for _ in range(steps):
             for contestant in field:
                 contestant.take_step()
+                rates.append(product_rate())
         peaks = [contestant.finish() for contestant in field]
     finally:
         for contestant in field:
             contestant.process.kill()
     for contestant, peak in zip(field, peaks, strict=True):
         seconds = np.array(contestant.seconds[1:])
+        busy = np.median([step_flops(row) for row in rows[1:]] / seconds) / np.median(rates)
         lead = field[0].seconds[1:] / seconds
         gap = np.abs(np.divide(contestant.losses(), field[0].losses()) - 1).max()
         print(
             f"| {name} | {contestant.name} | {workload.seq_len / np.median(seconds):.0f} "
-            f"| {np.median(lead):.2f}× ({lead.min():.2f}–{lead.max():.2f}) "
+            f"| {np.median(lead):.2f}× ({lead.min():.2f}–{lead.max():.2f}) | {busy:.0%} of {np.median(rates) / 1e9:.0f} "
             f"| {peak / 1e9:.2f} GB | {peak / peaks[0]:.2f}× | {gap:.0e} |",
             flush=True,
         )
@@ -130,8 +155,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=6, help="steps of one row each, the untimed first included")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     args = parser.parse_args()
-    print("| Rows | Trained by | Tokens/s | Speed (range) | Peak memory | Memory | Largest gap in loss |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Rows | Trained by | Tokens/s | Speed (range) | Of peak GFLOP/s | Peak memory | Memory | Gap in loss |")
+    print("|---" * 8 + "|")
+    jax.config.update("jax_platforms", "cpu")
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run([sys.executable, TRAINER_SIDE, "create", f"{scratch}/model", json.dumps(MODEL)], check=True)
         for name in args.only:

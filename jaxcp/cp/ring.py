@@ -80,8 +80,8 @@ class Ring(Style):
         onward = [(rank, (rank + 1) % ranks) for rank in range(ranks)]
         parcel = jax.lax.ppermute(jnp.concatenate(parts, axis=-1), self.axis, onward)
         parcel, meanwhile = jax.lax.optimization_barrier((parcel, meanwhile))
-        parts = jax.lax.split(parcel, [part.shape[-1] for part in parts], axis=parcel.ndim - 1)
-        return [part.view(x.dtype) for part, x in zip(parts, arrays, strict=True)], meanwhile
+        arrived = jax.lax.split(parcel, [part.shape[-1] for part in parts], axis=parcel.ndim - 1)
+        return [part.view(x.dtype) for part, x in zip(arrived, arrays, strict=True)], meanwhile
 
     def _on_block(self, ranges: Ranges, hop: ArrayLike) -> Ranges:
         """Ranges of the row, as ranges of the block that is here at `hop`."""

@@ -27,27 +27,30 @@ def share_heads(heads: int, kv_heads: int, ranks: int) -> tuple[int, int, int]:
 
 class Ulysses(Style):
     def forward(self, q: Queries, k: Keys, v: Keys, ranges: Ranges) -> tuple[Queries, PerQuery]:
-        out, lse = self.kernel.forward(*self._spread(k, v, q), self._whole(ranges), self.scale)
-        return self._bring_home(out.astype(q.dtype), q.shape[2]), self._bring_home(lse, q.shape[2])
+        heads = q.shape[2]
+        k, v, q = self._spread(k, v, q)
+        out, lse = self.kernel.forward(q, k, v, self._whole(ranges), self.scale)
+        return self._bring_home(out.astype(q.dtype), heads), self._bring_home(lse, heads)
 
     def backward(
         self, q: Queries, k: Keys, v: Keys, ranges: Ranges, dout: Queries, lse: PerQuery, delta: PerQuery
     ) -> tuple[Queries, Keys, Keys]:
-        copies = share_heads(q.shape[2], k.shape[2], self.layout.ranks)[0]
+        heads, (batch, tokens, kv_heads, dim) = q.shape[2], k.shape
+        copies = share_heads(heads, kv_heads, self.layout.ranks)[0]
 
         def sum_copies(x: Array) -> Array:
-            x = self._bring_home(x if copies > 1 else x.astype(k.dtype), k.shape[2] * copies)
-            return x.reshape(*k.shape[:3], copies, -1).sum(3)
+            x = self._bring_home(x if copies > 1 else x.astype(k.dtype), kv_heads * copies)
+            return x.reshape(batch, tokens, kv_heads, copies, dim).sum(3)
 
-        spread = self._spread(k, v, q, dout, lse, delta)
-        dq, dk, dv = self.kernel.backward(*spread[:3], self._whole(ranges), self.scale, *spread[3:])
-        return self._bring_home(dq.astype(q.dtype), q.shape[2]), sum_copies(dk), sum_copies(dv)
+        k, v, q, dout, lse, delta = self._spread(k, v, q, dout, lse, delta)
+        dq, dk, dv = self.kernel.backward(q, k, v, self._whole(ranges), self.scale, dout, lse, delta)
+        return self._bring_home(dq.astype(q.dtype), heads), sum_copies(dk), sum_copies(dv)
 
     def _spread(self, k: Keys, v: Keys, q: Queries, *like_q: Array) -> list[Array]:
-        """q, k, v and the rest, each with all tokens and this rank's heads."""
+        """Each with all tokens and this rank's heads."""
         copies, heads, kv_heads = share_heads(q.shape[2], k.shape[2], self.layout.ranks)
         keys = [pad_axis(jnp.repeat(x, copies, axis=2), 2, kv_heads) for x in (k, v)]
-        padded = [pad_axis(q, 2, heads), *keys, *(pad_axis(x, 2, heads) for x in like_q)]
+        padded = [*keys, *(pad_axis(x, 2, heads) for x in (q, *like_q))]
         return [self.in_text_order(jax.lax.all_to_all(x, self.axis, 2, 1, tiled=True)) for x in padded]
 
     def _bring_home(self, x: Array, heads: int) -> Array:

@@ -1,5 +1,7 @@
 """Dense attention, and how far a kernel is from it."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,7 +38,7 @@ def kernel_errors(kernel: Kernel, head_dim: int, dtype: DTypeLike, group: int = 
         out, lse = kernel.forward(q, k, v, ranges, scale)
         got = (out, lse, *kernel.backward(q, k, v, ranges, scale, dout, lse, (dout.astype(out.dtype) * out).sum(-1)))
         q, k, v, dout = (x.astype(jnp.float32) for x in (q, k, v, dout))
-        out, pullback, lse = jax.vjp(lambda *qkv: dense_attention(*qkv, ranges, scale), q, k, v, has_aux=True)
+        out, pullback, lse = jax.vjp(partial(dense_attention, ranges=ranges, scale=scale), q, k, v, has_aux=True)
         want = (out, lse, *pullback(dout))
         return [
             jnp.linalg.norm(a - b) / jnp.linalg.norm(jnp.where(b == NO_KEYS, 0, b))

@@ -144,7 +144,8 @@ def _softmax(rows: Array, head: Blocks, wanted: Int[Array, "tokens 1"], real: Ar
         odds = jax.lax.dynamic_update_index_in_dim(odds, found, block, 0)
         return odds, (peak, found.sum(-1, keepdims=True), jnp.where(wanted // size == block, picked, 0))
 
-    odds, (peaks, totals, picked) = jax.lax.scan(one_block, odds, jnp.arange(len(head)))
+    odds, per_block = jax.lax.scan(one_block, odds, jnp.arange(len(head)))
+    peaks, totals, picked = per_block
     peak = jax.lax.pmax(peaks.max(0), "tp")
     shrink = jnp.exp(peaks - peak[None])
     total, picked = jax.lax.psum(((shrink * totals).sum(0), picked.sum(0)), "tp")
