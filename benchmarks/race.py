@@ -155,7 +155,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=6, help="steps of one row each, the untimed first included")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     args = parser.parse_args()
-    print("| Rows | Trained by | Tokens/s | Speed (range) | Of peak GFLOP/s | Peak memory | Memory | Gap in loss |")
+    print("| Rows | Trained by | Tokens/s | Speed (range) | Of peak GFLOP/s | Peak memory | Memory | Loss gap |")
     print("|---" * 8 + "|")
     jax.config.update("jax_platforms", "cpu")
     with tempfile.TemporaryDirectory() as scratch:

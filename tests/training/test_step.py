@@ -129,7 +129,7 @@ def test_no_device_holds_a_whole_row_of_activations_or_all_its_logits():
     step, _, program = compiled("model.dtype=bfloat16 mesh.cp=8")
     local = step.cp.layout.local_len
 
-    shapes = array_shapes(program)
+    shapes = array_shapes(program) - {(1, 4, SEQ)}  # the positions, from which attended pairs are counted
 
     assert "all-gather" not in program.as_text()
     assert not [shape for shape in shapes if len(shape) > 2 and max(shape) >= SEQ]
