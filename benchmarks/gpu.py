@@ -11,7 +11,8 @@ import argparse
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ from jaxcp.hf.source import open_source
 from jaxcp.kernels.base import Kernel
 from jaxcp.kernels.pallas import PallasKernel
 from jaxcp.kernels.reference import TOLERANCE, kernel_errors
+from jaxcp.kernels.select import fused_kernel
 from jaxcp.kernels.xla import XlaKernel
 from jaxcp.models.decoder import initialize
 from jaxcp.runtime.gpus import peak_flops
@@ -63,17 +65,24 @@ def seconds(run: Callable[[], object], repeats: int = 3) -> float:
     return statistics.median(times[1:])
 
 
+@contextmanager
+def reporting_failure(what: str) -> Iterator[None]:
+    """On a small GPU the largest sizes run out of memory, and the other figures are still wanted."""
+    try:
+        yield
+    except Exception as failure:
+        print(f"FAILED: {what}: {one_line(failure)}", flush=True)
+
+
 def check(kernels: list[Kernel], sizes: Sizes) -> list[Kernel]:
     """The kernels that are right."""
     print("| Kernel | Head size | Largest error against dense attention |\n|---|---|---|")
     wrong = []
     for kernel in kernels:
         for dim in sizes.checked_dims:
-            try:
+            error = np.nan
+            with reporting_failure(kernel.name):
                 error = np.max(list(kernel_errors(kernel, dim, jnp.bfloat16, group=4).values()))
-            except Exception as failure:  # the other kernels' figures are still wanted
-                print(f"{kernel.name} failed: {one_line(failure)}", file=sys.stderr)
-                error = np.nan
             wrong += [] if error <= TOLERANCE["bfloat16"] else [kernel]
             print(f"| {kernel.name} | {dim} | {error:.1e} |", flush=True)
     return [kernel for kernel in kernels if kernel not in wrong]
@@ -87,31 +96,31 @@ def both_passes(
     return out, pullback(q)
 
 
-def time_attention(kernels: list[Kernel], sizes: Sizes) -> None:
+def time_attention(kernels: list[Kernel], sizes: Sizes, length: int) -> bool:
+    """Whether all results agree with the first one's on the same rows: cuDNN's if dense, the xla kernel's if packed."""
+
     def library(*qkv: jax.Array, segment_ids: jax.Array) -> jax.Array:
         return jax.nn.dot_product_attention(*qkv, is_causal=True, implementation=sizes.library)
 
-    print(f"\n| Tokens | Rows | Kernel | ms | TFLOP/s | Speed of dense {sizes.library} | Gap to its output |")
-    print("|---" * 7 + "|")
-    for length in sizes.lengths:
-        heads = (*sizes.heads, sizes.heads[1])
-        qkv = [jax.random.normal(jax.random.key(n), (1, length, heads[n], 128), jnp.bfloat16) for n in range(3)]
-        cp = make_context(make_mesh(dp=1), length, attention="xla")
-        ours = {kernel.name: partial(ring_attention, cp=replace(cp, kernel=kernel), dealt=True) for kernel in kernels}
-        for rows, positions in (("dense", np.arange(length)), ("packed", packed_positions(length, seed=0))):
-            segments = jnp.asarray(np.cumsum(positions == 0)[None])
-            for name, attention in (({sizes.library + " library": library} if rows == "dense" else {}) | ours).items():
-                run = partial(both_passes, attention, *qkv, segments)
-                took, out = seconds(run), run()[0].astype(jnp.float32)
-                if attention is library:
-                    baseline, expected = took, out
-                gap = f"{jnp.linalg.norm(out - expected) / jnp.linalg.norm(expected):.0e}" if rows == "dense" else ""
-                flops = 12 * int((positions + 1).sum()) * heads[0] * 128 / took
-                print(
-                    f"| {length:,} | {rows} | {name} | {took * 1e3:.1f} | {flops / 1e12:.0f} "
-                    f"| {baseline / took:.2f}× | {gap} |",
-                    flush=True,
+    heads, agree, baseline = (*sizes.heads, sizes.heads[1]), True, np.nan
+    qkv = [jax.random.normal(jax.random.key(n), (1, length, heads[n], 128), jnp.bfloat16) for n in range(3)]
+    cp = make_context(make_mesh(dp=1), length, attention="xla")
+    ours = {kernel.name: partial(ring_attention, cp=replace(cp, kernel=kernel), dealt=True) for kernel in kernels}
+    for rows, positions in (("dense", np.arange(length)), ("packed", packed_positions(length, seed=0))):
+        segments, expected = jnp.asarray(np.cumsum(positions == 0)[None]), None
+        for name, attention in (({f"{sizes.library} library": library} if rows == "dense" else {}) | ours).items():
+            run = partial(both_passes, attention, *qkv, segments)
+            with reporting_failure(f"{name} at {length:,} tokens"):
+                took, results = seconds(run), [np.asarray(x, np.float32) for x in jax.tree.leaves(run())]
+                baseline, expected = took if attention is library else baseline, expected or results
+                gap = np.max(
+                    [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(results, expected, strict=True)]
                 )
+                agree &= bool(gap <= 2 * TOLERANCE["bfloat16"])  # both sides are rounded
+                flops = 12 * int((positions + 1).sum()) * heads[0] * 128 / took
+                cells = f"{took * 1e3:.1f} | {flops / 1e12:.0f} | {baseline / took:.2f}× | {gap:.0e}"
+                print(f"| {length:,} | {rows} | {name} | {cells} |", flush=True)
+    return agree
 
 
 def time_step(sizes: Sizes) -> None:
@@ -141,7 +150,7 @@ def time_step(sizes: Sizes) -> None:
         f"\nA step of {setup.source.spec.layers} layers and {length:,} tokens with cp={gpus}, "
         f"{setup.step.cp.kernel.name} kernel: {took:.2f} s, {flops / 1e12:.0f} TFLOP/s, "
         f"MFU {f'{flops / peak:.0%}' if peak else 'unknown'}, loss {loss:.2f}, "
-        f"peak {gigabytes(peak_memory(setup.mesh))}"
+        f"peak {gigabytes(peak_memory(setup.mesh) or np.nan)}"
     )
 
 
@@ -151,12 +160,16 @@ def main() -> int:
     rehearse = parser.parse_args().rehearse
     if make_mesh().devices.flat[0].platform != "gpu" and not rehearse:
         parser.error("JAX finds no GPU. Install jaxcp with its extra cuda12 or cuda13, or pass --rehearse.")
-    sizes, kernels = REHEARSAL if rehearse else Sizes(), [PallasKernel(interpret=rehearse), XlaKernel(tile=1024)]
+    fused = PallasKernel(interpret=True) if rehearse else fused_kernel(jax.devices()[0])
+    sizes, kernels = REHEARSAL if rehearse else Sizes(), [XlaKernel(tile=1024), fused]
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}\n")
     right = check(kernels, sizes)
-    time_attention(right, sizes)
-    time_step(sizes)
-    return int(right != kernels)
+    print(f"\n| Tokens | Rows | Kernel | ms | TFLOP/s | Speed of dense {sizes.library} | Gap in out, dq, dk, dv |")
+    print("|---" * 7 + "|")
+    agree = [time_attention(right, sizes, length) for length in sizes.lengths]
+    with reporting_failure("the training step"):
+        time_step(sizes)
+    return int(right != kernels or not all(agree))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from jaxcp.config.load import load_config
 from jaxcp.hf.source import open_source
 from jaxcp.planning.estimate import Plan, Target, estimate
 from jaxcp.runtime.gpus import GPUS
+from jaxcp.runtime.memory import OFFLOAD_FRACTION
 
 ROOT = Path(__file__).parents[1]
 QWEN3_8B = load_config(ROOT / "configs/qwen3-8b-1m.yaml").model.config
@@ -72,7 +73,7 @@ def longest_row(model: str, gpus: int) -> None:
     low, high = at(2 * gpus), at(4 * gpus)
     slope = (high.bytes_per_device - low.bytes_per_device) / (2 * gpus)
     on_device = 4 * gpus + (high.device_capacity - high.bytes_per_device) / slope
-    strides = int(min(on_device, 4 * gpus * high.host_capacity / high.host_bytes))
+    strides = int(min(on_device, 4 * gpus * OFFLOAD_FRACTION * high.host_capacity / high.host_bytes))
     while not at(strides).fits:
         strides -= 1
     while at(strides + 1).fits:

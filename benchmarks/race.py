@@ -144,7 +144,8 @@ def race(name: str, steps: int, scratch: Path) -> None:
         gap = np.abs(np.divide(contestant.losses(), field[0].losses()) - 1).max()
         print(
             f"| {name} | {contestant.name} | {workload.seq_len / np.median(seconds):.0f} "
-            f"| {np.median(lead):.2f}× ({lead.min():.2f}–{lead.max():.2f}) | {busy:.0%} of {np.median(rates) / 1e9:.0f} "
+            f"| {np.median(lead):.2f}× ({lead.min():.2f}–{lead.max():.2f}) "
+            f"| {busy:.0%} of {np.median(rates) / 1e9:.0f} "
             f"| {peak / 1e9:.2f} GB | {peak / peaks[0]:.2f}× | {gap:.0e} |",
             flush=True,
         )

@@ -54,7 +54,7 @@ def plan(
         say(line)
     if not result.fits:
         result = replace(
-            result, suggestion=suggest(result, setup, target, lambda args: say(f"trying     {' '.join(args)}"))
+            result, suggestion=suggest(result, checked, setup, target, lambda args: say(f"trying     {' '.join(args)}"))
         )
     say(verdict(result))
     return result

@@ -24,10 +24,14 @@ class Tiles(NamedTuple):
     stages: int
 
     @classmethod
-    def for_heads(cls, dim: int, itemsize: int) -> "Tiles":
-        """The largest whose accumulators fit the registers, and whose loads fit an A100's shared memory."""
-        if itemsize > 2:
+    def for_heads(cls, dim: int, itemsize: int, lean: bool = False) -> "Tiles":
+        """The largest whose accumulators fit the registers, and whose loads fit the shared memory."""
+        if lean and itemsize > 2:
+            return cls(16, 16, 4, 1)
+        if itemsize > 2 or (lean and dim > 128):
             return cls(32, 32, 4, 1)
+        if lean:
+            return cls(64, 32, 4, 2)
         return cls(128, 64, 8, 3) if dim <= 128 else cls(64, 32, 8, 2)
 
     def key_plan(self, ranges: Ranges) -> Int[Array, "batch query_tiles 4"]:
@@ -46,12 +50,13 @@ class Tiles(NamedTuple):
 class PallasKernel:
     name: ClassVar[str] = "pallas"
     tile: ClassVar[int] = 128
+    lean: bool = False  # for GPUs with 99 KB of shared memory a block, not the 163 KB or more of data-centre ones
     interpret: bool = False  # run the programs as ordinary JAX, on any device
 
     def forward(self, q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float) -> tuple[Queries, PerQuery]:
         _, tokens, _, dim = q.shape
         (q, k, v), ranges = map(self._pad_heads, (q, k, v)), Ranges(*map(self._pad_tokens, ranges))
-        tiles = Tiles.for_heads(q.shape[-1], q.dtype.itemsize)
+        tiles = Tiles.for_heads(q.shape[-1], q.dtype.itemsize, self.lean)
         inputs, own, per_query = _by_query_tile(q, k, tiles)
         lse = _float32(len(q), q.shape[2], q.shape[1])
         launch = self._launcher(
@@ -66,7 +71,7 @@ class PallasKernel:
         (batch, queries, _, dim), (_, keys, kv_heads, _) = q.shape, k.shape
         (q, k, v, dout), ranges = map(self._pad_heads, (q, k, v, dout)), Ranges(*map(self._pad_tokens, ranges))
         lse, delta = self._pad_tokens(lse).mT, self._pad_tokens(delta).mT
-        tiles = Tiles.for_heads(q.shape[-1], q.dtype.itemsize)
+        tiles = Tiles.for_heads(q.shape[-1], q.dtype.itemsize, self.lean)
 
         inputs, own, per_query = _by_query_tile(q, k, tiles)
         inputs += [own, per_query, per_query]

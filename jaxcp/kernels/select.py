@@ -1,7 +1,6 @@
 """Which kernel runs. A GPU kernel has to prove itself on the device first."""
 
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -22,9 +21,9 @@ def select_kernel(name: str, device: jax.Device, head_dim: int, dtype: DTypeLike
     xla = XlaKernel(tile=256 if device.platform == "cpu" else 1024)
     if name == "xla" or (name == "auto" and device.platform == "cpu"):
         return xla
-    obstacle = _unsupported(device, head_dim, dtype) or _failed_check(_fused, device, head_dim, dtype)
+    obstacle = _unsupported(device, head_dim, dtype) or _failed_check(device, head_dim, dtype)
     if obstacle is None:
-        return _fused()
+        return fused_kernel(device)
     if name == "pallas":
         raise UserError(f"model.attention is 'pallas', but that kernel {obstacle}. Set it to 'auto' or 'xla'.")
     warning = f"WARNING: the fused attention kernel {obstacle}. Using the xla kernel, which is exact but much slower."
@@ -32,10 +31,10 @@ def select_kernel(name: str, device: jax.Device, head_dim: int, dtype: DTypeLike
     return xla
 
 
-def _fused() -> Kernel:
+def fused_kernel(device: jax.Device) -> Kernel:
     from jaxcp.kernels.pallas import PallasKernel  # slow to import, and of no use on a CPU
 
-    return PallasKernel()
+    return PallasKernel(lean=str(device.compute_capability) not in ("8.0", "9.0", "10.0", "10.3"))
 
 
 def _unsupported(device: jax.Device, head_dim: int, dtype: DTypeLike) -> str | None:
@@ -49,12 +48,12 @@ def _unsupported(device: jax.Device, head_dim: int, dtype: DTypeLike) -> str | N
     return None
 
 
-def _failed_check(kernel: Callable[[], Kernel], device: jax.Device, head_dim: int, dtype: DTypeLike) -> str | None:
+def _failed_check(device: jax.Device, head_dim: int, dtype: DTypeLike) -> str | None:
     if device not in jax.devices():  # a GPU that is only described, for `plan`, runs nothing
         return None
     try:
         with ThreadPoolExecutor(1) as apart:  # the caller may be inside jit, and another thread is not
-            errors = apart.submit(kernel_errors, kernel(), head_dim, dtype).result()
+            errors = apart.submit(kernel_errors, fused_kernel(device), head_dim, dtype).result()
     except Exception as error:  # importing, lowering, compiling and launching each fail in ways of their own
         return f"could not run ({type(error).__name__}: {one_line(error)})"
     allowed = TOLERANCE[jnp.dtype(dtype).name]

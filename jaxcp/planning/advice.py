@@ -4,26 +4,32 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from jaxcp.config.load import load_config
+from jaxcp.config.schema import Config
 from jaxcp.planning.estimate import Plan, Target, estimate
 from jaxcp.training.setup import Setup
 
 _MOST_GPUS = 512
+_ACCUMULATION = "train.gradient_accumulation_steps"
 
 
-def suggest(plan: Plan, setup: Setup, target: Target, trying: Callable[[list[str]], None]) -> list[str] | None:
+def suggest(
+    plan: Plan, asked: Config, setup: Setup, target: Target, trying: Callable[[list[str]], None]
+) -> list[str] | None:
     """Arguments to add to the command; None if nothing helps. Remedies pile up, the cheapest in time first."""
     changes: dict[str, object] = {}
     state = sum(size for kind, size in plan.bytes_by_kind.items() if kind != "activations") * _shards(setup)
     for remedy, count in _remedies(setup, target):
         changes |= remedy
+        if asked.train.global_batch_size is None and {_ACCUMULATION, "mesh.dp"} & set(
+            changes
+        ):  # these would multiply it
+            changes |= {"train.global_batch_size": setup.batch_size, "train.per_device_train_batch_size": "null"}
         overrides = [f"{key}={str(value).lower()}" for key, value in changes.items()]
         if state > plan.device_capacity * count:  # the weights' own state would not fit, however it is sharded
             continue
         arguments = overrides + ([f"--gpus={count}"] if count != setup.mesh.size else [])
         trying(arguments)
-        if estimate(load_config(setup.config.model_dump(), overrides), setup.source, replace(target, count=count))[
-            0
-        ].fits:
+        if estimate(load_config(asked.model_dump(), overrides), setup.source, replace(target, count=count))[0].fits:
             return arguments
     return None
 
@@ -35,9 +41,9 @@ def _shards(setup: Setup) -> int:
 def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object], int]]:
     """(settings, how many devices they take)"""
     config, (dp, cp, tp), rows = setup.config, setup.mesh.shape.values(), setup.batch_size
-    count, accumulation = dp * cp * tp, "train.gradient_accumulation_steps"
+    count = dp * cp * tp
     if dp * config.train.gradient_accumulation_steps < rows:
-        yield {accumulation: rows // dp}, count
+        yield {_ACCUMULATION: rows // dp}, count
     if dp * cp > 1 and not config.mesh.fsdp:
         yield {"mesh.fsdp": True}, count
     if not setup.step.how.checkpointing:
@@ -45,7 +51,7 @@ def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object],
     if config.mesh.cp_style != "ring":
         yield {"mesh.cp_style": "ring"}, count
     if dp > 1:
-        yield {"mesh.dp": 1, "mesh.cp": dp * cp, accumulation: rows}, count
+        yield {"mesh.dp": 1, "mesh.cp": dp * cp, _ACCUMULATION: rows}, count
     if setup.mesh.devices.flat[0].platform != "cpu" and not setup.step.how.offload:
         yield {"train.offload_activations": True}, count
     while target.gpu is not None and 2 * count <= _MOST_GPUS:

@@ -9,8 +9,9 @@ from jaxcp.config.schema import Config, MeshConfig
 from jaxcp.errors import UserError
 from jaxcp.hf.source import ModelSource
 from jaxcp.planning.traffic import traffic
+from jaxcp.runtime.flags import prepare_environment
 from jaxcp.runtime.gpus import MEMORY_FRACTION, PER_HOST, Gpu, described_devices
-from jaxcp.runtime.memory import Need, device_capacity
+from jaxcp.runtime.memory import OFFLOAD_FRACTION, Need, device_capacity
 from jaxcp.runtime.mesh import arrange, make_mesh
 from jaxcp.training.flops import Work, attended_pairs, model_flops
 from jaxcp.training.loss import most_chunks
@@ -30,12 +31,16 @@ class Target:
             return make_mesh(dp=config.dp, cp=config.cp, tp=config.tp)
         needed = (config.dp or 1) * config.cp * config.tp
         count = self.count or needed
+        prepare_environment(config.dp, config.cp * config.tp)  # JAX starts here, and may train next
         if needed > count:
             raise UserError(f"mesh.dp × mesh.cp × mesh.tp is {needed}, and --gpus is {count}. Change one of them.")
         return arrange(described_devices(self.gpu, count), config.dp or count // needed, config.cp, config.tp)
 
     def capacity(self, mesh: Mesh) -> int:
-        return device_capacity(mesh) if self.gpu is None else int(self.gpu.memory * MEMORY_FRACTION)
+        capacity = device_capacity(mesh) if self.gpu is None else int(self.gpu.memory * MEMORY_FRACTION)
+        if capacity is None:
+            raise UserError("JAX's allocator doesn't say how large these devices are. Name them with --gpu.")
+        return capacity
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class Plan:
 def estimate(config: Config, source: ModelSource, target: Target) -> tuple[Plan, Setup]:
     mesh = target.mesh(config.mesh)
     setup = set_up(config, source, mesh)
-    program = setup.compile()
+    program = setup.compile(tune=False)
     need, capacity = Need.of(program), target.capacity(mesh)
     host = need.host * (mesh.size if target.gpu is None else min(mesh.size, PER_HOST))
     weights = setup.weight_bytes_per_device
@@ -80,7 +85,7 @@ def estimate(config: Config, source: ModelSource, target: Target) -> tuple[Plan,
         host_capacity=target.host_memory,
         flops_per_step=model_flops(setup.shapes, _full_step(setup)),
         traffic_bytes=traffic(program.as_text() or "", most_chunks(mesh, setup.microbatch_tokens_per_device)),
-        fits=need.device <= capacity and host <= (target.host_memory or host),
+        fits=need.device <= capacity and (target.host_memory is None or host <= OFFLOAD_FRACTION * target.host_memory),
     )
     return plan, setup
 

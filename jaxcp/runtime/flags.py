@@ -1,12 +1,15 @@
 """What jaxcp asks of XLA. A setting that the user made stays as it is."""
 
+import glob
+import math
 import os
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from jaxcp.runtime.gpus import MEMORY_FRACTION
-from jaxcp.runtime.memory import host_capacity
+from jaxcp.runtime.memory import OFFLOAD_FRACTION, host_capacity
 
 # Emulated devices share a few cores, so one may reach a collective long after its peers. XLA would abort after 60 s.
 _AT_START = {
@@ -19,19 +22,29 @@ _GPU_STEP = {
 }
 
 
-def prepare_environment() -> None:
-    """XLA reads these when JAX first starts."""
+def prepare_environment(dp: int | None, per_replica: int) -> None:
+    """XLA reads these when JAX first starts, which is before the number of GPUs can be asked of it."""
     ours = [f"--{flag}={value}" for flag, value in _unset(_AT_START).items()]
     os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *ours]).strip()
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # the older name; JAX refuses both at once
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))
-    # XLA's own limit on pinned host memory is 64 GB, less than a million tokens offload.
-    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(host_capacity() // 2**30))
+    # Each GPU has its own pool of pinned host memory, which grows to a power of 2 unless this limit stops it. XLA's own
+    # limit is 64 GiB, less than a million tokens offload; with none, eight pools would outgrow the host.
+    gpus = dp * per_replica if dp else max(per_replica, len(glob.glob("/dev/nvidia[0-9]*")))
+    share = math.ceil(OFFLOAD_FRACTION * host_capacity() / gpus / 2**30)
+    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(share))
 
 
-def step_options(mesh: Mesh) -> dict[str, Any]:
-    """Compiler options of the training step. Unlike flags, they work after JAX has started."""
-    return _unset(_GPU_STEP) if mesh.devices.flat[0].platform == "gpu" else {}
+def step_options(mesh: Mesh, tune: bool) -> dict[str, Any]:
+    """Compiler options of the training step. Unlike flags, they work after JAX has started.
+
+    XLA tunes its kernels on operands of full size, so a step that may not fit can be compiled only without `tune`.
+    """
+    if mesh.devices.flat[0].platform != "gpu":
+        return {}
+    return _unset(_GPU_STEP) | (
+        {} if tune or mesh.devices.flat[0] not in jax.devices() else {"xla_gpu_autotune_level": 0}
+    )
 
 
 def _unset(flags: dict[str, Any]) -> dict[str, Any]:

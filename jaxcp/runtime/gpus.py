@@ -1,9 +1,10 @@
 """GPUs by name: their data-sheet figures, and devices to compile for where there is none to run on."""
 
-import importlib.util
 from dataclasses import dataclass
+from importlib.metadata import distributions
 
 import jax
+import jaxlib
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
@@ -70,8 +71,12 @@ def peak_flops(mesh: Mesh, dtype: str) -> float | None:
 
 def described_devices(gpu: Gpu, count: int) -> list[jax.Device]:
     """Devices that programs can be compiled for, and not run on."""
-    advice = "Compiling for a GPU needs JAX's CUDA plugin and ptxas: install jaxcp with its extra `plan` or `cuda13`."
-    if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
+    advice = (
+        f"Compiling for a GPU needs ptxas and JAX's CUDA plugin, at version {jaxlib.__version__}: "
+        "install jaxcp with its extra `plan` or `cuda13`."
+    )
+    plugins = (package for major in (12, 13) for package in distributions(name=f"jax-cuda{major}-plugin"))
+    if jaxlib.__version__ not in {package.version for package in plugins}:
         raise UserError(advice)
     hosts = -(-count // PER_HOST)
     try:

@@ -3,10 +3,15 @@
 import resource
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 import psutil
 from jax.sharding import Mesh
+
+OFFLOAD_FRACTION = 0.85  # of the host's memory that offloaded activations may pin
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
@@ -25,20 +30,25 @@ class Need:
 
 
 def host_capacity() -> int:
-    return psutil.virtual_memory().total
+    """The machine's memory, or the container's where that is less."""
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else sys.maxsize)
 
 
-def device_capacity(mesh: Mesh) -> int:
-    """What JAX may use on each device. Emulated devices share the host's memory."""
-    stats = mesh.local_devices[0].memory_stats()
-    return stats["bytes_limit"] if stats else host_capacity() // mesh.size
+def device_capacity(mesh: Mesh) -> int | None:
+    """What JAX may use on each device; None under an allocator that doesn't say. Emulated ones share the host's."""
+    if mesh.local_devices[0].platform == "cpu":
+        return host_capacity() // mesh.size
+    return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
 
 
-def peak_memory(mesh: Mesh) -> int:
+def peak_memory(mesh: Mesh) -> int | None:
     """The most so far on any one accelerator; on a CPU, that of the whole process."""
-    if stats := [stats for device in mesh.local_devices if (stats := device.memory_stats())]:
-        return max(device["peak_bytes_in_use"] for device in stats)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if mesh.local_devices[0].platform == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return max(
+        (stats["peak_bytes_in_use"] for device in mesh.local_devices if (stats := device.memory_stats())), default=None
+    )
 
 
 def gigabytes(size: float) -> str:

@@ -21,7 +21,7 @@ def make_mesh(*, dp: int | None = None, cp: int = 1, tp: int = 1) -> Mesh:
     if min(1 if dp is None else dp, cp, tp) < 1:
         raise UserError(f"{asked} has an empty axis. Each size must be 1 or more.")
     needed = (dp or 1) * cp * tp
-    prepare_environment()
+    prepare_environment(dp, cp * tp)
     devices = jax.devices()
     if devices[0].platform == "cpu":
         if needed > MAX_EMULATED:

@@ -7,16 +7,20 @@ import jax
 from jax.sharding import Mesh
 
 from jaxcp.errors import UserError, one_line
-from jaxcp.runtime.memory import Need, device_capacity, gigabytes
+from jaxcp.runtime.memory import OFFLOAD_FRACTION, Need, device_capacity, gigabytes, host_capacity
 
 _ADVICE = "Run `jaxcp plan` with the same arguments: it shows what takes the memory, and finds settings that fit."
 
 
 def require_fit(program: jax.stages.Compiled, mesh: Mesh, what: str, beside: int = 0) -> None:
     """Refuse before any weights are loaded. On a CPU, the system would end the process without a word."""
-    need, capacity = Need.of(program).device + beside, device_capacity(mesh)
-    if need > capacity:
-        raise UserError(f"{what} needs {gigabytes(need)} on each device, which has {gigabytes(capacity)}. {_ADVICE}")
+    need, capacity = Need.of(program), device_capacity(mesh)
+    if capacity is not None and (size := need.device + beside) > capacity:
+        raise UserError(f"{what} needs {gigabytes(size)} on each device, which has {gigabytes(capacity)}. {_ADVICE}")
+    if (size := need.host * len(mesh.local_devices)) > (allowed := OFFLOAD_FRACTION * host_capacity()):
+        raise UserError(
+            f"{what} offloads {gigabytes(size)} to the host, which can spare {gigabytes(allowed)}. {_ADVICE}"
+        )
 
 
 @contextmanager

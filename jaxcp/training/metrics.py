@@ -27,7 +27,7 @@ class Metrics:
         self._flops_since_line += flops
         self._unlogged.append(loss)
 
-    def log_step(self, grad_norm: float, learning_rate: float, peak_memory: int) -> Line:
+    def log_step(self, grad_norm: float, learning_rate: float, peak_memory: int | None) -> Line:
         loss, self._unlogged = sum(self._unlogged) / len(self._unlogged), []
         seconds = time.perf_counter() - self._last_line_time
         flops = self._flops_since_line / seconds
@@ -38,7 +38,7 @@ class Metrics:
             tokens_per_second=(self.tokens - self._last_line_tokens) / seconds,
             model_flops_per_second=flops,
             **({"mfu": flops / self._peak_flops} if self._peak_flops else {}),
-            peak_memory_bytes=peak_memory,
+            **({"peak_memory_bytes": peak_memory} if peak_memory else {}),
         )
 
     def log_evaluation(self, eval_loss: float) -> Line:

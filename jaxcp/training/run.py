@@ -46,6 +46,7 @@ class TrainResult:
 
 
 class Run:
+    @explaining_exhaustion()
     def __init__(self, config: Config, config_file: Path | None) -> None:
         """Check everything that can be wrong, cheapest first. `output_dir` is not touched."""
         self.console, self.folder = Console(), RunFolder(config, config_file)

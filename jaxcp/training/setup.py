@@ -54,8 +54,8 @@ class Setup:
         """As `Trainer` counts them: an untied head is in."""
         return self.parameters - math.prod(self.shapes.embedding.slot.shape)
 
-    def compile(self) -> jax.stages.Compiled:
-        return self.step.compile(self.shapes, self.batch_size)
+    def compile(self, tune: bool = True) -> jax.stages.Compiled:
+        return self.step.compile(self.shapes, self.batch_size, tune)
 
 
 def set_up(config: Config, source: ModelSource, mesh: Mesh) -> Setup:

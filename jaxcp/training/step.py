@@ -60,14 +60,14 @@ class Step:
         array = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.batch_sharding(len(shape)))
         return Batch(array, array, array)
 
-    def compile(self, shapes: Decoder, rows: int) -> jax.stages.Compiled:
+    def compile(self, shapes: Decoder, rows: int, tune: bool) -> jax.stages.Compiled:
         """`train` for steps of `rows` rows. The program takes over the memory of the state that it is given."""
         count, shardings = self.config.gradient_accumulation_steps, state_shardings(shapes)
         steps_taken = jax.ShapeDtypeStruct((), jnp.int32, sharding=shardings.adam.count)
         state = TrainState(shapes, optax.ScaleByAdamState(steps_taken, shapes, shapes))
         train = jax.jit(self.train, donate_argnums=0, out_shardings=(shardings, None))
         lowered = train.lower(state, self.batch_shapes(count, rows // count), jax.ShapeDtypeStruct((), jnp.float32))
-        return lowered.compile(step_options(self.cp.mesh))
+        return lowered.compile(step_options(self.cp.mesh, tune))
 
     def train(self, state: TrainState, batch: Batch, rate: Scalar) -> tuple[TrainState, StepResult]:
         """Where the loss or the gradient is not finite, the state comes back as it was."""

@@ -23,7 +23,7 @@ def choose(monkeypatch):
     def on_gpu(name, fused, capability="9.0", head_dim=16):
         gpu = SimpleNamespace(platform="gpu", device_kind="Some GPU", compute_capability=capability)
         monkeypatch.setattr(select, "jax", SimpleNamespace(devices=lambda: [gpu]))
-        monkeypatch.setattr(select, "_fused", lambda: fused)
+        monkeypatch.setattr(select, "fused_kernel", lambda _: fused)
         return select.select_kernel(name, gpu, head_dim, jnp.bfloat16).name
 
     return on_gpu

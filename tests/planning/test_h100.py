@@ -24,7 +24,7 @@ def run(*arguments):
 def test_a_recipe_fits_and_attention_hides_every_transfer(recipe, gigabytes):
     found = run("tests/planning/compile_for_h100.py", f"configs/{recipe}.yaml")
 
-    assert found["device"] <= gigabytes * 1e9 and 8 * found["host"] <= 1e12
+    assert found["device"] <= gigabytes * 1e9 and 8 * found["host"] <= 0.85e12
     during = [work for schedule in found["schedules"] for work in re.findall(r"<([^>]*)>", schedule)]
     assert len(during) >= 4 and all(re.fullmatch("[fqk]+", work) for work in during), found["schedules"]
     assert {"f", "q", "k"} == set("".join(during))

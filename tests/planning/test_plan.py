@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from jaxcp import UserError, make_mesh
+from jaxcp.config.load import load_config
 from jaxcp.plan import main, plan
 from jaxcp.planning import estimate
 from jaxcp.planning.traffic import traffic
@@ -46,6 +47,15 @@ def test_a_step_that_does_not_fit_gets_settings_that_do(on_two, monkeypatch, cap
 
     assert not result.fits and result.suggestion == ["train.gradient_checkpointing=true"]
     assert "It does with: train.gradient_checkpointing=true" in capsys.readouterr().out
+
+
+def test_a_suggestion_keeps_a_batch_size_that_was_given_per_device(on_two, monkeypatch):
+    monkeypatch.setattr(estimate, "device_capacity", lambda _: int(1.2 * on_two.bytes_per_device))
+    asked = ("mesh.cp=2", "train.global_batch_size=null", "train.per_device_train_batch_size=2")
+
+    train = load_config(CONFIG, [*asked, *plan(CONFIG, *asked, quiet=True).suggestion]).train
+
+    assert (train.global_batch_size, train.gradient_accumulation_steps) == (2, 2)
 
 
 def test_traffic_counts_each_trip_of_a_loop():
