@@ -20,9 +20,8 @@ def suggest(
     state = sum(size for kind, size in plan.bytes_by_kind.items() if kind != "activations") * _shards(setup)
     for remedy, count in _remedies(setup, target):
         changes |= remedy
-        if asked.train.global_batch_size is None and {_ACCUMULATION, "mesh.dp"} & set(
-            changes
-        ):  # these would multiply it
+        multiplies_batch = _ACCUMULATION in changes or "mesh.dp" in changes
+        if multiplies_batch and asked.train.global_batch_size is None:
             changes |= {"train.global_batch_size": setup.batch_size, "train.per_device_train_batch_size": "null"}
         overrides = [f"{key}={str(value).lower()}" for key, value in changes.items()]
         if state > plan.device_capacity * count:  # the weights' own state would not fit, however it is sharded
