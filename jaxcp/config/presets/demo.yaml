@@ -1,4 +1,4 @@
-# SmolLM2-135M reads Python's manual, in rows of 4,096 tokens shared by two devices. A few minutes on two CPU cores.
+# SmolLM2-135M reads Python's manual, in rows of 4,096 tokens shared by two devices. About a minute a step on two cores.
 output_dir: runs/demo
 model:
   path: HuggingFaceTB/SmolLM2-135M
