@@ -35,7 +35,6 @@ from jaxcp.kernels.xla import XlaKernel
 from jaxcp.models.decoder import initialize
 from jaxcp.runtime.gpus import peak_flops
 from jaxcp.runtime.memory import gigabytes, peak_memory
-from jaxcp.training.flops import Work, model_flops
 from jaxcp.training.optimizer import AdamW
 from jaxcp.training.setup import set_up
 
@@ -144,8 +143,8 @@ def time_step(sizes: Sizes) -> None:
         return result
 
     took = seconds(step)
-    loss, _, *work = (value.item() for value in results[-1])
-    flops, peak = model_flops(setup.shapes, Work(*work)) / took, peak_flops(setup.mesh, setup.config.model.dtype)
+    loss, _, work = jax.tree.map(lambda value: value.item(), results[-1])
+    flops, peak = setup.model_flops(work) / took, peak_flops(setup.mesh, setup.config.model.dtype)
     print(
         f"\nA step of {setup.source.spec.layers} layers and {length:,} tokens with cp={gpus}, "
         f"{setup.step.cp.kernel.name} kernel: {took:.2f} s, {flops / 1e12:.0f} TFLOP/s, "

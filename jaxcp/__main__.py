@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from jaxcp import __version__, plan, train
+from jaxcp import __version__, export, plan, train
 
-COMMANDS = {"train": train, "plan": plan}
+COMMANDS = {"train": train, "plan": plan, "export": export}
 
 
 def main() -> int:

@@ -1,11 +1,13 @@
 """What the commands share: their arguments, and how an error becomes a message and an exit status."""
 
 import argparse
+import os
 import sys
+import traceback
 from collections.abc import Callable
 
 from jaxcp.config.load import PRESETS
-from jaxcp.errors import NonFiniteError, UserError, printable
+from jaxcp.errors import ClusterError, NonFiniteError, Stopped, UserError, printable
 
 
 def config_parser(command: str, description: str, example: str) -> argparse.ArgumentParser:
@@ -29,4 +31,12 @@ def exit_status(command: Callable[[], object]) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
+    except Stopped as stop:
+        return int(stop.args[0])
+    except ClusterError as error:
+        if not isinstance(error.__cause__, ValueError | RuntimeError | KeyboardInterrupt):
+            traceback.print_exception(error.__cause__)
+        sys.stdout.flush()
+        print(printable(f"error: {error}"), file=sys.stderr, flush=True)
+        os._exit(2 if isinstance(error.__cause__, UserError) else 1)  # an orderly end would wait for the peers
     return 0

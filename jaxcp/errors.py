@@ -13,6 +13,18 @@ class NonFiniteError(FloatingPointError):
     """A loss or gradient was NaN or infinite."""
 
 
+class DamagedError(UserError):
+    """A checkpoint can't be read, or is not what was written."""
+
+
+class ClusterError(RuntimeError):
+    """One of several processes failed alone, or lost a peer. They can no longer end together."""
+
+
+class Stopped(SystemExit):
+    """A signal stopped the run. The code is 128 + its number."""
+
+
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = 120
 

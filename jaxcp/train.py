@@ -1,4 +1,4 @@
-"""Fine-tune a model, evaluate it, and save it to output_dir/model."""
+"""Fine-tune a model, evaluate it, and save it to output_dir/model. An unfinished run there is continued."""
 
 import sys
 from collections.abc import Mapping
@@ -22,11 +22,13 @@ def train(config: ConfigSource, *overrides: str) -> "TrainResult":
     Raises:
         jaxcp.UserError: The config, data, model or mesh can't work. `output_dir` is untouched.
         jaxcp.NonFiniteError: A loss or gradient was NaN or infinite.
+        KeyboardInterrupt: Ctrl-C stopped the run, after a checkpoint was saved.
+        SystemExit: SIGTERM or SIGUSR1 did so. The code is 128 + the signal's number.
     """
     checked = load_config(config, overrides)
-    from jaxcp.training.run import Run  # only now, so that a mistake in the config doesn't wait for JAX
+    from jaxcp.training.run import run_training  # only now, so that a mistake in the config doesn't wait for JAX
 
-    return Run(checked, None if isinstance(config, Mapping) else Path(config).expanduser()).execute()
+    return run_training(checked, None if isinstance(config, Mapping) else Path(config).expanduser())
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -5,6 +5,8 @@ import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # the programs are tiny: compiling them is the cost
+if jax.__version_info__ < (0, 11):  # the older code generator compiles twice as fast
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -14,4 +16,12 @@ def _private_cache_and_eight_devices(tmp_path_factory):
     from jaxcp import make_mesh
 
     os.environ["JAXCP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # Many tests, and the processes that they start, run the same program.
+    compiled = {
+        "compilation_cache_dir": str(tmp_path_factory.mktemp("xla")),
+        "persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in compiled.items():
+        jax.config.update(f"jax_{name}", value)
+        os.environ[f"JAX_{name.upper()}"] = str(value)
     make_mesh(cp=8)

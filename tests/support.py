@@ -13,6 +13,8 @@ from jaxcp import make_mesh
 from jaxcp.config.load import load_config
 from jaxcp.data.rows import Batch
 from jaxcp.hf.source import open_source
+from jaxcp.hf.weights_out import write_json, write_weights
+from jaxcp.training.saving import gathered_tensors
 from jaxcp.training.setup import set_up
 
 TINY = {
@@ -117,6 +119,23 @@ def unpadded(model):
         path: np.asarray(weight.get_value())[tuple(map(slice, weight.slot.full_shape))]
         for path, weight in named_weights(model).items()
     }
+
+
+def save_model(folder, model, source, dtypes, **options):
+    folder.mkdir(exist_ok=True)
+    write_json(folder / "config.json", source.fields)
+    write_weights(folder, gathered_tensors(model), dtypes, **options)
+
+
+def logged(run, key="loss"):
+    """The lines of a run's metrics that have `key`."""
+    return [line for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if key in line]
+
+
+def assert_same_steps(got, want):
+    assert [line["step"] for line in got] == [line["step"] for line in want]
+    for key in ("loss", "grad_norm", "learning_rate", "num_input_tokens_seen"):
+        assert [line[key] for line in got] == pytest.approx([line[key] for line in want], rel=5e-5), key
 
 
 def relative_error(got, want):

@@ -89,6 +89,7 @@ def test_a_run_logs_trainers_numbers_compiles_once_and_saves_trainers_model(tmp_
     assert [
         json.loads(line) for line in (result.output_dir / "metrics.jsonl").read_text().splitlines()
     ] == result.metrics
+    assert (result.model_dir / "generation_config.json").exists()
     resolved = load_config(result.output_dir / "config.yaml")
     assert (resolved.train.global_batch_size, resolved.model.dtype) == (4, "float32")
 

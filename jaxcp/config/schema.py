@@ -17,6 +17,16 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _no(value: Any) -> Any:
+    return "no" if value is False else value  # YAML reads a bare no as false
+
+
+def _flag_or_name(value: Any) -> Any:
+    if value == "" or not isinstance(value, bool | str | None):
+        raise ValueError(f"train.resume_from_checkpoint is {value!r}. Give true, false or a checkpoint's folder.")
+    return value
+
+
 Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[Whole, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_named)]
@@ -69,8 +79,9 @@ class MeshConfig(Section):
     """Context parallel: devices that share each row's tokens."""
     tp: Count = 1
     """Tensor parallel: devices that share heads, feed-forward width and vocabulary. Must divide the query heads."""
-    fsdp: bool = False
-    """Shard weights, gradients and optimizer state over `dp` and `cp` too."""
+    fsdp: Literal[False, True, "cp"] = False
+    """`true` shards weights, gradients and optimizer state over `dp` and `cp` too. `cp` shards them over that axis
+    alone, so that weights need not cross hosts."""
     cp_style: Literal["ring", "ulysses", "allgather"] = "ring"
     """How attention crosses the `cp` devices."""
 
@@ -88,6 +99,8 @@ class DataConfig(Section):
     """What to do with a document longer than a row."""
     shuffle: bool = True
     """Take the rows in a new order each epoch, by `train.seed`. `false` keeps the order of the files."""
+    dispatch: bool = False
+    """Only process 0 opens the data, and hands out the batches. The others ignore their data paths."""
 
 
 class TrainConfig(Section):
@@ -139,7 +152,17 @@ class TrainConfig(Section):
     eval_on_start: bool = False
     """Evaluate before training too, as step 0."""
     overwrite_output_dir: bool = False
-    """Replace a finished run in `output_dir`."""
+    """Replace the run in `output_dir`, finished or not, and its checkpoints."""
+    save_strategy: Annotated[Literal["steps", "epoch", "no"], BeforeValidator(_no)] = "steps"
+    """When to write a checkpoint: every `save_steps` or after each epoch, and at the end. With `no`, only when a signal
+    stops the run."""
+    save_steps: float = Field(500, gt=0)
+    """Steps between checkpoints; below 1, a fraction of the run."""
+    save_total_limit: Annotated[Whole, Field(ge=0)] | None = None
+    """Keep only this many of the newest checkpoints. Null or 0 keeps all."""
+    resume_from_checkpoint: Annotated[bool | str | None, BeforeValidator(_flag_or_name)] = None
+    """Null continues from the newest checkpoint in `output_dir`, if there is one. `true` insists on one, `false`
+    refuses to continue, and a checkpoint's folder names it."""
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 42
     """Seeds the order of the rows, and weights made from scratch."""
 
@@ -153,7 +176,7 @@ class TrainConfig(Section):
             )
         if self.max_steps < 1 and self.max_steps != -1:
             raise ValueError(f"train.max_steps is {self.max_steps}. Give 1 or more, or -1 to go by num_train_epochs.")
-        for key in ("logging_steps", "eval_steps"):
+        for key in ("logging_steps", "eval_steps", "save_steps"):
             if (value := getattr(self, key) or 0) > 1 and value % 1:
                 raise ValueError(f"train.{key} is {value}. Give a whole number of steps, or a fraction below 1.")
         return self
@@ -170,6 +193,17 @@ class TrainConfig(Section):
         return self
 
 
+class LaunchConfig(Section):
+    coordinator: str | None = None
+    """`HOST:PORT` of process 0. This and the next two are also read from SLURM, Open MPI and torchrun."""
+    num_processes: Count | None = None
+    """How many processes there are: one for each host, or one for each GPU."""
+    process_id: Annotated[Whole, Field(ge=0)] | None = None
+    """Which this one is, from 0."""
+    timeout_seconds: Annotated[Count, Field(le=86400)] = 300
+    """How long to wait for the others to start."""
+
+
 class Config(Section):
     output_dir: Name
     """The run's folder. Nothing else is written, caches in the user's cache folder aside."""
@@ -177,6 +211,13 @@ class Config(Section):
     mesh: MeshConfig = MeshConfig()
     data: DataConfig
     train: TrainConfig
+    launch: LaunchConfig = LaunchConfig()
+
+    def flat(self) -> dict[str, Any]:
+        """Each key that is the same on every process, with its value."""
+        nested = self.model_dump(exclude={"launch", "output_dir"})
+        dotted = {f"{name}.{key}": value for name, section in nested.items() for key, value in section.items()}
+        return {"output_dir": self.output_dir} | dotted
 
     @model_validator(mode="after")
     def _evaluation_has_data(self) -> Self:
@@ -191,5 +232,6 @@ SECTIONS: dict[str, type[Section]] = {
     "mesh": MeshConfig,
     "data": DataConfig,
     "train": TrainConfig,
+    "launch": LaunchConfig,
 }
 KEYS = ["output_dir", *(f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields)]

@@ -12,7 +12,11 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "tf32": ((False,), "float32 never uses TF32. For speed, write model.dtype=bfloat16."),
     "fsdp": ((False, "", []), "Write mesh.fsdp=true."),
     "deepspeed": ((), "Write mesh.fsdp=true, which shards what ZeRO-3 does."),
-    "save_strategy": (("no", False), "The model is saved once, at the end: write no, or leave it out."),
+    "save_only_model": ((False,), "A checkpoint has the optimizer's state too: `jaxcp export` takes the model out."),
+    "save_safetensors": ((True,), "Models are always saved as safetensors: leave it out."),
+    "save_on_each_node": ((False,), "Hosts write one checkpoint together, in a shared output_dir: leave it out."),
+    "ignore_data_skip": ((False,), "A continued run goes straight to its next batch: leave it out."),
+    "load_best_model_at_end": ((False,), "Give the best step's checkpoint to `jaxcp export`, and leave it out."),
     "logging_strategy": (("steps",), "Write train.logging_steps."),
     "evaluation_strategy": ((), "Write train.eval_strategy."),
     "warmup_ratio": ((0,), "Write the same fraction as train.warmup_steps."),
@@ -30,7 +34,7 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
 
 
 # Keys whose nearest known one would mislead.
-_WITHOUT_MEANING = re.compile(r"(save|dataloader|ddp|hub)_.*|resume_from_checkpoint|remove_unused_columns|run_name")
+_WITHOUT_MEANING = re.compile(r"(dataloader|ddp|hub)_.*|remove_unused_columns|run_name")
 
 
 def absorb_trainer_keys(config: dict[str, Any]) -> None:
@@ -42,6 +46,9 @@ def absorb_trainer_keys(config: dict[str, Any]) -> None:
 
     for key in filter(_WITHOUT_MEANING.fullmatch, map(str, train)):
         raise UserError(f"Unknown config key train.{key}: jaxcp has no such setting. Leave it out.")
+
+    if train.get("save_strategy", "steps") is None:
+        del train["save_strategy"]
 
     if (bf16 := train.pop("bf16", None)) is not None:
         meant, found = "bfloat16" if bf16 else "float32", config["model"].get("dtype", "auto")

@@ -20,7 +20,7 @@ from jaxcp.cp.ulysses import Ulysses
 from jaxcp.errors import UserError, brief
 from jaxcp.kernels.base import Kernel, pad_axis
 from jaxcp.kernels.select import select_kernel
-from jaxcp.runtime.mesh import AXES
+from jaxcp.runtime.mesh import AXES, any_device
 from jaxcp.runtime.sharding import constrain, spec
 
 STYLES: dict[str, type[Style]] = {"ring": Ring, "ulysses": Ulysses, "allgather": AllGather}
@@ -112,5 +112,5 @@ def make_context(
         )
     if seq_len < 1:
         raise UserError(f"seq_len is {seq_len}. It must be 1 or more.")
-    kernel = select_kernel(attention, mesh.devices.flat[0], head_dim, dtype)
+    kernel = select_kernel(attention, any_device(mesh), head_dim, dtype)
     return CPContext(mesh, Layout.fit(seq_len, mesh.shape[CPContext.axis], kernel.tile), kernel, style)

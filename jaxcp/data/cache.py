@@ -1,25 +1,28 @@
 """Tokenized documents on disk.
 
-A corpus is a folder, named by a digest of what it was made from, with two files:
+A corpus is a folder, named by a digest of what it was made from, with three files:
 
     tokens.bin      int32 [token, 2]: each token's id and unshifted label
     documents.bin   one `_ENTRY` for each document
+    digest          of tokens.bin
 """
 
+import hashlib
 import os
-import tempfile
-from collections.abc import Iterable
+import shutil
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import filelock
 import numpy as np
 import platformdirs
 
 from jaxcp.data.formats import IGNORE, Document
 from jaxcp.errors import UserError
 
-FORMAT = 1  # part of the digest: raise it when the same files would give other bytes here
+FORMAT = 2  # part of the digest: raise it when the same files would give other bytes here
 
 _ENTRY = np.dtype([("length", "<i4"), ("targets", "<i4"), ("file", "<i4"), ("line", "<i8"), ("joined", "?")])
 
@@ -43,6 +46,10 @@ class Corpus:
         """A new mapping. The pages read through it leave the process when it is dropped, so don't keep it."""
         return np.memmap(self.folder / "tokens.bin", "<i4", "r").reshape(-1, 2)
 
+    def digest(self) -> str:
+        """Of the tokens and labels, however their files were spelled."""
+        return (self.folder / "digest").read_text()
+
 
 def cache_folder() -> Path:
     folder = Path(os.environ.get("JAXCP_CACHE") or platformdirs.user_cache_dir("jaxcp"))
@@ -57,27 +64,41 @@ def is_whole(folder: Path) -> bool:
     """Cleaners of cache folders delete single files, so a corpus that exists may be damaged."""
     try:
         tokens = int(Corpus(folder, []).documents()["length"].sum(dtype=np.int64))
-        return (folder / "tokens.bin").stat().st_size == 8 * tokens
+        return (folder / "tokens.bin").stat().st_size == 8 * tokens and bool(Corpus(folder, []).digest())
     except FileNotFoundError:
         return False
 
 
-def write_corpus(folder: Path, records: Iterable[Record]) -> None:
-    """Each file appears whole or not at all. Runs that build the same corpus at once write the same bytes."""
+def build_once(folder: Path, records: Callable[[], Iterable[Record]]) -> None:
+    """Of processes that start together, one builds the corpus while the others wait for it."""
+    if is_whole(folder):
+        return
+    scratch = folder.with_suffix(".partial")
     try:
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix="partial-") as scratch:
-            files = Path(scratch, "tokens.bin"), Path(scratch, "documents.bin")
-            with files[0].open("wb") as tokens, files[1].open("wb") as index:
-                for file, line, documents in records:
-                    for n, document in enumerate(documents):
-                        tokens.write(np.stack([document.ids, document.labels], axis=1).astype("<i4").tobytes())
-                        targets = np.count_nonzero(document.labels[1:] != IGNORE)
-                        index.write(np.array((len(document.ids), targets, file, line, n > 0), _ENTRY).tobytes())
-            folder.mkdir(exist_ok=True)
-            for built in files:
-                built.replace(folder / built.name)
+        with filelock.FileLock(folder.with_suffix(".lock")):
+            if not is_whole(folder):
+                try:
+                    _write(scratch, records())
+                    shutil.rmtree(folder, ignore_errors=True)
+                    scratch.rename(folder)
+                finally:
+                    shutil.rmtree(scratch, ignore_errors=True)
     except OSError as error:
         raise unwritable(folder.parent, error) from None
+
+
+def _write(folder: Path, records: Iterable[Record]) -> None:
+    folder.mkdir(exist_ok=True)
+    digest = hashlib.sha256()
+    with (folder / "tokens.bin").open("wb") as tokens, (folder / "documents.bin").open("wb") as index:
+        for file, line, documents in records:
+            for n, document in enumerate(documents):
+                pairs = np.stack([document.ids, document.labels], axis=1).astype("<i4").tobytes()
+                tokens.write(pairs)
+                digest.update(pairs)
+                targets = np.count_nonzero(document.labels[1:] != IGNORE)
+                index.write(np.array((len(document.ids), targets, file, line, n > 0), _ENTRY).tobytes())
+    (folder / "digest").write_text(digest.hexdigest())
 
 
 def unwritable(folder: Path, error: OSError) -> UserError:

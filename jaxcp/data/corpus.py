@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxcp.data.cache import FORMAT, Corpus, Record, cache_folder, is_whole, write_corpus
+from jaxcp.data.cache import FORMAT, Corpus, Record, build_once, cache_folder
 from jaxcp.data.formats import Document, check_vocabulary, parse_record
 from jaxcp.data.records import read_records
 from jaxcp.data.sources import suffix
@@ -32,8 +32,7 @@ def load_corpus(files: list[Path], tokenizer: Encoder | None, vocab: int, progre
         except OSError as error:
             raise UserError(f"Can't read {path}: {error.strerror}.") from None
     folder = cache_folder() / digest.hexdigest()[:32]
-    if not is_whole(folder):
-        write_corpus(folder, _records(files, tokenizer, vocab, progress))
+    build_once(folder, lambda: _records(files, tokenizer, vocab, progress))
     return Corpus(folder, files)
 
 

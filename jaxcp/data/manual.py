@@ -1,7 +1,7 @@
 """Real text that every machine has: the topics of Python's own manual, as `help()` shows them."""
 
 import json
-import os
+import uuid
 from pathlib import Path
 
 from jaxcp.data.cache import cache_folder, unwritable
@@ -20,7 +20,7 @@ def manual_topics(part: str) -> list[str]:
 
 def write_manual(part: str) -> Path:
     path = cache_folder() / f"{part.replace(':', '-')}.jsonl"
-    partial = path.with_suffix(f".{os.getpid()}.partial")
+    partial = path.with_suffix(f".{uuid.uuid4()}.partial")
     try:
         partial.write_text("".join(json.dumps({"text": text}) + "\n" for text in manual_topics(part)), encoding="utf-8")
         return partial.replace(path)

@@ -1,6 +1,6 @@
 """Rows of a fixed length, built on demand from the token cache."""
 
-from collections.abc import Sequence
+import hashlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ class Batch(NamedTuple):
 
 
 PADDING = Batch(ids=0, targets=IGNORE, positions=-1)
+EMPTY = -1
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,19 @@ class Rows:
         """How many rows have no label."""
         return int(np.count_nonzero(np.add.reduceat(self.spans.targets[self.members], self.bounds[:-1]) == 0))
 
-    def batch(self, rows: Sequence[int], size: int) -> Batch:
-        """These rows, and then empty ones up to `size`."""
-        batch = Batch(*(np.full((size, self.seq_len), fill, np.int32) for fill in PADDING))
+    def digest(self) -> str:
+        """Of what every row holds. Checkpoints record it, so the same rows must give it in every release."""
+        digest = hashlib.sha256(self.corpus.digest().encode())
+        for numbers in (self.spans.start[self.members], self.spans.length[self.members], self.bounds):
+            digest.update(numbers.astype("<i8").tobytes())
+        return digest.hexdigest()[:16]
+
+    def batch(self, rows: Int[np.ndarray, " *rows"]) -> Batch:
+        """The rows with these numbers, of which `EMPTY` is all padding."""
+        batch = Batch(*(np.full((rows.size, self.seq_len), fill, np.int32) for fill in PADDING))
         tokens = self.corpus.tokens()
-        for place, row in enumerate(rows):
-            at = 0
+        for place in np.flatnonzero(rows != EMPTY):
+            row, at = rows.flat[place], 0
             for document in self.members[self.bounds[row] : self.bounds[row + 1]]:
                 start, length = self.spans.start[document], self.spans.length[document]
                 ids, labels = tokens[start : start + length].T
@@ -63,7 +71,7 @@ class Rows:
                 batch.targets[place, at : at + len(labels[1:])] = labels[1:]
                 batch.positions[place, at : at + length] = np.arange(length)
                 at += length
-        return batch
+        return Batch(*(x.reshape(*rows.shape, self.seq_len) for x in batch))
 
 
 def build_rows(corpus: Corpus, config: DataConfig, *, keep_order: bool, seed: int) -> Rows:

@@ -1,6 +1,9 @@
 """Reading safetensors straight into each device's shard."""
 
+import hashlib
+import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from jaxcp.models.decoder import Decoder
 from jaxcp.models.weights import Slot, fill, named_weights
 
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_SAMPLE = 2**15  # values from each end of a tensor that its digest covers
 
 
 class Pretrained:
@@ -30,6 +34,17 @@ class Pretrained:
         shapes = {tensor: slot.shape for path, slot in slots.items() for tensor in tensor_names(path, slot)}
         self._check_names(shapes)
         self.dtypes = {tensor: self._check_tensor(tensor, shape) for tensor, shape in shapes.items()}
+
+    def digest(self) -> str:
+        """Of both ends of every tensor: enough to tell two models apart, without reading either whole."""
+        digest = hashlib.sha256()
+        for tensor in sorted(self.dtypes):
+            values = self._open(tensor)
+            rows, *rest = values.get_shape()
+            some = min(rows, -(-_SAMPLE // math.prod(rest)))
+            for end in (values[:some], values[rows - some :]):
+                digest.update(end.astype("<f4").tobytes())
+        return digest.hexdigest()[:16]
 
     def load(self) -> Decoder:
         def value(path: str, slot: Slot) -> jax.Array:
@@ -89,6 +104,13 @@ class Pretrained:
                 f"and the config makes it {shape}. Check its config.json and model.config."
             )
         return _DTYPES[header.get_dtype()]
+
+
+def stored_tensors(folder: Path) -> tuple[dict[str, str], Iterator[tuple[str, np.ndarray]]]:
+    """The type of each tensor in a folder that jaxcp saved, and the tensors one at a time."""
+    files = _index(folder)
+    dtypes = {name: _DTYPES[safe_open(file, "numpy").get_slice(name).get_dtype()] for name, file in files.items()}
+    return dtypes, ((name, safe_open(file, "numpy").get_tensor(name)) for name, file in files.items())
 
 
 def _index(folder: Path) -> dict[str, Path]:

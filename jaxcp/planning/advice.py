@@ -6,6 +6,7 @@ from dataclasses import replace
 from jaxcp.config.load import load_config
 from jaxcp.config.schema import Config
 from jaxcp.planning.estimate import Plan, Target, estimate
+from jaxcp.runtime.mesh import any_device
 from jaxcp.training.setup import Setup
 
 _MOST_GPUS = 512
@@ -34,7 +35,8 @@ def suggest(
 
 
 def _shards(setup: Setup) -> int:
-    return setup.mesh.size if setup.config.mesh.fsdp else setup.mesh.shape["tp"]
+    dp, cp, tp = setup.mesh.shape.values()
+    return tp * {False: 1, "cp": cp, True: dp * cp}[setup.config.mesh.fsdp]
 
 
 def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object], int]]:
@@ -43,7 +45,7 @@ def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object],
     count = dp * cp * tp
     if dp * config.train.gradient_accumulation_steps < rows:
         yield {_ACCUMULATION: rows // dp}, count
-    if dp * cp > 1 and not config.mesh.fsdp:
+    if dp * cp * tp > _shards(setup):
         yield {"mesh.fsdp": True}, count
     if not setup.step.how.checkpointing:
         yield {"train.gradient_checkpointing": True}, count
@@ -51,7 +53,7 @@ def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object],
         yield {"mesh.cp_style": "ring"}, count
     if dp > 1:
         yield {"mesh.dp": 1, "mesh.cp": dp * cp, _ACCUMULATION: rows}, count
-    if setup.mesh.devices.flat[0].platform != "cpu" and not setup.step.how.offload:
+    if any_device(setup.mesh).platform != "cpu" and not setup.step.how.offload:
         yield {"train.offload_activations": True}, count
     while target.gpu is not None and 2 * count <= _MOST_GPUS:
         count *= 2

@@ -11,9 +11,9 @@ from jaxcp.hf.source import ModelSource
 from jaxcp.planning.traffic import traffic
 from jaxcp.runtime.flags import prepare_environment
 from jaxcp.runtime.gpus import MEMORY_FRACTION, PER_HOST, Gpu, described_devices
-from jaxcp.runtime.memory import OFFLOAD_FRACTION, Need, device_capacity
-from jaxcp.runtime.mesh import arrange, make_mesh
-from jaxcp.training.flops import Work, attended_pairs, model_flops
+from jaxcp.runtime.memory import Need, device_capacity
+from jaxcp.runtime.mesh import any_device, arrange, make_mesh
+from jaxcp.training.flops import Work, attended_pairs
 from jaxcp.training.loss import most_chunks
 from jaxcp.training.setup import Setup, set_up
 
@@ -66,11 +66,11 @@ def estimate(config: Config, source: ModelSource, target: Target) -> tuple[Plan,
     setup = set_up(config, source, mesh)
     program = setup.compile(tune=False)
     need, capacity = Need.of(program), target.capacity(mesh)
-    host = need.host * (mesh.size if target.gpu is None else min(mesh.size, PER_HOST))
+    on_host = mesh.size if target.gpu is None else min(mesh.size, PER_HOST)
     weights = setup.weight_bytes_per_device
     gradients = min(weights, need.device - 3 * weights)
     plan = Plan(
-        device=mesh.devices.flat[0].device_kind,
+        device=any_device(mesh).device_kind,
         mesh=dict(mesh.shape),
         kernel=setup.step.cp.kernel.name,
         bytes_per_device=need.device,
@@ -81,11 +81,11 @@ def estimate(config: Config, source: ModelSource, target: Target) -> tuple[Plan,
             "activations": need.device - 3 * weights - gradients,
         },
         device_capacity=capacity,
-        host_bytes=host,
+        host_bytes=need.host * on_host,
         host_capacity=target.host_memory,
-        flops_per_step=model_flops(setup.shapes, _full_step(setup)),
+        flops_per_step=setup.model_flops(_full_step(setup)),
         traffic_bytes=traffic(program.as_text() or "", most_chunks(mesh, setup.microbatch_tokens_per_device)),
-        fits=need.device <= capacity and (target.host_memory is None or host <= OFFLOAD_FRACTION * target.host_memory),
+        fits=need.shortfall(capacity, target.host_memory, on_host) is None,
     )
     return plan, setup
 

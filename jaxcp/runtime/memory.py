@@ -28,6 +28,16 @@ class Need:
         new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
         return cls(sizes.argument_size_in_bytes + new_outputs + sizes.temp_size_in_bytes, sizes.host_temp_size_in_bytes)
 
+    def shortfall(self, capacity: int | None, host_memory: int | None, devices_on_host: int) -> str | None:
+        """Why it doesn't fit; None if it does, as far as the sizes are known."""
+        if capacity is not None and self.device > capacity:
+            return f"needs {gigabytes(self.device)} on each device, which has {gigabytes(capacity)}"
+        if host_memory is not None and (size := self.host * devices_on_host) > (
+            spare := OFFLOAD_FRACTION * host_memory
+        ):
+            return f"offloads {gigabytes(size)} to the host, which can spare {gigabytes(spare)}"
+        return None
+
 
 def host_capacity() -> int:
     """The machine's memory, or the container's where that is less."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -35,7 +36,7 @@ class Placement:
     """Where weights, their gradients and their optimizer state are stored."""
 
     mesh: Mesh
-    fsdp: bool = False
+    fsdp: bool | Literal["cp"] = False
 
     def sharding(self, axes: Axes) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*(self._over(axis) or None for axis in axes)))
@@ -50,8 +51,11 @@ class Placement:
         if all(self.mesh.shape[name] == 1 for name in _TOKENS):  # a sum over one device would still copy
             return part
         if self.fsdp and "embed" in axes:
-            return jax.lax.psum_scatter(part, _TOKENS, scatter_dimension=axes.index("embed"), tiled=True)
+            shard = jax.lax.psum_scatter(part, self._over("embed"), scatter_dimension=axes.index("embed"), tiled=True)
+            return jax.lax.psum(shard, "dp") if self.fsdp == "cp" else shard
         return jax.lax.psum(part, _TOKENS)
 
     def _over(self, axis: str | None) -> tuple[str, ...]:
-        return _TOKENS if self.fsdp and axis == "embed" else _MESH_AXES[axis]
+        if self.fsdp and axis == "embed":
+            return ("cp",) if self.fsdp == "cp" else _TOKENS
+        return _MESH_AXES[axis]

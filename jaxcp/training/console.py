@@ -13,12 +13,12 @@ _QUIET_SECONDS = 15  # between plain lines about a long wait
 
 
 class Console:
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool = False, bars: bool = True) -> None:
         # A notebook gets plain lines too: a live bar there needs ipywidgets.
         self._out = rich.console.Console(
-            markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False
+            markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False, quiet=quiet
         )
-        self._live = self._out.is_terminal and self._out.file.isatty()
+        self._live = bars and not quiet and self._out.is_terminal and self._out.file.isatty()
 
     def say(self, text: str) -> None:
         self._out.print(self._encodable(text))

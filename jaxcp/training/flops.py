@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -12,11 +12,11 @@ from jaxcp.models.weights import named_weights
 
 
 class Work(NamedTuple):
-    """The size of a step."""
+    """The size of a step, in arrays or in plain numbers."""
 
-    tokens: int
-    labels: int
-    pairs: float  # of a query and a key that it sees, summed over the layers
+    tokens: Any
+    labels: Any
+    pairs: Any  # of a query and a key that it sees, summed over the layers
 
 
 def attended_pairs(positions: Int[Array, "*rows seq"], windows: tuple[int | None, ...]) -> Float[Array, ""]:
@@ -26,9 +26,9 @@ def attended_pairs(positions: Int[Array, "*rows seq"], windows: tuple[int | None
     return jnp.stack(each).sum()
 
 
-def model_flops(model: Decoder, work: Work) -> float:
+def flop_rates(model: Decoder) -> Work:
     """A weight takes 6 for each token that meets it, and a pair 12 for each feature. Only labels meet the head."""
     slots = [weight.slot for weight in named_weights(model.layers).values()]
     in_layers = sum(math.prod(slot.full_shape) for slot in slots if len(slot.shape) == 2)
     features = model.spec.mixer.heads * model.spec.mixer.head_dim
-    return 6 * (work.tokens * in_layers + work.labels * math.prod(model.head.slot.shape)) + 12 * work.pairs * features
+    return Work(6 * in_layers, 6 * math.prod(model.head.slot.shape), 12 * features)

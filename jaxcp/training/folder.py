@@ -1,109 +1,168 @@
-"""The run's folder.
+"""The run's folder. Only process 0 changes it, apart from the others' shards of a checkpoint.
 
 run.json        {"format": 1, "finished": …}: marks the folder as a run's
 run.lock        held while a run writes here
 config.yaml     the resolved config
 metrics.jsonl
+checkpoint-N/
 profile/        with train.profile
 model/          the trained model; it appears whole, at the end
 """
 
+import fcntl
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
 import yaml
 
+from jaxcp.checkpoints.record import METRICS, list_checkpoints
+from jaxcp.checkpoints.writer import PARTIAL, publish, remove
 from jaxcp.config.schema import Config
 from jaxcp.errors import UserError
 
 FORMAT = 1
 
 
-class RunFolder:
-    def __init__(self, config: Config, config_file: Path | None = None) -> None:
-        """Refuses a folder whose contents the run would destroy unasked. Nothing is written yet."""
-        self.path, self._overwrite = Path(os.path.expanduser(config.output_dir)), config.train.overwrite_output_dir
-        self.model, self.metrics, self.profile = (self.path / name for name in ("model", "metrics.jsonl", "profile"))
-        self._config, self._marker, self._partial = (
-            self.path / name for name in ("config.yaml", "run.json", "model.partial")
-        )
-        self._outputs = (self.model, self._partial, self.metrics, self.profile, self._config)
+class RunFolder(ExitStack):
+    """Leaving its `with` block gives up the lock."""
+
+    def __init__(self, output_dir: str) -> None:
+        super().__init__()
+        self.path, self._held = Path(os.path.expanduser(output_dir)), False
+        self.model, self.metrics, self.profile = (self.path / name for name in ("model", METRICS, "profile"))
+        self._config, self._marker, self._lock = (self.path / name for name in ("config.yaml", "run.json", "run.lock"))
+
+    def refuse_if_busy(self) -> None:
+        """For every process, before it joins the others: until then, a held lock can only be another run's."""
+        with suppress(OSError), self._lock.open() as file:  # any other trouble shows when the lock is taken
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise self._busy() from None
+
+    def open(self, config: Config, config_file: Path | None = None) -> None:
+        """Refuse a folder whose contents the run would destroy unasked. A run's folder is locked; none is made."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise UserError(f"output_dir is {self.path}, but {nearest} is not a folder that can be written to.")
         self.protect(Path(os.path.expanduser(name)) for name in (config.model.path, config.model.tokenizer) if name)
-        if config_file and self._state() is None:  # a run may be repeated from the config that it wrote itself
+        if self.state() is not None:
+            self._hold()
+            return
+        if config_file:  # a run may be repeated from the config that it wrote itself
             self.protect([config_file])
-        self._refuse_to_overwrite()
+        if (present := [path.name for path in self._outputs()]) and not config.train.overwrite_output_dir:
+            raise self.occupied(f"{', '.join(present)}, which the run would replace")
 
     def protect(self, inputs: Iterable[Path]) -> None:
         """Even when asked to overwrite, a run does not delete what it reads."""
-        ours = [path.resolve() for path in (*self._outputs, self._marker) if os.path.exists(path)]
+        ours = [path.resolve() for path in (*self._outputs(), *self.checkpoints().values())]
         for path in inputs:
             if any(path.resolve().is_relative_to(own) for own in ours):
                 raise UserError(
                     f"The run reads {path}, and would replace it in output_dir {self.path}. Choose another output_dir."
                 )
 
-    @contextmanager
-    def writing(self, resolved: Config, warn: Callable[[str], None]) -> Iterator[None]:
-        """Hold the folder for a run, which is marked as finished if the block ends well."""
-        with ExitStack() as held:
-            try:
+    def checkpoints(self) -> dict[int, Path]:
+        return list_checkpoints(self.path)
+
+    def state(self) -> str | None:
+        """`finished` or `unfinished`; None for a folder that no run has marked."""
+        try:
+            marker = json.loads(self._marker.read_bytes())
+            finished, newer = marker["finished"], marker["format"] > FORMAT
+        except (OSError, ValueError, KeyError, TypeError):
+            return "unfinished" if self.checkpoints() and not self.model.exists() else None
+        if newer:
+            raise UserError(f"{self.path} has format {marker['format']}, and this jaxcp reads {FORMAT}. Upgrade it.")
+        return "finished" if finished or (self.model.exists() and not self.checkpoints()) else "unfinished"
+
+    def last_step(self) -> int:
+        """Of a finished run; 0 if its metrics are gone."""
+        try:
+            return json.loads(self.metrics.read_bytes().splitlines()[-1])["step"]
+        except (OSError, ValueError, LookupError, TypeError):
+            return 0
+
+    def occupied(self, by: str, remedy: str = "") -> UserError:
+        return UserError(
+            f"output_dir {self.path} already holds {by}. {remedy}Choose another output_dir, "
+            "or set train.overwrite_output_dir=true."
+        )
+
+    def start(self, resolved: Config, checkpoint: Path | None, keep_checkpoints: bool) -> None:
+        """Put the folder back to `checkpoint`, or to nothing. It may be cut off at any point, and called again."""
+        with self.writing():
+            if not self._held:
                 self.path.mkdir(parents=True, exist_ok=True)
-                held.enter_context(filelock.FileLock(self.path / "run.lock", blocking=False))
-                self._refuse_to_overwrite()  # another run may have finished here since the first look
-                if self._state() == "unfinished":
-                    warn(f"{self.path} holds an unfinished run, which this one replaces.")
-                self._start(resolved)
-            except filelock.Timeout:
-                raise UserError(
-                    f"Another run is writing to output_dir {self.path}. Stop it, or choose another."
-                ) from None
-            except OSError as error:
-                raise UserError(f"Can't write to output_dir {self.path}: {error.strerror}.") from None
+                self._hold()
+                if self.state() is not None and not resolved.train.overwrite_output_dir:
+                    raise self.occupied("a run that began while this one was starting")
+            for path in self.path.glob(f"checkpoint-*{PARTIAL}"):
+                remove(path)
+            for path in () if keep_checkpoints else reversed(self.checkpoints().values()):
+                remove(path)
+            self._mark(finished=False)
+            for path in (self.model.with_suffix(PARTIAL), self.model, self.metrics):
+                remove(path)
+            if checkpoint is None:
+                remove(self.profile)
+                self.metrics.touch()
+            else:
+                shutil.copyfile(checkpoint / METRICS, self.metrics)
+            settings = resolved.model_dump(exclude={"launch"})
+            self._replace(self._config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
             yield
-            self._mark(finished=True)
+        except OSError as error:
+            raise UserError(f"Can't write to output_dir {self.path}: {error.strerror}.") from None
 
     @contextmanager
     def writing_model(self) -> Iterator[Path]:
-        yield self._partial
-        self._partial.rename(self.model)
+        partial = self.model.with_suffix(PARTIAL)
+        with self.writing():
+            try:
+                partial.mkdir()
+                yield partial
+                publish(partial, self.model)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
 
-    def _start(self, resolved: Config) -> None:
-        for path in self._outputs:
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
-        self._mark(finished=False)
-        self._config.write_text(
-            yaml.safe_dump(resolved.model_dump(), sort_keys=False, allow_unicode=True), encoding="utf-8"
-        )
+    def log(self, line: str) -> None:
+        with self.writing(), self.metrics.open("a", encoding="utf-8") as file:
+            file.write(line)
 
-    def _refuse_to_overwrite(self) -> None:
-        state, present = self._state(), [path.name for path in (*self._outputs, self._marker) if os.path.lexists(path)]
-        if present and state != "unfinished" and not self._overwrite:
-            holds = "a finished run" if state == "finished" else f"{', '.join(present)}, which the run would replace"
-            raise UserError(
-                f"output_dir {self.path} already holds {holds}. Choose another output_dir, "
-                "or set train.overwrite_output_dir=true."
-            )
+    def finish(self) -> None:
+        with self.writing():
+            self._mark(finished=True)
+
+    def _outputs(self) -> list[Path]:
+        ours = (self.model, self.model.with_suffix(PARTIAL), self.metrics, self.profile, self._config, self._marker)
+        return [path for path in ours if os.path.lexists(path)]
+
+    def _hold(self) -> None:
+        with self.writing():
+            try:
+                self.enter_context(filelock.FileLock(self._lock, timeout=0.2))  # past another's `refuse_if_busy`
+            except filelock.Timeout:
+                raise self._busy() from None
+        self._held = True
+
+    def _busy(self) -> UserError:
+        return UserError(f"Another run is writing to output_dir {self.path}. Stop it, or choose another.")
 
     def _mark(self, finished: bool) -> None:
-        partial = self._marker.with_suffix(".json.partial")
-        partial.write_text(json.dumps({"format": FORMAT, "finished": finished}) + "\n")
-        partial.replace(self._marker)
+        self._replace(self._marker, json.dumps({"format": FORMAT, "finished": finished}) + "\n")
 
-    def _state(self) -> str | None:
-        """None for a folder that no run has marked."""
-        try:
-            marker = json.loads(self._marker.read_bytes())
-            return "finished" if marker["finished"] or self.model.exists() else "unfinished"
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
+    def _replace(self, path: Path, text: str) -> None:
+        partial = path.with_name(path.name + PARTIAL)
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)

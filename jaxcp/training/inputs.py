@@ -1,5 +1,6 @@
 """A run's data, read and checked before the first step."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxcp.data.corpus import load_corpus
@@ -8,11 +9,34 @@ from jaxcp.data.sources import find_files
 from jaxcp.errors import UserError
 from jaxcp.hf.tokenizer import Tokenizer
 from jaxcp.training.console import Console
+from jaxcp.training.process import Process
 from jaxcp.training.setup import Setup
 
 
-def load_splits(setup: Setup, tokenizer: Tokenizer | None, console: Console) -> dict[str, Rows]:
+@dataclass(frozen=True)
+class Split:
+    rows: Rows | None  # None on a process that is handed its batches
+    count: int
+    labels: int
+    digest: str
+
+
+def load_splits(setup: Setup, tokenizer: Tokenizer | None, process: Process) -> dict[str, Split]:
     """`train`, and `eval` if there is one."""
+    cluster, dispatch = process.cluster, setup.config.data.dispatch
+    with process.preparing():
+        rows = _read(setup, tokenizer, process.console) if cluster.leads or not dispatch else {}
+        facts = {name: (len(split), split.labels, split.digest()) for name, split in rows.items()}
+    if dispatch:
+        facts = cluster.share(facts)
+    cluster.require_same(
+        {f"the digest of data.{name}": digest for name, (*_, digest) in facts.items()},
+        "Give every host the same files and tokenizer, or set data.dispatch=true.",
+    )
+    return {name: Split(rows.get(name), *known) for name, known in facts.items()}
+
+
+def _read(setup: Setup, tokenizer: Tokenizer | None, console: Console) -> dict[str, Rows]:
     named = {"train": setup.config.data.train, "eval": setup.config.data.eval}
     files = {split: find_files(f"data.{split}", names, console.warn) for split, names in named.items() if names}
     if shared := {file.resolve() for file in files["train"]} & {file.resolve() for file in files.get("eval", [])}:

@@ -21,6 +21,7 @@ from jaxcp.data.formats import IGNORE
 from jaxcp.kernels.base import NO_KEYS, contract, pad_axis
 from jaxcp.models.layers import Hidden
 from jaxcp.models.weights import Slot, Weight
+from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import spec
 
 Targets = Int[Array, "batch seq"]
@@ -121,7 +122,7 @@ def most_chunks(mesh: Mesh, tokens: int) -> int:
 
 
 def _tile(mesh: Mesh) -> tuple[int, int]:
-    return _CPU_TILE if mesh.devices.flat[0].platform == "cpu" else _GPU_TILE
+    return _CPU_TILE if any_device(mesh).platform == "cpu" else _GPU_TILE
 
 
 def _even_parts(total: int, largest: int) -> tuple[int, int]:

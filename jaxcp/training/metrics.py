@@ -2,24 +2,42 @@
 
 import json
 import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
+
+from jaxcp.checkpoints.record import Progress
 
 Line = dict[str, Any]
 
 
 class Metrics:
     def __init__(
-        self, path: Path, steps_per_epoch: int, non_embedding_parameters: int, peak_flops: float | None
+        self,
+        write: Callable[[str], None],
+        steps_per_epoch: int,
+        non_embedding_parameters: int,
+        peak_flops: float | None,
     ) -> None:
-        self._path, self._steps_per_epoch, self._parameters = path, steps_per_epoch, non_embedding_parameters
+        self._write_text, self._steps_per_epoch, self._parameters = write, steps_per_epoch, non_embedding_parameters
         self._peak_flops = peak_flops
-        self.lines: list[Line] = []
-        self.step, self.tokens = 0, 0
-        self._loss_sum = 0.0
-        self._unlogged: list[float] = []
-        self._began = self._last_line_time = time.perf_counter()
-        self._last_line_tokens, self._flops_since_line = 0, 0.0
+        self.continue_from(Progress(), [])
+
+    def continue_from(self, progress: Progress, lines: list[Line]) -> None:
+        self.lines, self.step, self.tokens = lines, progress.step, progress.tokens
+        self._loss_sum, self._unlogged = progress.loss_sum, list(progress.unlogged)
+        self._last_line_time = time.perf_counter()
+        self._began = self._last_line_time - progress.seconds
+        self._last_line_tokens, self._flops_since_line = self.tokens, 0.0
+
+    def progress(self) -> Progress:
+        seconds = time.perf_counter() - self._began
+        totals = {"loss_sum": self._loss_sum, "unlogged": self._unlogged, "seconds": seconds}
+        return Progress.model_validate({"step": self.step, "tokens": self.tokens} | totals)
+
+    @property
+    def evaluated(self) -> bool:
+        """Whether this step's evaluation is logged."""
+        return bool(self.lines) and self.lines[-1]["step"] == self.step and "eval_loss" in self.lines[-1]
 
     def count_step(self, loss: float, tokens: int, flops: float) -> None:
         self.step, self.tokens = self.step + 1, self.tokens + tokens
@@ -53,8 +71,7 @@ class Metrics:
     def _write(self, **fields: float) -> Line:
         totals = {"num_input_tokens_seen": self.tokens, "total_flos": 6 * self.tokens * self._parameters}
         line = {"step": self.step, "epoch": self.step / self._steps_per_epoch} | fields | totals
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
+        self._write_text(json.dumps(line, allow_nan=False) + "\n")
         self.lines.append(line)
         self._last_line_time, self._last_line_tokens, self._flops_since_line = time.perf_counter(), self.tokens, 0.0
         return line

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 
 from jaxcp.data.rows import Rows
 from jaxcp.hf.rope import stretched
+from jaxcp.runtime.mesh import any_device
 from jaxcp.training.console import Console
 from jaxcp.training.metrics import Line
 from jaxcp.training.schedule import Schedule
@@ -37,13 +39,15 @@ def describe_setup(setup: Setup) -> Iterator[str]:
         f"model      {source.name or 'from scratch'}: {source.fields['model_type']}, "
         f"{amount(source.spec.layers, 'layer')}, {amount(setup.parameters, 'parameter')}, {config.model.dtype}"
     )
-    device = mesh.devices.flat[0]
+    device = any_device(mesh)
     if device.platform != "cpu":
         devices = f"{mesh.size} × {device.device_kind}"
     else:
         devices = f"{mesh.size} emulated CPU devices" if mesh.size > 1 else "the CPU"
     sizes = " ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
-    yield f"mesh       {sizes}{' with fsdp' if config.mesh.fsdp else ''} on {devices}"
+    fsdp = {False: "", True: " with fsdp", "cp": " with fsdp over cp"}[config.mesh.fsdp]
+    processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+    yield f"mesh       {sizes}{fsdp} on {devices}{processes}"
     share = amount(cp.layout.local_len, "token")
     yield f"attention  {cp.style}, {cp.kernel.name} kernel, {share} of each row on a device"
 
@@ -82,7 +86,7 @@ def warnings(setup: Setup) -> Iterator[str]:
             f"{rope['rope_type']}. For documents that long, set model.config.max_position_embeddings={seq_len} and "
             f"scale RoPE, such as with model.config.rope_scaling='{scaling}'."
         )
-    if setup.mesh.devices.flat[0].platform != "cpu" and (idle := jax.device_count() - setup.mesh.size) > 0:
+    if any_device(setup.mesh).platform != "cpu" and (idle := jax.device_count() - setup.mesh.size) > 0:
         yield f"The mesh leaves {amount(idle, 'accelerator')} idle."
 
 
@@ -96,6 +100,11 @@ def describe_step(line: Line, steps: int, seconds_left: float) -> str:
 
 def describe_evaluation(line: Line, steps: int) -> str:
     return f"step {line['step']:>{len(str(steps))}}/{steps}  eval loss {line['eval_loss']:.4f}"
+
+
+def describe_stop(signal: str, step: int, checkpoint: Path | None) -> str:
+    saved = f"The same command continues from {checkpoint}." if checkpoint else "Nothing was saved."
+    return f"stopped    by {signal} after step {step}. {saved}"
 
 
 def describe_end(lines: list[Line]) -> str:

@@ -1,37 +1,21 @@
-"""A training run, from its config to its saved model."""
+"""A training run, from its config or its last checkpoint to its saved model."""
 
-import math
-import time
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-import jax
-import numpy as np
-
+from jaxcp.checkpoints.record import Origin
 from jaxcp.config.schema import Config
-from jaxcp.data.loader import Loader
-from jaxcp.data.rows import Batch
-from jaxcp.errors import NonFiniteError
-from jaxcp.hf.source import open_source
-from jaxcp.hf.tokenizer import find_tokenizer
-from jaxcp.hf.weights_in import Pretrained
-from jaxcp.models.decoder import Decoder, initialize
-from jaxcp.runtime.gpus import peak_flops
-from jaxcp.runtime.memory import peak_memory
-from jaxcp.runtime.mesh import make_mesh
-from jaxcp.training import report
-from jaxcp.training.console import Console
-from jaxcp.training.evaluation import Evaluation
-from jaxcp.training.fit import explaining_exhaustion, require_fit
-from jaxcp.training.flops import Work, model_flops
+from jaxcp.errors import UserError
+from jaxcp.training import report, resume
+from jaxcp.training.checkpointing import Restored, require_shared
 from jaxcp.training.folder import RunFolder
-from jaxcp.training.inputs import load_splits
-from jaxcp.training.metrics import Line, Metrics
+from jaxcp.training.job import Job, open_job
+from jaxcp.training.loop import Loop
+from jaxcp.training.metrics import Line
 from jaxcp.training.optimizer import AdamW, TrainState
+from jaxcp.training.process import Process, joined
+from jaxcp.training.resume import Start
 from jaxcp.training.saving import save_trained
-from jaxcp.training.schedule import Schedule
-from jaxcp.training.setup import set_up
 
 
 @dataclass(frozen=True)
@@ -45,79 +29,82 @@ class TrainResult:
     eval_loss: float | None  # the last one; None without `data.eval`
 
 
-class Run:
-    @explaining_exhaustion()
-    def __init__(self, config: Config, config_file: Path | None) -> None:
-        """Check everything that can be wrong, cheapest first. `output_dir` is not touched."""
-        self.console, self.folder = Console(), RunFolder(config, config_file)
-        source = open_source(config.model)
-        self.setup = setup = set_up(config, source, make_mesh(dp=config.mesh.dp, cp=config.mesh.cp, tp=config.mesh.tp))
-        self.tokenizer = find_tokenizer(config.model, source)
-        rows = load_splits(setup, self.tokenizer, self.console)
-        self.folder.protect(file for split in rows.values() for file in split.corpus.files)
-        self.pretrained = None if source.name is None else Pretrained(source.name, setup.shapes)
-        self.loader = Loader(rows["train"], setup.batch_size, config.train.seed if config.data.shuffle else None)
-        self.schedule = Schedule(setup.config.train, self.loader.batches_per_epoch)
-        report.introduce(self.console, setup, rows, self.schedule)
-        self.program = setup.compile()
-        require_fit(self.program, setup.mesh, "A training step")
-        self.evaluation = Evaluation(setup, rows["eval"]) if "eval" in rows else None
+def run_training(config: Config, config_file: Path | None) -> TrainResult:
+    folder = RunFolder(config.output_dir)
+    folder.refuse_if_busy()
+    with joined(config) as process, folder:
+        start = _find_start(config, config_file, folder, process)
+        mesh = process.mesh(config.mesh)
+        job = open_job(resume.keep_batch_size(config, start, mesh.shape["dp"]), mesh, process)
+        loop = Loop(job, folder, _origin(config, job))
+        with process.preparing():
+            if process.cluster.leads:
+                _check(start, loop, folder)
+        with process.preparing():
+            loop.compile()
+        model = loop.train(_begin(start, loop, folder)).model  # until here, a mistake has left `output_dir` as it was
+        summary = loop.metrics.summary()
+        save_trained(folder, model, job)
+        with process.cluster.together():
+            loop.metrics.log_end(summary)
+            if process.cluster.leads:
+                folder.finish()
+    lines = loop.metrics.lines
+    process.console.say(report.describe_end(lines))
+    process.console.say(f"saved      {folder.model}")
+    eval_loss = next((line["eval_loss"] for line in reversed(lines) if "eval_loss" in line), None)
+    return TrainResult(folder.path, folder.model, lines, summary["train_loss"], eval_loss)
 
-    @explaining_exhaustion()
-    def execute(self) -> TrainResult:
-        setup, config = self.setup, self.setup.config
-        model = self.pretrained.load() if self.pretrained else initialize(setup.shapes, config.train.seed)
-        state = AdamW(config.train).start(model)
-        with self.folder.writing(config, self.console.warn):
-            peak = peak_flops(setup.mesh, config.model.dtype)
-            metrics = Metrics(self.folder.metrics, self.loader.batches_per_epoch, setup.non_embedding_parameters, peak)
-            state = self._train(state, metrics)
-            summary = metrics.summary()
-            with self.folder.writing_model() as folder:
-                save_trained(folder, state.model, setup, self.pretrained, self.tokenizer, self.console.warn)
-            metrics.log_end(summary)
-        self.console.say(report.describe_end(metrics.lines))
-        self.console.say(f"saved      {self.folder.model}")
-        eval_loss = next((line["eval_loss"] for line in reversed(metrics.lines) if "eval_loss" in line), None)
-        return TrainResult(self.folder.path, self.folder.model, metrics.lines, summary["train_loss"], eval_loss)
 
-    def _train(self, state: TrainState, metrics: Metrics) -> TrainState:
-        steps, spent = self.schedule.steps, 0.0
-        with (
-            self.loader.stream(range(steps), self.setup.step.place_microbatches) as batches,
-            self.console.bar(steps) as show,
-        ):
-            self._evaluate_if_due(state.model, metrics)
-            for number, batch in enumerate(batches, 1):
-                began, rate = time.perf_counter(), self.schedule.learning_rate(number)
-                with self._profiling(number):
-                    state, loss, norm, work = self._step(number, state, batch, rate)
-                metrics.count_step(loss, work.tokens, model_flops(self.setup.shapes, work))
-                spent += time.perf_counter() - began
-                left = spent / number * (steps - number)
-                show(number, f"loss {loss:.4f}  {metrics.tokens / spent:,.0f} tokens/s  {report.duration(left)} left")
-                if self.schedule.logs_at(number):
-                    line = metrics.log_step(norm, rate, peak_memory(self.setup.mesh))
-                    self.console.say(report.describe_step(line, steps, left))
-                self._evaluate_if_due(state.model, metrics)
-        return state
+def _find_start(config: Config, config_file: Path | None, folder: RunFolder, process: Process) -> Start:
+    start = Start()
+    with process.preparing():
+        if process.cluster.leads:
+            folder.open(config, config_file)
+            start = resume.find_start(folder, config.train, process.console.warn)
+    return Start.model_validate_json(process.cluster.share(start.model_dump_json()))
 
-    def _step(self, number: int, state: TrainState, batch: Batch, rate: float) -> tuple[TrainState, float, float, Work]:
-        state, result = self.program(state, batch, np.float32(rate))
-        loss, norm, *work = (value.item() for value in jax.block_until_ready(result))
-        if not math.isfinite(loss + norm):
-            raise NonFiniteError(
-                f"At step {number} the loss is {loss:.6g} and the gradient's norm is {norm:.6g}. The step was not "
-                "applied, and no model was saved. Lower train.learning_rate, or check the model's weights."
-            )
-        return state, loss, norm, Work(*work)
 
-    def _profiling(self, number: int) -> AbstractContextManager[None]:
-        """The first step also sets up the devices' libraries, so it is not typical."""
-        wanted = self.setup.config.train.profile and number == min(2, self.schedule.steps)
-        return jax.profiler.trace(self.folder.profile) if wanted else nullcontext()
+def _origin(asked: Config, job: Job) -> Origin:
+    return Origin(
+        config=job.setup.config.flat(),
+        per_device_train_batch_size=asked.train.per_device_train_batch_size,
+        weights=job.weights_digest,
+        data={name: split.digest for name, split in job.splits.items()},
+    )
 
-    def _evaluate_if_due(self, model: Decoder, metrics: Metrics) -> None:
-        if self.evaluation and self.schedule.evaluates_at(metrics.step):
-            line = metrics.log_evaluation(self.evaluation.loss(model, metrics.step))
-            self.console.say(report.describe_evaluation(line, self.schedule.steps))
+
+def _check(start: Start, loop: Loop, folder: RunFolder) -> None:
+    job, steps = loop.job, loop.schedule.steps
+    rows = {name: split.rows for name, split in job.splits.items() if split.rows is not None}
+    folder.protect(file for split in rows.values() for file in split.corpus.files)
+    if start.readable:
+        path, record = start.readable
+        done = record.progress.step
+        if start.finished and steps <= max(done, folder.last_step()):
+            raise folder.occupied("a finished run", "A larger train.max_steps would extend it. ")
+        resume.require_same_run(path, record, loop.origin, job.setup.source)
+        if steps < done:
+            raise UserError(f"{path} is at step {done}, and the run now has {steps}. Raise train.max_steps.")
+        for change in resume.changed_settings(record, loop.origin):
+            job.process.console.warn(f"Since {path.name}, {change}.")
+    report.introduce(job.process.console, job.setup, rows, loop.schedule)
+
+
+def _begin(start: Start, loop: Loop, folder: RunFolder) -> TrainState:
+    """The state to go on from, with the folder and the metrics put back to it."""
+    job, config = loop.job, loop.job.setup.config
+    cluster, console = job.process.cluster, job.process.console
+    restored = Restored(job, start.candidates) if start.candidates else None
+    state = restored.state if restored else AdamW(config.train).start(job.first_weights())
+    with cluster.together():
+        if cluster.leads:
+            folder.start(config, restored.path if restored else None, keep_checkpoints=start.own)
+            if restored:
+                with folder.writing():
+                    resume.set_aside_later(folder, restored.record.progress.step, restored.damaged, console.warn)
+    loop.can_save = require_shared(folder, cluster, needed=config.train.save_strategy != "no")
+    if restored:
+        console.say(f"continuing from {restored.path}")
+        loop.continue_from(restored.record.progress, restored.lines, restored.path)
+    return state

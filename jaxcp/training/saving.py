@@ -1,39 +1,77 @@
-"""The model that a run leaves."""
+"""The Hugging Face model that a run leaves."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import shutil
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcp.hf.names import tensor_names
 from jaxcp.hf.tokenizer import Tokenizer
-from jaxcp.hf.weights_in import Pretrained
-from jaxcp.hf.weights_out import save_model
+from jaxcp.hf.weights_out import write_json, write_weights
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.weights import named_weights
-from jaxcp.training.setup import Setup
+from jaxcp.training.folder import RunFolder
+from jaxcp.training.job import Job
 
 
-def save_trained(
-    folder: Path,
-    model: Decoder,
-    setup: Setup,
-    pretrained: Pretrained | None,
-    tokenizer: Tokenizer | None,
-    warn: Callable[[str], None],
-) -> None:
-    asked, source = setup.config.model.save_dtype, setup.source
-    if asked == "auto" and pretrained:
-        dtypes = pretrained.dtypes
-    else:
-        names = (name for path, weight in named_weights(model).items() for name in tensor_names(path, weight.slot))
-        dtypes = dict.fromkeys(names, "float32" if asked == "auto" else asked)
-    if tokenizer and not pretrained:  # or generation would stop at the family's usual EOS, not the one that was learned
-        source = replace(source, fields=tokenizer.special_ids() | source.fields)
-    save_model(folder, model, source, dtypes)
+def save_trained(folder: RunFolder, model: Decoder, job: Job) -> None:
+    """Every process helps to gather the tensors, and process 0 writes them."""
+    tensors, cluster = gathered_tensors(model), job.process.cluster
+    with cluster.together():
+        try:
+            if cluster.leads:
+                with folder.writing_model() as path:
+                    write_description(path, job)
+                    write_weights(path, tensors, saved_dtypes(job))
+                _check_tokenizer(folder.model, job)
+        finally:
+            for _ in tensors if cluster.count > 1 else ():  # the others gather to the end, even if writing failed
+                pass
+
+
+def gathered_tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
+    for path, weight in named_weights(model).items():
+        slot = weight.slot
+        everywhere = NamedSharding(slot.placement.mesh, PartitionSpec())
+        for layer, name in enumerate(tensor_names(path, slot)):
+            padded = _whole(weight.get_value(), None if slot.layers is None else layer, everywhere)
+            yield name, np.asarray(padded)[tuple(map(slice, slot.shape))]
+
+
+@partial(jax.jit, static_argnums=2)
+def _whole(stored: jax.Array, layer: int | None, everywhere: NamedSharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(stored if layer is None else stored[layer], everywhere)
+
+
+def saved_dtypes(job: Job) -> dict[str, str]:
+    asked, weights = job.setup.config.model.save_dtype, named_weights(job.setup.shapes)
+    if asked == "auto" and job.pretrained:
+        return job.pretrained.dtypes
+    names = (name for path, weight in weights.items() for name in tensor_names(path, weight.slot))
+    return dict.fromkeys(names, "float32" if asked == "auto" else asked)
+
+
+def write_description(folder: Path, job: Job) -> None:
+    """All of a model's folder but the weights."""
+    source, tokenizer, fields = job.setup.source, job.tokenizer, job.setup.source.fields
+    if tokenizer and not job.pretrained:  # or generation would stop at the family's usual EOS, not the one learned
+        fields = tokenizer.special_ids() | fields
+    folder.mkdir(exist_ok=True)
+    write_json(folder / "config.json", fields)
+    if source.folder is not None and (generation := source.folder / "generation_config.json").exists():
+        shutil.copyfile(generation, folder / generation.name)
     if tokenizer:
         tokenizer.save(folder)
-        if setup.config.model.tokenizer and not tokenizer.reads_like(Tokenizer("the saved model", folder)):
-            warn(
-                f"transformers gives a {source.fields['model_type']} model a tokenizer class that reads text "
-                "unlike model.tokenizer. Load the saved one with PreTrainedTokenizerFast, not AutoTokenizer."
-            )
+
+
+def _check_tokenizer(folder: Path, job: Job) -> None:
+    named = job.setup.config.model.tokenizer
+    if job.tokenizer and named and not job.tokenizer.reads_like(Tokenizer("the saved model", folder)):
+        job.process.console.warn(
+            f"transformers gives a {job.setup.source.fields['model_type']} model a tokenizer class that reads text "
+            "unlike model.tokenizer. Load the saved one with PreTrainedTokenizerFast, not AutoTokenizer."
+        )

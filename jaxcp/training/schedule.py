@@ -1,4 +1,4 @@
-"""How long a run is, its learning rates, and when it logs and evaluates: `Trainer`'s arithmetic, on the host."""
+"""How long a run is, its learning rates, and when it logs, evaluates and saves: `Trainer`'s arithmetic, on the host."""
 
 import math
 from dataclasses import dataclass
@@ -46,6 +46,11 @@ class Schedule:
         else:
             every = config.eval_steps or (config.logging_steps if config.eval_strategy == "steps" else None)
         return step == self.steps or (every is not None and step % self._in_steps(every) == 0)
+
+    def saves_at(self, step: int) -> bool:
+        strategy = self.config.save_strategy
+        every = self.steps_per_epoch if strategy == "epoch" else self._in_steps(self.config.save_steps)
+        return strategy != "no" and (step == self.steps or step % every == 0)
 
     def _in_steps(self, amount: float) -> int:
         return int(amount) if amount >= 1 else math.ceil(self.steps * amount)

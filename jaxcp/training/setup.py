@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ from jaxcp.errors import UserError
 from jaxcp.hf.source import ModelSource
 from jaxcp.models.decoder import Decoder, Execution
 from jaxcp.models.weights import named_weights
+from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import Placement
+from jaxcp.training.flops import Work, flop_rates
 from jaxcp.training.step import Step
 
 
@@ -54,6 +57,13 @@ class Setup:
         """As `Trainer` counts them: an untied head is in."""
         return self.parameters - math.prod(self.shapes.embedding.slot.shape)
 
+    def model_flops(self, work: Work) -> float:
+        return sum(rate * amount for rate, amount in zip(self._flop_rates, work, strict=True))
+
+    @cached_property
+    def _flop_rates(self) -> Work:
+        return flop_rates(self.shapes)
+
     def compile(self, tune: bool = True) -> jax.stages.Compiled:
         return self.step.compile(self.shapes, self.batch_size, tune)
 
@@ -66,7 +76,7 @@ def set_up(config: Config, source: ModelSource, mesh: Mesh) -> Setup:
     batch_size = _global_batch_size(config, mesh.shape["dp"])
     dtype = config.model.dtype
     if dtype == "auto":
-        dtype = "float32" if mesh.devices.flat[0].platform == "cpu" else "bfloat16"
+        dtype = "float32" if any_device(mesh).platform == "cpu" else "bfloat16"
     sizes = {"global_batch_size": batch_size, "per_device_train_batch_size": None}
     resolved = config.model_copy(
         update={

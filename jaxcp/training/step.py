@@ -16,8 +16,9 @@ from jaxcp.data.formats import IGNORE
 from jaxcp.data.rows import PADDING, Batch
 from jaxcp.models.decoder import Decoder, Execution
 from jaxcp.runtime.flags import step_options
+from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import spec
-from jaxcp.training.flops import attended_pairs
+from jaxcp.training.flops import Work, attended_pairs
 from jaxcp.training.loss import Scalar, head_loss
 from jaxcp.training.optimizer import AdamW, TrainState, state_shardings
 
@@ -31,9 +32,7 @@ class Counts(NamedTuple):
 class StepResult(NamedTuple):
     loss: Scalar
     grad_norm: Scalar
-    tokens: Int[Array, ""]
-    labels: Int[Array, ""]
-    pairs: Scalar
+    work: Work
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class Step:
         state = TrainState(shapes, optax.ScaleByAdamState(steps_taken, shapes, shapes))
         train = jax.jit(self.train, donate_argnums=0, out_shardings=(shardings, None))
         lowered = train.lower(state, self.batch_shapes(count, rows // count), jax.ShapeDtypeStruct((), jnp.float32))
-        return lowered.compile(step_options(self.cp.mesh, tune))
+        return lowered.compile(step_options(any_device(self.cp.mesh), tune))
 
     def train(self, state: TrainState, batch: Batch, rate: Scalar) -> tuple[TrainState, StepResult]:
         """Where the loss or the gradient is not finite, the state comes back as it was."""
@@ -77,9 +76,8 @@ class Step:
         updated = AdamW(self.config).update(state, grads, norm, rate)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
         state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, state)
-        return state, StepResult(
-            loss, norm, counts.tokens, counts.labels, attended_pairs(batch.positions, state.model.spec.windows)
-        )
+        pairs = attended_pairs(batch.positions, state.model.spec.windows)
+        return state, StepResult(loss, norm, Work(counts.tokens, counts.labels, pairs))
 
     def evaluate(self, model: Decoder, batch: Batch) -> Scalar:
         """The summed loss of the batch's labels."""

@@ -57,7 +57,7 @@ def test_defaults_are_those_of_training_arguments():
 
 def test_pasted_training_arguments_are_taken_where_that_is_exact(load):
     pasted = ("optim=adamw_torch_fused", "bf16=true", "fp16=false", "save_strategy=no", "eval_strategy=no", "fsdp=''")
-    assert load(*(f"train.{setting}" for setting in pasted)) == load("model.dtype=bfloat16")
+    assert load(*(f"train.{setting}" for setting in pasted)) == load("model.dtype=bfloat16", "train.save_strategy='no'")
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_pasted_training_arguments_are_taken_where_that_is_exact(load):
         ("train.eval_steps=5", "data.eval is not set"),
         ("train.lr_scheduler_type=cosine_with_min_lr", "min_lr_rate"),
         ("train.lr_scheduler_kwargs.min_lr=0", "linear schedule takes no options"),
-        ("train.save_steps=500", "save_steps.*no such setting"),
+        ("train.hub_token=x", "hub_token.*no such setting"),
         ("train.optim=adafactor", "adafactor.*AdamW"),
         ("train.fsdp=full_shard", "mesh.fsdp=true"),
         ("train.warmup_ratio=0.1", "train.warmup_steps"),

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 from jaxcp import UserError
 from jaxcp.config.schema import DataConfig
 from jaxcp.data.corpus import load_corpus
-from jaxcp.data.loader import Loader
+from jaxcp.data.loader import Order, ahead
 from jaxcp.data.overlong import Overlong
 from jaxcp.data.packing import pack_in_order, pack_tightly
 from jaxcp.data.rows import build_rows
@@ -27,7 +29,7 @@ def rows_of(tmp_path):
 
 
 def whole(rows):
-    return [x.tolist() for x in rows.batch(range(len(rows)), len(rows))]
+    return [x.tolist() for x in rows.batch(np.arange(len(rows)))]
 
 
 def test_labels_shift_within_each_document_and_padding_is_known_by_position(rows_of):
@@ -89,7 +91,7 @@ def test_each_epoch_has_every_row_once_in_an_order_set_by_the_seed(rows_of):
     rows = rows_of([[n, n] for n in range(1, 24)], 2)
 
     def first_ids(seed, numbers):
-        with Loader(rows, 4, seed).stream(numbers, lambda batch: batch) as batches:
+        with ahead(numbers, lambda number: rows.batch(Order(len(rows), 4, seed).batch(number))) as batches:
             return np.concatenate([batch.ids[:, 0] for batch in batches]).tolist()
 
     first, second = first_ids(1, range(6)), first_ids(1, range(6, 12))
@@ -110,3 +112,13 @@ def test_files_are_read_once_until_they_or_the_cache_change(tmp_path):
     assert load().tokens()[:, 0].tolist() == [11, 12]
     write_jsonl(path, [{"input_ids": [11, 13]}])
     assert load().tokens()[:, 0].tolist() == [11, 13]
+
+
+def test_readers_that_start_together_build_the_cache_once(tmp_path):
+    path, reads = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [21, 22]}] * 3000), []
+
+    with ThreadPoolExecutor(4) as pool:
+        corpora = list(pool.map(lambda _: load_corpus([path], None, 99, reads.append), range(4)))
+
+    assert reads == [3000]
+    assert [len(corpus.tokens()) for corpus in corpora] == [6000] * 4

@@ -8,7 +8,6 @@ import pytest
 
 from jaxcp.hf.names import tensor_names
 from jaxcp.hf.weights_in import Pretrained
-from jaxcp.hf.weights_out import save_model
 from jaxcp.models.weights import named_weights
 from tests.support import (
     TINY,
@@ -17,6 +16,7 @@ from tests.support import (
     random_documents,
     reference_loss,
     relative_error,
+    save_model,
     save_reference_model,
     setup_for,
     unpadded,

@@ -45,3 +45,9 @@ def test_too_few_accelerators_are_refused_with_the_way_to_emulate(four_gpus):
 def test_a_mesh_that_cannot_exist_is_refused(sizes):
     with pytest.raises(UserError, match=r"mesh\.cp"):
         make_mesh(**sizes)
+
+
+def test_processes_dealt_to_the_hosts_in_turn_still_give_each_host_neighbouring_places():
+    devices = [SimpleNamespace(id=rank, process_index=rank, slice_index=rank % 2) for rank in range(4)]
+
+    assert [device.id for device in mesh_module.by_nearness(devices)] == [0, 2, 1, 3]

@@ -1,6 +1,6 @@
 import jax.numpy as jnp
 
-from jaxcp.training.flops import Work, attended_pairs, model_flops
+from jaxcp.training.flops import Work, attended_pairs
 from tests.support import setup_for
 
 PACKED = jnp.array([[0, 1, 2, 0, 1, 2, 3, 4, -1]])
@@ -14,6 +14,6 @@ def test_documents_of_3_and_5_tokens_have_21_pairs_and_fewer_in_a_window():
 def test_flops_count_projections_by_tokens_the_head_by_labels_and_attention_by_pairs():
     in_layers = 2 * (2 * 24 * 24 + 2 * 24 * 12 + 3 * 24 * 37)
 
-    flops = model_flops(setup_for("mesh.tp=2").shapes, Work(tokens=8, labels=6, pairs=42))
+    flops = setup_for("mesh.tp=2").model_flops(Work(tokens=8, labels=6, pairs=42))
 
     assert flops == 6 * 8 * in_layers + 6 * 6 * 97 * 24 + 12 * 42 * 24

@@ -5,16 +5,15 @@ import pytest
 from jaxcp.training.metrics import Metrics
 
 
-def test_a_line_has_the_mean_loss_since_the_last_and_exact_totals_past_2_to_the_31(tmp_path):
-    metrics = Metrics(
-        tmp_path / "metrics.jsonl", steps_per_epoch=4, non_embedding_parameters=7_000_000_001, peak_flops=1e15
-    )
+def test_a_line_has_the_mean_loss_since_the_last_and_exact_totals_past_2_to_the_31():
+    written = []
+    metrics = Metrics(written.append, steps_per_epoch=4, non_embedding_parameters=7_000_000_001, peak_flops=1e15)
     for loss in (9.0, 1.0, 2.0):
         metrics.count_step(loss, 2**31 - 1, flops=1000 * (2**31 - 1))
         if loss != 1:
             metrics.log_step(grad_norm=1.0, learning_rate=0.1, peak_memory=5)
 
-    line = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+    line = json.loads(written[-1])
 
     assert (line["step"], line["epoch"], line["loss"]) == (3, 0.75, 1.5)
     assert line["num_input_tokens_seen"] == 6_442_450_941

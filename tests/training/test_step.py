@@ -50,6 +50,7 @@ def assert_same_gradients(got, want):
         "mesh.cp=4 mesh.tp=2 mesh.cp_style=ulysses train.offload_activations=true",
         "mesh.dp=2 mesh.cp=3 mesh.cp_style=allgather",
         "mesh.cp=5 mesh.fsdp=true",
+        "mesh.dp=2 mesh.cp=3 mesh.fsdp=cp",
         "mesh.cp=2 train.average_tokens_across_devices=false",
         "mesh.dp=2 mesh.cp=2 mesh.tp=2 mesh.fsdp=true train.gradient_accumulation_steps=2",
     ],
@@ -60,8 +61,11 @@ def test_a_step_on_any_mesh_is_the_step_on_one_device(overrides):
     assert compiled(overrides)[0].cp.layout.rounds >= 3
     assert float(result.loss) == pytest.approx(float(want.loss), rel=2e-6)
     assert float(result.grad_norm) == pytest.approx(float(want.grad_norm), rel=1e-5)
-    assert int(result.tokens) == sum(map(sum, ROWS))
-    assert (int(result.labels), float(result.pairs)) == ((BATCH.targets != -100).sum(), float(want.pairs))
+    assert int(result.work.tokens) == sum(map(sum, ROWS))
+    assert (int(result.work.labels), float(result.work.pairs)) == (
+        (BATCH.targets != -100).sum(),
+        float(want.work.pairs),
+    )
     assert_same_gradients(grads, want_grads)
 
 

@@ -1,0 +1,26 @@
+#!/bin/bash
+# sbatch configs/train.sbatch run.yaml mesh.cp=8 mesh.fsdp=cp
+#
+# Trains until the run is finished. Before the time limit it saves and goes back into the queue; after a preemption or
+# a node's failure SLURM puts it back itself. Start it with jaxcp's environment active.
+#
+#SBATCH --job-name=jaxcp
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=12:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# Leave time for one step and one save. Without "B:", the signal goes to the tasks and not to this script.
+#SBATCH --signal=USR1@600
+
+# A job that started over each time would never finish.
+srun --cpu-bind=none python -m jaxcp.train "$@" train.overwrite_output_dir=false
+status=$?
+
+if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

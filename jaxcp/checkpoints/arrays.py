@@ -1,0 +1,82 @@
+"""A checkpoint's arrays: out through Orbax, and back onto any mesh, or a tensor at a time onto none."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore
+
+from jaxcp.checkpoints.failures import cause, hush_orbax
+from jaxcp.checkpoints.record import STATE, Record, damaged
+
+_CHUNK_BYTES = 2**26  # so that reading one layer, or another mesh's shard, reads little else
+_SLOWEST_SAVE_SECONDS = 4 * 3600
+
+
+def write_arrays(folder: Path, arrays: dict[str, jax.Array], copied: Callable[[], None]) -> None:
+    """Each process writes its own shards. `copied` is called, and `arrays` emptied, once they have left the devices."""
+    hush_orbax()
+    chunks = {name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,)) for name in arrays}
+    handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, use_compression=False)  # float32 hardly compresses
+    with ocp.AsyncCheckpointer(handler, _SLOWEST_SAVE_SECONDS) as checkpointer:
+        checkpointer.save(folder.absolute() / STATE, args=ocp.args.PyTreeSave(dict(arrays), save_args=chunks))
+        arrays.clear()
+        copied()
+
+
+def read_array(folder: Path, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Padding is cut or added to fit `like`. No process waits for another, so one may fail alone."""
+    shards: dict[str, np.ndarray] = {}
+
+    def shard(at: Any) -> np.ndarray:
+        if str(at) not in shards:  # replicas are read once
+            values, shape = _read(folder, name, at), like.sharding.shard_shape(like.shape)
+            padding = [(0, size - found) for size, found in zip(shape, values.shape, strict=True)]
+            shards[str(at)] = values if values.shape == shape else np.pad(values, padding)
+        return shards[str(at)]
+
+    return jax.make_array_from_callback(like.shape, like.sharding, shard)
+
+
+def read_weights(folder: Path, record: Record) -> Iterator[tuple[str, np.ndarray]]:
+    """Each Hugging Face tensor, in float32."""
+    for key, stack in record.stacks.items():
+        name, total = f"weights.{key}", 0
+        for layer, tensor in enumerate(stack.dtypes):
+            values = _read(folder, name, (slice(layer, layer + 1),) * stack.stacked + tuple(map(slice, stack.shape)))
+            total += int(_checksum(values, np))
+            yield tensor, values[0] if stack.stacked else values
+        if total % 2**32 != record.checksums.get(name):
+            raise damaged(folder, f"{name} is not what was written")
+
+
+def _read(folder: Path, name: str, at: tuple[slice, ...]) -> np.ndarray:
+    """What the array has of this part, through TensorStore. Orbax reads arrays only whole, and fails noisily."""
+    store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder.absolute() / STATE}/"}, "path": f"{name}/"}
+    try:
+        array = tensorstore.open({"driver": "zarr3", "kvstore": store}, read=True).result()
+        return (
+            array[tuple(slice(*part.indices(size)) for part, size in zip(at, array.shape, strict=True))].read().result()
+        )
+    except ValueError as error:
+        raise damaged(folder, cause(error)) from None
+
+
+def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
+    """The same on any mesh. The arrays' own format would not notice a changed byte."""
+    return {name: int(total) for name, total in _checksums(dict(arrays)).items()}
+
+
+@jax.jit
+def _checksums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    return {name: _checksum(x, jnp) for name, x in arrays.items()}
+
+
+def _checksum(x: Any, numpy: Any) -> Any:
+    """The sum of the bit patterns, modulo 2³². Padding adds nothing, even where it has become -0."""
+    bits = x.view(numpy.uint32)
+    return numpy.where(bits == numpy.uint32(2**31), numpy.uint32(0), bits).sum(dtype=numpy.uint32)

@@ -1,0 +1,36 @@
+"""When a disk fails, Orbax and TensorStore print a traceback for every chunk in flight. Users get one sentence."""
+
+import errno
+import logging
+import os
+import sys
+import traceback
+from functools import cache
+from typing import Any
+
+from jaxcp.errors import one_line
+
+_OF_DISKS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO, errno.ENOENT)
+
+
+def cause(error: BaseException) -> str:
+    """The system's own words if they are in the message, which otherwise loses the locations that TensorStore adds."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    known = (words for words in map(os.strerror, _OF_DISKS) if words in str(error))
+    return next(known, None) or one_line(error).partition(" [")[0].rstrip(".")
+
+
+@cache
+def hush_orbax() -> None:
+    """For good, since abandoned writes report whenever they are collected. Other code's reports pass."""
+    logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
+    report = sys.unraisablehook
+
+    def unless_abandoned(event: Any) -> None:
+        in_orbax = any("orbax" in frame.filename for frame in traceback.extract_tb(event.exc_traceback))
+        if not in_orbax and not (event.object is None and str(event.exc_value) == "Event loop is closed"):
+            report(event)
+
+    sys.unraisablehook = unless_abandoned

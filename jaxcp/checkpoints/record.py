@@ -1,0 +1,102 @@
+"""What a checkpoint's folder holds.
+
+checkpoint.json   a `Record`
+state/            Orbax's arrays, named `weights.KEY`, `mu.KEY` and `nu.KEY`
+model/            config.json, the generation config and the tokenizer
+metrics.jsonl     the run's lines up to this step
+"""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from jaxcp.errors import DamagedError, UserError, one_line
+
+FORMAT = 1  # later releases must read every earlier one: tests/checkpoints keeps a sample of each
+RECORD, STATE, DESCRIPTION, METRICS = "checkpoint.json", "state", "model", "metrics.jsonl"
+
+
+class Progress(BaseModel):
+    """The totals behind the metrics."""
+
+    step: int = 0
+    tokens: int = 0
+    loss_sum: float = 0.0
+    unlogged: list[float] = []  # the losses since the last logged step
+    seconds: float = 0.0
+
+
+class Origin(BaseModel):
+    """What the run was made from."""
+
+    config: dict[str, Any]  # resolved, by dotted key
+    per_device_train_batch_size: int | None  # as it was asked for
+    weights: str | None  # a digest of the source's; None from scratch
+    data: dict[str, str]  # a digest of each split's rows
+
+
+class Stack(BaseModel):
+    """Hugging Face tensors of one shape that are stored as one array. Zeros may pad the end of each axis."""
+
+    dtypes: dict[str, str]  # each tensor's name, in order, and the type in which it is exported
+    shape: list[int]  # of each tensor
+    stacked: bool  # along a new first axis; if not, there is one
+
+
+class Record(BaseModel):
+    format: int = FORMAT
+    progress: Progress
+    origin: Origin
+    stacks: dict[str, Stack]  # by KEY
+    checksums: dict[str, int] = {}  # of each array
+    files: dict[str, str] = {}  # a digest of each file outside state/
+
+
+def read_record(folder: Path) -> Record:
+    """The record, with the files that it lists checked. The arrays are checked as they are read."""
+    try:
+        content = json.loads((folder / RECORD).read_bytes())
+        if content["format"] > FORMAT:
+            raise UserError(
+                f"{folder} has format {content['format']}, and this jaxcp reads up to {FORMAT}. Upgrade it."
+            )
+        record = Record.model_validate(content)
+        found = file_digests(folder)
+    except UserError:
+        raise
+    except ValidationError as error:
+        raise damaged(folder, f"{RECORD} has a bad {'.'.join(map(str, error.errors()[0]['loc']))}") from None
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged(folder, f"{RECORD} can't be read: {one_line(error)}") from None
+    for name, digest in record.files.items():
+        if found.get(name) != digest:
+            raise damaged(folder, f"{name} is {'not what was written' if name in found else 'missing'}")
+    return record
+
+
+def file_digests(folder: Path) -> dict[str, str]:
+    files = (path for path in (folder / METRICS, *sorted((folder / DESCRIPTION).glob("*"))) if path.is_file())
+    return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def damaged(folder: Path, how: str) -> DamagedError:
+    return DamagedError(f"The checkpoint {folder} is damaged: {how}.")
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / f"checkpoint-{step}"
+
+
+def list_checkpoints(run: Path) -> dict[int, Path]:
+    """By step, the newest first. `Trainer`'s folders have the same names, and are left out."""
+    named = ((re.fullmatch(r"checkpoint-([1-9][0-9]*)", path.name), path) for path in run.glob("checkpoint-*/"))
+    found = {int(name[1]): path for name, path in named if name and not is_foreign(path)}
+    return dict(sorted(found.items(), reverse=True))
+
+
+def is_foreign(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("config.json", "trainer_state.json"))

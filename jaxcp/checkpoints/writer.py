@@ -1,0 +1,131 @@
+"""Writing checkpoints while training goes on.
+
+all        wait for the save before │ copy their shards to the host │ write them, in a thread
+process 0           checkpoint-N.partial/, with the small files │        │ rename it; only then delete old ones
+"""
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+
+from jaxcp.checkpoints.arrays import checksums, write_arrays
+from jaxcp.checkpoints.failures import cause
+from jaxcp.checkpoints.record import RECORD, Record, checkpoint_path, file_digests, list_checkpoints
+from jaxcp.errors import UserError
+from jaxcp.runtime.cluster import Cluster
+
+PARTIAL = ".partial"
+
+
+class Writer:
+    """Every process makes the same calls."""
+
+    def __init__(self, run: Path, limit: int | None, cluster: Cluster) -> None:
+        self._run, self._limit, self._cluster = run, limit, cluster
+        self._folder, self._busy = run, False
+        self._error: BaseException | None = None
+
+    @property
+    def failed(self) -> bool:
+        """On this process. If it is so on any, all must call `wait`."""
+        return self._error is not None
+
+    def save(self, arrays: dict[str, jax.Array], record: Record, add_files: Callable[[Path], None]) -> None:
+        """Returns when the devices may change the arrays. `add_files` is called on process 0."""
+        self.wait()
+        self._folder = checkpoint_path(self._run, record.progress.step)
+        record = record.model_copy(update={"checksums": checksums(arrays)})
+        if self._cluster.leads:
+            try:
+                self._partial.mkdir()
+                add_files(self._partial)
+                record.files = file_digests(self._partial)
+                (self._partial / RECORD).write_text(record.model_dump_json(indent=1) + "\n", encoding="utf-8")
+            except OSError as error:
+                self._error = error
+        self.wait()
+        copied, self._busy = threading.Event(), True
+        # A daemon, as Orbax's own threads then are: if a peer's disk fails, they wait for it in vain.
+        threading.Thread(target=self._write, args=(arrays, copied), daemon=True).start()
+        copied.wait()
+
+    def wait(self) -> None:
+        """Until the last save is whole. If it has failed on any process, all raise."""
+        while True:
+            busy, failed = self._cluster.highest(self._busy, self.failed)
+            if failed:
+                self._give_up()
+            if not busy:
+                return
+            time.sleep(0.01)
+
+    @property
+    def _partial(self) -> Path:
+        return self._folder.with_suffix(PARTIAL)
+
+    def _write(self, arrays: dict[str, jax.Array], copied: threading.Event) -> None:
+        try:
+            write_arrays(self._partial, arrays, copied.set)
+            if self._cluster.leads:
+                self._commit()
+        except BaseException as error:  # raised by `wait`, in the thread that trains
+            self._error = error
+        finally:
+            self._busy = False
+            copied.set()
+
+    def _commit(self) -> None:
+        if self._folder.exists():  # another program's
+            set_aside(self._folder, "other")
+        publish(self._partial, self._folder)
+        for old in list(list_checkpoints(self._run).values())[self._limit :] if self._limit else []:
+            remove(old)
+
+    def _give_up(self) -> None:
+        with self._cluster.together():
+            if self._error is not None:
+                shutil.rmtree(self._partial, ignore_errors=True)
+                newest = next(iter(list_checkpoints(self._run).values()), None)
+                raise UserError(
+                    f"Can't write {self._folder}: {cause(self._error)}. "
+                    + (f"{newest} is whole, and the same command continues from it. " if newest else "")
+                    + "A checkpoint takes 12 bytes a parameter; train.save_total_limit keeps fewer."
+                )
+
+
+def publish(partial: Path, final: Path) -> None:
+    """Rename a folder, so that even a power cut leaves it whole or absent."""
+    for path in (*partial.rglob("*"), partial):
+        _flush(path)
+    partial.rename(final)
+    _flush(final.parent)
+
+
+def _flush(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+def remove(path: Path) -> None:
+    """A folder is renamed first, so that a half-deleted one is never taken for whole."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path if path.suffix == PARTIAL else path.rename(path.with_suffix(PARTIAL)))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def set_aside(folder: Path, why: str) -> Path:
+    """Keep a checkpoint under a name that runs pass over."""
+    target, tries = folder.with_name(f"{folder.name}.{why}"), 1
+    while os.path.lexists(target):
+        tries += 1
+        target = folder.with_name(f"{folder.name}.{why}-{tries}")
+    return folder.rename(target)

@@ -1,0 +1,43 @@
+"""Write a run's newest checkpoint as a Hugging Face model folder."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from jaxcp.cli import exit_status
+from jaxcp.errors import UserError, brief
+
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+
+
+def export(run_dir: str | os.PathLike[str], out_dir: str | os.PathLike[str], *, dtype: str = "auto") -> Path:
+    """Do what `python -m jaxcp.export RUN_DIR OUT_DIR` does, and return `out_dir`.
+
+    Args:
+        run_dir: A run's `output_dir`, or one checkpoint in it.
+        out_dir: A new or empty folder.
+        dtype: `auto` is the type in which the run saves its model: the source's, unless `model.save_dtype` is set.
+    """
+    if dtype not in DTYPES:
+        raise UserError(f"dtype is {brief(dtype)}. It must be one of {', '.join(DTYPES)}.")
+    from jaxcp.training.exporting import export_run
+
+    out = Path(os.path.expanduser(out_dir))
+    export_run(Path(os.path.expanduser(run_dir)), out, None if dtype == "auto" else dtype)
+    return out
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="jaxcp export", description=f"{__doc__} It needs neither the mesh that trained it nor the source model."
+    )
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="a run's output_dir, or one checkpoint in it")
+    parser.add_argument("out_dir", metavar="OUT_DIR", help="a new or empty folder")
+    parser.add_argument("--dtype", choices=DTYPES, default="auto", help="of the weights (auto: as the run saves them)")
+    args = parser.parse_args(argv)
+    return exit_status(lambda: export(args.run_dir, args.out_dir, dtype=args.dtype))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

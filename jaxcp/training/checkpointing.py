@@ -1,0 +1,121 @@
+"""Between a run's state and its checkpoints. Arrays go by Hugging Face's names, which outlast the code's own."""
+
+import json
+import shutil
+import time
+import uuid
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+
+from jaxcp.checkpoints.arrays import checksums, read_array
+from jaxcp.checkpoints.record import DESCRIPTION, METRICS, Origin, Progress, Record, Stack, damaged, read_record
+from jaxcp.checkpoints.writer import PARTIAL, Writer
+from jaxcp.errors import DamagedError, UserError
+from jaxcp.hf.names import tensor_names
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.weights import Slot, fill, named_weights
+from jaxcp.runtime.cluster import Cluster
+from jaxcp.training.folder import RunFolder
+from jaxcp.training.job import Job
+from jaxcp.training.metrics import Line
+from jaxcp.training.optimizer import TrainState, state_shardings
+from jaxcp.training.resume import none_whole
+from jaxcp.training.saving import saved_dtypes, write_description
+
+_PARTS = ("weights", "mu", "nu")
+_NFS_LAG_SECONDS = 65  # a client may remember for a minute that a folder isn't there
+
+
+class Restored:
+    """The first of `candidates` that is whole, on the job's mesh."""
+
+    def __init__(self, job: Job, candidates: list[Path]) -> None:
+        self.damaged: list[Path] = []
+        for self.path in candidates:
+            try:
+                return self._read(job)
+            except DamagedError as error:
+                if self.path == candidates[-1]:
+                    with job.process.cluster.together():
+                        raise none_whole(error) from None
+                job.process.console.warn(f"{error} Trying the one before it.")
+                self.damaged.append(self.path)
+
+    def _read(self, job: Job) -> None:
+        shapes, path = job.setup.shapes, self.path
+        with job.process.preparing():
+            self.record = read_record(path)
+            self.lines: list[Line] = [json.loads(line) for line in (path / METRICS).read_bytes().splitlines()]
+            arrays = {name: read_array(path, name, like) for name, like in _by_name(shapes, shapes, shapes).items()}
+        found = checksums(arrays)
+        with job.process.cluster.together():
+            for name, total in found.items():
+                if self.record.checksums.get(name) != total:
+                    raise damaged(path, f"{name} is not what was written")
+
+        def part(name: str) -> Decoder:
+            return fill(shapes, lambda path, slot: arrays[f"{name}.{_key(path, slot)}"])
+
+        steps = jax.make_array_from_callback(
+            (), state_shardings(shapes).adam.count, lambda _: np.int32(self.record.progress.step)
+        )
+        weights, mu, nu = map(part, _PARTS)
+        self.state = TrainState(weights, optax.ScaleByAdamState(steps, mu, nu))
+
+
+def save_checkpoint(
+    writer: Writer, state: TrainState, progress: Progress, origin: Origin, job: Job, folder: RunFolder
+) -> None:
+    def add_files(path: Path) -> None:
+        write_description(path / DESCRIPTION, job)
+        shutil.copyfile(folder.metrics, path / METRICS)
+
+    dtypes = saved_dtypes(job)
+    stacks = {
+        _key(path, weight.slot): Stack(
+            dtypes={name: dtypes[name] for name in tensor_names(path, weight.slot)},
+            shape=list(weight.slot.shape),
+            stacked=weight.slot.layers is not None,
+        )
+        for path, weight in named_weights(state.model).items()
+    }
+    record = Record(progress=progress, origin=origin, stacks=stacks)
+    writer.save(_by_name(state.model, state.adam.mu, state.adam.nu), record, add_files)
+
+
+def require_shared(folder: RunFolder, cluster: Cluster, needed: bool) -> bool:
+    """Whether all processes see one `output_dir`. If not, each would write a part of a checkpoint to its own disk."""
+    if cluster.count == 1:
+        return True
+    probe = folder.path / cluster.share(f"checkpoint-{uuid.uuid4().hex}{PARTIAL}")
+    with cluster.together(), folder.writing():
+        if cluster.leads:
+            probe.touch()
+    deadline = time.monotonic() + _NFS_LAG_SECONDS * needed
+    while not probe.exists() and time.monotonic() < deadline:
+        time.sleep(0.5)
+    seen = cluster.gather(probe.exists())
+    with cluster.together():
+        if cluster.leads:
+            probe.unlink()
+        if needed and not all(seen):
+            raise UserError(
+                f"Process {seen.index(False)} does not see process 0's output_dir {folder.path}. Checkpoints need a "
+                "file system that all hosts share. To train without them, set train.save_strategy=no."
+            )
+    return all(seen)
+
+
+def _key(path: str, slot: Slot) -> str:
+    return tensor_names(path, slot)[0]
+
+
+def _by_name(*parts: Decoder) -> dict:
+    return {
+        f"{part}.{_key(path, weight.slot)}": weight.get_raw_value()
+        for part, model in zip(_PARTS, parts, strict=True)
+        for path, weight in named_weights(model).items()
+    }

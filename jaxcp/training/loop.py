@@ -1,0 +1,115 @@
+"""The steps of a run, and what falls due between them."""
+
+import math
+import signal
+import time
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxcp.checkpoints.record import Origin, Progress, checkpoint_path
+from jaxcp.checkpoints.writer import Writer
+from jaxcp.data.rows import Batch
+from jaxcp.errors import NonFiniteError, Stopped
+from jaxcp.runtime.gpus import peak_flops
+from jaxcp.runtime.memory import peak_memory
+from jaxcp.training import report
+from jaxcp.training.checkpointing import save_checkpoint
+from jaxcp.training.evaluation import Evaluation
+from jaxcp.training.fit import require_fit
+from jaxcp.training.flops import Work
+from jaxcp.training.folder import RunFolder
+from jaxcp.training.job import Job
+from jaxcp.training.metrics import Line, Metrics
+from jaxcp.training.optimizer import TrainState
+from jaxcp.training.schedule import Schedule
+
+
+class Loop:
+    def __init__(self, job: Job, folder: RunFolder, origin: Origin) -> None:
+        self.job, self.origin, self._folder, self._feed = job, origin, folder, job.training_feed()
+        self._setup, self._console, self._cluster = job.setup, job.process.console, job.process.cluster
+        config, per_epoch = job.setup.config, self._feed.order.batches_per_epoch
+        self.schedule, self.can_save = Schedule(config.train, per_epoch), True
+        self.metrics = Metrics(
+            folder.log if self._cluster.leads else lambda _: None,
+            per_epoch,
+            job.setup.non_embedding_parameters,
+            peak_flops(job.setup.mesh, config.model.dtype),
+        )
+        self._writer = Writer(folder.path, config.train.save_total_limit, self._cluster)
+        self._saved: tuple[int, Path | None] = (0, None)  # the newest checkpoint, and its step
+        self._before: tuple[Progress, list[Line]] = (Progress(), [])
+
+    def compile(self) -> None:
+        self._program = self._setup.compile()
+        require_fit(self._program, self._setup.mesh, "A training step")
+        self._evaluation = Evaluation(self.job) if "eval" in self.job.splits else None
+
+    def continue_from(self, progress: Progress, lines: list[Line], checkpoint: Path) -> None:
+        self._before, self._saved = (progress, lines), (progress.step, checkpoint)
+
+    def train(self, state: TrainState) -> TrainState:
+        metrics, steps = self.metrics, self.schedule.steps
+        metrics.continue_from(*self._before)
+        first, tokens_before, spent = metrics.step, metrics.tokens, 0.0
+        try:
+            with self._feed.stream(range(first, steps)) as batches, self._console.bar(steps) as show:
+                self._between_steps(state)
+                for number, batch in enumerate(batches, first + 1):
+                    began, rate = time.perf_counter(), self.schedule.learning_rate(number)
+                    with self._profiling(number):
+                        state, loss, norm, work = self._step(number, state, batch, rate)
+                    metrics.count_step(loss, work.tokens, self._setup.model_flops(work))
+                    spent += time.perf_counter() - began
+                    left, speed = spent / (number - first) * (steps - number), (metrics.tokens - tokens_before) / spent
+                    show(number, f"loss {loss:.4f}  {speed:,.0f} tokens/s  {report.duration(left)} left")
+                    if self.schedule.logs_at(number):
+                        line = metrics.log_step(norm, rate, peak_memory(self._setup.mesh))
+                        self._console.say(report.describe_step(line, steps, left))
+                    self._between_steps(state)
+        except NonFiniteError:
+            self._writer.wait()
+            raise
+        self._writer.wait()
+        return state
+
+    def _step(self, number: int, state: TrainState, batch: Batch, rate: float) -> tuple[TrainState, float, float, Work]:
+        state, result = self._program(state, batch, np.float32(rate))
+        loss, norm, work = jax.tree.map(lambda value: value.item(), jax.block_until_ready(result))
+        if not math.isfinite(loss + norm):
+            raise NonFiniteError(
+                f"At step {number} the loss is {loss:.6g} and the gradient's norm is {norm:.6g}. "
+                "The step was not applied, and no model was saved. Lower train.learning_rate, or check the weights."
+            )
+        return state, loss, norm, work
+
+    def _between_steps(self, state: TrainState) -> None:
+        step = self.metrics.step
+        if self._evaluation and self.schedule.evaluates_at(step) and not self.metrics.evaluated:
+            loss = self._evaluation.loss(state.model, step, self._stop_signal)
+            if loss is not None:  # one that is cut short is done by the run that continues
+                self._console.say(report.describe_evaluation(self.metrics.log_evaluation(loss), self.schedule.steps))
+        stop = self._stop_signal()
+        if (stop or self.schedule.saves_at(step)) and step > self._saved[0] and self.can_save:
+            save_checkpoint(self._writer, state, self.metrics.progress(), self.origin, self.job, self._folder)
+            self._saved = step, checkpoint_path(self._folder.path, step)
+        if stop:
+            self._writer.wait()
+            self._console.say(report.describe_stop(signal.Signals(stop).name, step, self._saved[1]))
+            with self._cluster.together():
+                raise Stopped(128 + stop)
+
+    def _stop_signal(self) -> int:
+        """One that any process has heard, or 0. A save that has failed on any process is raised here."""
+        stop, failed = self._cluster.highest(self.job.process.signals.received, self._writer.failed)
+        if failed:
+            self._writer.wait()
+        return stop
+
+    def _profiling(self, number: int) -> AbstractContextManager[None]:
+        """The first step also sets up the devices' libraries, so it is not typical."""
+        wanted = self._setup.config.train.profile and number == min(2, self.schedule.steps) and self._cluster.leads
+        return jax.profiler.trace(self._folder.profile) if wanted else nullcontext()

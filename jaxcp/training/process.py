@@ -1,0 +1,56 @@
+"""This process's part in a run: its peers, its voice, and the signals that it hears."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import jax
+from jax.sharding import Mesh
+
+from jaxcp import __version__
+from jaxcp.config.schema import Config, MeshConfig
+from jaxcp.errors import Stopped
+from jaxcp.runtime.cluster import Cluster
+from jaxcp.runtime.joining import join
+from jaxcp.runtime.mesh import connect, make_mesh
+from jaxcp.runtime.signals import Signals
+from jaxcp.training.console import Console
+from jaxcp.training.fit import explaining_exhaustion
+
+
+@dataclass(frozen=True)
+class Process:
+    cluster: Cluster
+    console: Console  # silent except on process 0
+    signals: Signals
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Work that each process does alone, and that a mistake or a signal on any of them ends for all."""
+        with self.cluster.together(), explaining_exhaustion(), self.signals.at_once():
+            yield
+
+    def mesh(self, config: MeshConfig) -> Mesh:
+        with self.cluster.together():
+            mesh = make_mesh(dp=config.dp, cp=config.cp, tp=config.tp)
+        connect(mesh)
+        return mesh
+
+
+@contextmanager
+def joined(config: Config) -> Iterator[Process]:
+    """Meet the other processes, and make sure that they were asked for the same."""
+    cluster, signals = join(config.launch), Signals()
+    ignored = ("data.train", "data.eval") if config.data.dispatch else ()
+    settings = {key: value for key, value in config.flat().items() if key not in ignored}
+    try:
+        with signals.listening(), cluster.running(), explaining_exhaustion():
+            versions = {"the version of jaxcp": __version__, "the version of jax": jax.__version__}
+            cluster.require_same(versions | settings, "Start the same command everywhere, apart from launch.*.")
+            # A launcher may pass a log file off as a terminal.
+            yield Process(cluster, Console(quiet=not cluster.leads, bars=cluster.count == 1), signals)
+    except Stopped as stop:
+        if stop.code == 128 + signal.SIGINT:  # what a notebook or a script expects of Ctrl-C
+            raise KeyboardInterrupt from None
+        raise
