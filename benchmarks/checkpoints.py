@@ -5,6 +5,7 @@ stall   how long a save holds up the training of SmolLM2-135M
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -99,7 +100,7 @@ def stall(folder: Path, seq_len: int) -> int:
     (folder / "run.yaml").write_text(json.dumps(config))
     finish(folder, "")
     lines, seconds = steps(folder / "run"), {}
-    for before, line in zip(lines, lines[1:], strict=False):
+    for before, line in itertools.pairwise(lines):
         tokens = line["num_input_tokens_seen"] - before["num_input_tokens_seen"]
         seconds[line["step"]] = tokens / line["tokens_per_second"]
     plain = statistics.median(took for step, took in seconds.items() if step % 3 != 1)

@@ -1,7 +1,6 @@
 """What the commands share: their arguments, and how an error becomes a message and an exit status."""
 
 import argparse
-import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -36,7 +35,6 @@ def exit_status(command: Callable[[], object]) -> int:
     except ClusterError as error:
         if not isinstance(error.__cause__, ValueError | RuntimeError | KeyboardInterrupt):
             traceback.print_exception(error.__cause__)
-        sys.stdout.flush()
-        print(printable(f"error: {error}"), file=sys.stderr, flush=True)
-        os._exit(2 if isinstance(error.__cause__, UserError) else 1)  # an orderly end would wait for the peers
+        print(printable(f"error: {error}"), file=sys.stderr)
+        return 1
     return 0

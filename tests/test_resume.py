@@ -96,8 +96,8 @@ def test_signals_mid_epoch_and_at_an_evaluation_lose_nothing_on_any_mesh(run, fi
     shutil.rmtree(run)
 
     assert main(["run.yaml"]) == 143
-    with pytest.raises(KeyboardInterrupt):  # every axis is padded, and the size for each device would double the batch
-        train(CONFIG, "mesh={dp: 2, cp: 4, fsdp: true}", "model.config.use_cache=false")
+    with pytest.raises(KeyboardInterrupt):  # weights are padded, and the size for each device would double the batch
+        train(CONFIG, "mesh={dp: 2, cp: 2, tp: 2, fsdp: true}", "model.config.use_cache=false")
     kept = (run / "metrics.jsonl").read_bytes()
     train(CONFIG, "train.save_total_limit=2")
 
@@ -109,7 +109,8 @@ def test_signals_mid_epoch_and_at_an_evaluation_lose_nothing_on_any_mesh(run, fi
 
 def test_damaged_checkpoints_are_reported_and_kept_and_the_one_before_is_used(killed, finished, capsys):
     flip_a_byte(killed / "checkpoint-9")
-    (killed / "checkpoint-6/checkpoint.json").write_text("{")
+    record = killed / "checkpoint-6/checkpoint.json"
+    record.write_text(record.read_text().replace('"step": 6', '"step": 7'))
 
     train(CONFIG)
 
@@ -130,18 +131,21 @@ def test_with_no_whole_checkpoint_nothing_is_replaced(killed):
     assert (killed / "metrics.jsonl").read_bytes() == before
 
 
-def test_a_disk_that_takes_no_more_costs_no_earlier_checkpoint(killed, finished):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    train(CONFIG, "output_dir=warm", "train.resume_from_checkpoint=run/checkpoint-9")
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+def test_a_disk_that_takes_no_more_costs_no_earlier_checkpoint_and_not_the_trained_model(killed, finished, capsys):
+    limits, half = resource.getrlimit(resource.RLIMIT_FSIZE), "model.save_dtype=float16"
+    train(CONFIG, "output_dir=elsewhere", "train.resume_from_checkpoint=run/checkpoint-9", half)
+    shutil.rmtree(killed / "checkpoint-9")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (32_000, limits[1]))
     try:
-        with pytest.raises(UserError, match=r"Can't write run/checkpoint-10: File too large.*checkpoint-9 is whole"):
+        with pytest.raises(UserError, match=r"Can't write run/checkpoint-9: File too large.*checkpoint-6 is whole"):
             train(CONFIG, "train.save_total_limit=1")
+        train(CONFIG, "train.save_steps=100", half)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    assert checkpoints(killed) == {"3", "6", "9"}
-    assert_as_unbroken(killed.with_name("warm"), finished)
+    assert checkpoints(killed) == {"3", "6"} and (killed / "model").exists()
+    assert "Can't write run/checkpoint-10" in capsys.readouterr().out
+    assert_as_unbroken(killed.with_name("elsewhere"), finished)
 
 
 @pytest.mark.parametrize(
@@ -186,6 +190,7 @@ def test_going_back_to_a_named_checkpoint_happens_once_and_keeps_the_later_ones(
 
     assert_as_unbroken(run, finished)
     assert checkpoints(run) == {"3", "6", "9", "10", "9.abandoned", "10.abandoned"}
+    assert (run / "model.abandoned/model.safetensors").exists()
     with pytest.raises(UserError, match="finished run"):
         train(CONFIG, "train.resume_from_checkpoint=run/checkpoint-6")
 

@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 import tensorstore
 
 from jaxcp.checkpoints.failures import cause, hush_orbax
-from jaxcp.checkpoints.record import STATE, Record, damaged
+from jaxcp.checkpoints.record import STATE, Record, damaged, unreadable
 
 _CHUNK_BYTES = 2**26  # so that reading one layer, or another mesh's shard, reads little else
 _SLOWEST_SAVE_SECONDS = 4 * 3600
@@ -21,8 +21,17 @@ def write_arrays(folder: Path, arrays: dict[str, jax.Array], copied: Callable[[]
     """Each process writes its own shards. `copied` is called, and `arrays` emptied, once they have left the devices."""
     hush_orbax()
     chunks = {name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,)) for name in arrays}
-    handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, use_compression=False)  # float32 hardly compresses
-    with ocp.AsyncCheckpointer(handler, _SLOWEST_SAVE_SECONDS) as checkpointer:
+    largest = max(x.addressable_shards[0].data.nbytes for x in arrays.values())
+    # Naming the processes moves Orbax's barriers from the devices to the store, where they can't hang for good.
+    processes = ocp.options.MultiprocessingOptions(active_processes=set(range(jax.process_count())))
+    handler = ocp.PyTreeCheckpointHandler(
+        use_zarr3=True,
+        use_compression=False,  # float32 hardly compresses
+        save_concurrent_gb=largest // 10**9 + 1,  # what is being written is held twice
+        enable_pinned_host_transfer=False,  # that memory is budgeted for offloaded activations
+        multiprocessing_options=processes,
+    )
+    with ocp.AsyncCheckpointer(handler, _SLOWEST_SAVE_SECONDS, multiprocessing_options=processes) as checkpointer:
         checkpointer.save(folder.absolute() / STATE, args=ocp.args.PyTreeSave(dict(arrays), save_args=chunks))
         arrays.clear()
         copied()
@@ -34,7 +43,7 @@ def read_array(folder: Path, name: str, like: jax.ShapeDtypeStruct) -> jax.Array
 
     def shard(at: Any) -> np.ndarray:
         if str(at) not in shards:  # replicas are read once
-            values, shape = _read(folder, name, at), like.sharding.shard_shape(like.shape)
+            values, shape = _read(folder, name, _within(at, like.shape)), like.sharding.shard_shape(like.shape)
             padding = [(0, size - found) for size, found in zip(shape, values.shape, strict=True)]
             shards[str(at)] = values if values.shape == shape else np.pad(values, padding)
         return shards[str(at)]
@@ -59,21 +68,23 @@ def _read(folder: Path, name: str, at: tuple[slice, ...]) -> np.ndarray:
     store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder.absolute() / STATE}/"}, "path": f"{name}/"}
     try:
         array = tensorstore.open({"driver": "zarr3", "kvstore": store}, read=True).result()
-        return (
-            array[tuple(slice(*part.indices(size)) for part, size in zip(at, array.shape, strict=True))].read().result()
-        )
+        return array[_within(at, array.shape)].read().result()
     except ValueError as error:
-        raise damaged(folder, cause(error)) from None
+        raise unreadable(folder, cause(error)) from None
+
+
+def _within(at: tuple[slice, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(*part.indices(size)) for part, size in zip(at, shape, strict=True))
 
 
 def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
     """The same on any mesh. The arrays' own format would not notice a changed byte."""
-    return {name: int(total) for name, total in _checksums(dict(arrays)).items()}
+    return {name: int(_on_devices(x)) for name, x in arrays.items()}  # one at a time: a CPU makes a copy to sum
 
 
 @jax.jit
-def _checksums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    return {name: _checksum(x, jnp) for name, x in arrays.items()}
+def _on_devices(x: jax.Array) -> jax.Array:
+    return _checksum(x, jnp)
 
 
 def _checksum(x: Any, numpy: Any) -> Any:

@@ -10,14 +10,16 @@ from typing import Any
 
 from jaxcp.errors import one_line
 
-_OF_DISKS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO, errno.ENOENT)
+# These say nothing about the file itself.
+PASSING = [os.strerror(code) for code in (errno.EACCES, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENOMEM)]
+_OF_DISKS = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENOENT)]
 
 
 def cause(error: BaseException) -> str:
     """The system's own words if they are in the message, which otherwise loses the locations that TensorStore adds."""
     while error.__cause__ is not None:
         error = error.__cause__
-    known = (words for words in map(os.strerror, _OF_DISKS) if words in str(error))
+    known = (words for words in PASSING + _OF_DISKS if words in str(error))
     return next(known, None) or one_line(error).partition(" [")[0].rstrip(".")
 
 

@@ -1,6 +1,6 @@
 """What a checkpoint's folder holds.
 
-checkpoint.json   a `Record`
+checkpoint.json   a `Record`, and a digest of it
 state/            Orbax's arrays, named `weights.KEY`, `mu.KEY` and `nu.KEY`
 model/            config.json, the generation config and the tokenizer
 metrics.jsonl     the run's lines up to this step
@@ -8,15 +8,17 @@ metrics.jsonl     the run's lines up to this step
 
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from jaxcp.errors import DamagedError, UserError, one_line
+from jaxcp.checkpoints.failures import PASSING, cause
+from jaxcp.errors import DamagedError, UserError
 
-FORMAT = 1  # later releases must read every earlier one: tests/checkpoints keeps a sample of each
+FORMAT = 1  # later releases must read every earlier one: the tests keep a sample of each
 RECORD, STATE, DESCRIPTION, METRICS = "checkpoint.json", "state", "model", "metrics.jsonl"
 
 
@@ -64,18 +66,28 @@ def read_record(folder: Path) -> Record:
             raise UserError(
                 f"{folder} has format {content['format']}, and this jaxcp reads up to {FORMAT}. Upgrade it."
             )
+        if content.pop("digest") != _digest(content):
+            raise damaged(folder, f"{RECORD} is not what was written")
         record = Record.model_validate(content)
         found = file_digests(folder)
     except UserError:
         raise
-    except ValidationError as error:
-        raise damaged(folder, f"{RECORD} has a bad {'.'.join(map(str, error.errors()[0]['loc']))}") from None
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise damaged(folder, f"{RECORD} can't be read: {one_line(error)}") from None
+        raise unreadable(folder, f"{RECORD} can't be read: {cause(error)}") from None
     for name, digest in record.files.items():
         if found.get(name) != digest:
             raise damaged(folder, f"{name} is {'not what was written' if name in found else 'missing'}")
     return record
+
+
+def write_record(folder: Path, record: Record) -> None:
+    """After the other files, which it lists."""
+    content = record.model_dump(mode="json") | {"files": file_digests(folder)}
+    (folder / RECORD).write_text(json.dumps(content | {"digest": _digest(content)}, indent=1) + "\n")
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
 def file_digests(folder: Path) -> dict[str, str]:
@@ -87,16 +99,25 @@ def damaged(folder: Path, how: str) -> DamagedError:
     return DamagedError(f"The checkpoint {folder} is damaged: {how}.")
 
 
+def unreadable(folder: Path, why: str) -> UserError:
+    """A fault of the system is no reason to give a checkpoint up."""
+    if why.endswith(tuple(PASSING)):
+        return UserError(
+            f"Can't read the checkpoint {folder}: {why}. Mend that, or move it away to use the one before."
+        )
+    return damaged(folder, why)
+
+
 def checkpoint_path(run: Path, step: int) -> Path:
     return run / f"checkpoint-{step}"
 
 
 def list_checkpoints(run: Path) -> dict[int, Path]:
-    """By step, the newest first. `Trainer`'s folders have the same names, and are left out."""
+    """By step, the newest first. Other programs' folders of such names, as `Trainer` writes them, are left out."""
     named = ((re.fullmatch(r"checkpoint-([1-9][0-9]*)", path.name), path) for path in run.glob("checkpoint-*/"))
     found = {int(name[1]): path for name, path in named if name and not is_foreign(path)}
     return dict(sorted(found.items(), reverse=True))
 
 
 def is_foreign(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("config.json", "trainer_state.json"))
+    return bool(names := set(os.listdir(folder))) and not names & {RECORD, STATE, METRICS}

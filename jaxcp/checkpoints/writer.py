@@ -9,13 +9,14 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import jax
 
 from jaxcp.checkpoints.arrays import checksums, write_arrays
 from jaxcp.checkpoints.failures import cause
-from jaxcp.checkpoints.record import RECORD, Record, checkpoint_path, file_digests, list_checkpoints
+from jaxcp.checkpoints.record import Record, checkpoint_path, list_checkpoints, write_record
 from jaxcp.errors import UserError
 from jaxcp.runtime.cluster import Cluster
 
@@ -27,7 +28,7 @@ class Writer:
 
     def __init__(self, run: Path, limit: int | None, cluster: Cluster) -> None:
         self._run, self._limit, self._cluster = run, limit, cluster
-        self._folder, self._busy = run, False
+        self._folder, self._busy, self._abandoned = run, False, False
         self._error: BaseException | None = None
 
     @property
@@ -44,8 +45,7 @@ class Writer:
             try:
                 self._partial.mkdir()
                 add_files(self._partial)
-                record.files = file_digests(self._partial)
-                (self._partial / RECORD).write_text(record.model_dump_json(indent=1) + "\n", encoding="utf-8")
+                write_record(self._partial, record)
             except OSError as error:
                 self._error = error
         self.wait()
@@ -64,6 +64,12 @@ class Writer:
                 return
             time.sleep(0.01)
 
+    def close(self, patient: bool) -> None:
+        """For a run that fails. A save in flight ends before the folder's lock is given up, or never appears."""
+        while patient and self._busy and self._cluster.count == 1:
+            time.sleep(0.01)
+        self._abandoned = True
+
     @property
     def _partial(self) -> Path:
         return self._folder.with_suffix(PARTIAL)
@@ -71,7 +77,7 @@ class Writer:
     def _write(self, arrays: dict[str, jax.Array], copied: threading.Event) -> None:
         try:
             write_arrays(self._partial, arrays, copied.set)
-            if self._cluster.leads:
+            if self._cluster.leads and not self._abandoned:
                 self._commit()
         except BaseException as error:  # raised by `wait`, in the thread that trains
             self._error = error
@@ -84,7 +90,8 @@ class Writer:
             set_aside(self._folder, "other")
         publish(self._partial, self._folder)
         for old in list(list_checkpoints(self._run).values())[self._limit :] if self._limit else []:
-            remove(old)
+            with suppress(OSError):  # NFS keeps a file that is being read. The next start clears what is left
+                remove(old)
 
     def _give_up(self) -> None:
         with self._cluster.together():
@@ -93,7 +100,7 @@ class Writer:
                 newest = next(iter(list_checkpoints(self._run).values()), None)
                 raise UserError(
                     f"Can't write {self._folder}: {cause(self._error)}. "
-                    + (f"{newest} is whole, and the same command continues from it. " if newest else "")
+                    + (f"{newest} is whole. " if newest else "")
                     + "A checkpoint takes 12 bytes a parameter; train.save_total_limit keeps fewer."
                 )
 
@@ -123,7 +130,7 @@ def remove(path: Path) -> None:
 
 
 def set_aside(folder: Path, why: str) -> Path:
-    """Keep a checkpoint under a name that runs pass over."""
+    """Keep a folder under a name that runs pass over."""
     target, tries = folder.with_name(f"{folder.name}.{why}"), 1
     while os.path.lexists(target):
         tries += 1

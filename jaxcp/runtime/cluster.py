@@ -4,7 +4,10 @@ Words go through the store of `jax.distributed`, where a process can wait hours 
 step goes through the devices, which is quicker. Every process must make the same calls here in the same order.
 """
 
+import atexit
 import json
+import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -94,4 +97,12 @@ class Cluster:
             what = one_line(error) or type(error).__name__
             if isinstance(error, jax.errors.JaxRuntimeError | ValueError) and not isinstance(error, UserError):
                 what = f"if another process has ended, its output has the cause. JAX said: {what}"
+            atexit.register(_leave, 2 if isinstance(error, UserError) else 1)
             raise ClusterError(f"Process {self.index} of {self.count} can't go on: {what}") from error
+
+
+def _leave(status: int) -> None:
+    """Before JAX's own farewell, which would wait minutes for the peers, and keep them waiting."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -86,7 +86,9 @@ def _bind_address(launch: Launch) -> str:
 def _take_own_gpus(cluster: Cluster) -> None:
     gpus = visible_gpus()
     share = gpu_share(cluster.gather([socket.gethostname(), gpus]), cluster.index)
-    if share and not {"JAX_LOCAL_DEVICE_IDS", "SLURM_GPUS_PER_TASK"} & os.environ.keys():
+    # SLURM may show each task its own GPUs under the same numbers. Those of a launcher inside a task are shared.
+    confined = "SLURM_GPUS_PER_TASK" in os.environ and not {"RANK", "OMPI_COMM_WORLD_RANK"} & os.environ.keys()
+    if share and not confined and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, share)))
 
 

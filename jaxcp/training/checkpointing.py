@@ -93,6 +93,7 @@ def require_shared(folder: RunFolder, cluster: Cluster, needed: bool) -> bool:
     probe = folder.path / cluster.share(f"checkpoint-{uuid.uuid4().hex}{PARTIAL}")
     with cluster.together(), folder.writing():
         if cluster.leads:
+            folder.path.mkdir(parents=True, exist_ok=True)
             probe.touch()
     deadline = time.monotonic() + _NFS_LAG_SECONDS * needed
     while not probe.exists() and time.monotonic() < deadline:

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxcp.errors import UserError, one_line
+from jaxcp.runtime.flags import visible_gpus
 from jaxcp.runtime.memory import Need, device_capacity, host_capacity
 
 _ADVICE = "Run `jaxcp plan` with the same arguments: it shows what takes the memory, and finds settings that fit."
@@ -17,7 +18,8 @@ def require_fit(program: jax.stages.Compiled, mesh: Mesh, what: str, beside: int
     """Refuse before any weights are loaded. On a CPU, the system would end the process without a word."""
     need = Need.of(program)
     need = replace(need, device=need.device + beside)
-    if why := need.shortfall(device_capacity(mesh), host_capacity(), len(mesh.local_devices)):
+    on_host = max(len(mesh.local_devices), min(len(visible_gpus()), mesh.size))  # other processes' GPUs offload too
+    if why := need.shortfall(device_capacity(mesh), host_capacity(), on_host):
         raise UserError(f"{what} {why}. {_ADVICE}")
 
 

@@ -107,7 +107,7 @@ class RunFolder(ExitStack):
                 remove(path)
             for path in () if keep_checkpoints else reversed(self.checkpoints().values()):
                 remove(path)
-            self._mark(finished=False)
+            self.mark(finished=False)
             for path in (self.model.with_suffix(PARTIAL), self.model, self.metrics):
                 remove(path)
             if checkpoint is None:
@@ -142,7 +142,7 @@ class RunFolder(ExitStack):
 
     def finish(self) -> None:
         with self.writing():
-            self._mark(finished=True)
+            self.mark(finished=True)
 
     def _outputs(self) -> list[Path]:
         ours = (self.model, self.model.with_suffix(PARTIAL), self.metrics, self.profile, self._config, self._marker)
@@ -159,7 +159,7 @@ class RunFolder(ExitStack):
     def _busy(self) -> UserError:
         return UserError(f"Another run is writing to output_dir {self.path}. Stop it, or choose another.")
 
-    def _mark(self, finished: bool) -> None:
+    def mark(self, finished: bool) -> None:
         self._replace(self._marker, json.dumps({"format": FORMAT, "finished": finished}) + "\n")
 
     def _replace(self, path: Path, text: str) -> None:

@@ -1,7 +1,7 @@
 """The steps of a run, and what falls due between them."""
 
 import math
-import signal
+import sys
 import time
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 from jaxcp.checkpoints.record import Origin, Progress, checkpoint_path
 from jaxcp.checkpoints.writer import Writer
 from jaxcp.data.rows import Batch
-from jaxcp.errors import NonFiniteError, Stopped
+from jaxcp.errors import NonFiniteError, Stopped, UserError
 from jaxcp.runtime.gpus import peak_flops
 from jaxcp.runtime.memory import peak_memory
 from jaxcp.training import report
@@ -34,13 +34,14 @@ class Loop:
         config, per_epoch = job.setup.config, self._feed.order.batches_per_epoch
         self.schedule, self.can_save = Schedule(config.train, per_epoch), True
         self.metrics = Metrics(
-            folder.log if self._cluster.leads else lambda _: None,
+            self._log,
             per_epoch,
             job.setup.non_embedding_parameters,
             peak_flops(job.setup.mesh, config.model.dtype),
         )
         self._writer = Writer(folder.path, config.train.save_total_limit, self._cluster)
         self._saved: tuple[int, Path | None] = (0, None)  # the newest checkpoint, and its step
+        self._unlogged: UserError | None = None
         self._before: tuple[Progress, list[Line]] = (Progress(), [])
 
     def compile(self) -> None:
@@ -73,7 +74,8 @@ class Loop:
         except NonFiniteError:
             self._writer.wait()
             raise
-        self._writer.wait()
+        finally:
+            self._writer.close(patient=not isinstance(sys.exception(), KeyboardInterrupt))
         return state
 
     def _step(self, number: int, state: TrainState, batch: Batch, rate: float) -> tuple[TrainState, float, float, Work]:
@@ -93,21 +95,53 @@ class Loop:
             if loss is not None:  # one that is cut short is done by the run that continues
                 self._console.say(report.describe_evaluation(self.metrics.log_evaluation(loss), self.schedule.steps))
         stop = self._stop_signal()
-        if (stop or self.schedule.saves_at(step)) and step > self._saved[0] and self.can_save:
-            save_checkpoint(self._writer, state, self.metrics.progress(), self.origin, self.job, self._folder)
-            self._saved = step, checkpoint_path(self._folder.path, step)
         if stop:
+            self._save(state)
             self._writer.wait()
-            self._console.say(report.describe_stop(signal.Signals(stop).name, step, self._saved[1]))
+            self._console.say(report.describe_stop(stop, step, self._saved[1], self._setup.config.train))
             with self._cluster.together():
                 raise Stopped(128 + stop)
+        if step == self.schedule.steps:
+            self._save_last(state)
+        elif self.schedule.saves_at(step):
+            self._save(state)
+
+    def _save(self, state: TrainState) -> None:
+        if (step := self.metrics.step) > self._saved[0] and self.can_save:
+            save_checkpoint(self._writer, state, self.metrics.progress(), self.origin, self.job, self._folder)
+            self._saved = step, checkpoint_path(self._folder.path, step)
+
+    def _save_last(self, state: TrainState) -> None:
+        """The model is much smaller than a checkpoint, and must not be lost for want of room for one."""
+        self._writer.wait()
+        try:
+            if self._setup.config.train.save_strategy != "no":
+                self._save(state)
+                self._writer.wait()
+        except UserError as error:
+            self._console.warn(f"{error} The model is saved all the same, but the run can't be extended from its end.")
 
     def _stop_signal(self) -> int:
-        """One that any process has heard, or 0. A save that has failed on any process is raised here."""
-        stop, failed = self._cluster.highest(self.job.process.signals.received, self._writer.failed)
-        if failed:
+        """One that any process has heard, or 0. A write that has failed on any process is raised here."""
+        heard = self.job.process.signals.received
+        stop, unsaved, unlogged = self._cluster.highest(heard, self._writer.failed, self._unlogged is not None)
+        if unlogged:
+            self.require_logged()
+        if unsaved:
             self._writer.wait()
         return stop
+
+    def _log(self, line: str) -> None:
+        try:
+            if self._cluster.leads:
+                self._folder.log(line)
+        except UserError as error:  # the other processes must learn of it
+            self._unlogged = error
+
+    def require_logged(self) -> None:
+        with self._cluster.together():
+            if self._unlogged is not None:
+                raise self._unlogged
 
     def _profiling(self, number: int) -> AbstractContextManager[None]:
         """The first step also sets up the devices' libraries, so it is not typical."""

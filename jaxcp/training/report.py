@@ -1,11 +1,13 @@
 """The words in which a run describes itself."""
 
 import json
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 
+from jaxcp.config.schema import TrainConfig
 from jaxcp.data.rows import Rows
 from jaxcp.hf.rope import stretched
 from jaxcp.runtime.mesh import any_device
@@ -102,9 +104,12 @@ def describe_evaluation(line: Line, steps: int) -> str:
     return f"step {line['step']:>{len(str(steps))}}/{steps}  eval loss {line['eval_loss']:.4f}"
 
 
-def describe_stop(signal: str, step: int, checkpoint: Path | None) -> str:
-    saved = f"The same command continues from {checkpoint}." if checkpoint else "Nothing was saved."
-    return f"stopped    by {signal} after step {step}. {saved}"
+def describe_stop(number: int, step: int, checkpoint: Path | None, train: TrainConfig) -> str:
+    resume = train.resume_from_checkpoint
+    starts_anew = resume is False or (resume is None and train.overwrite_output_dir)
+    how = "Add train.resume_from_checkpoint=true to continue" if starts_anew else "The same command continues"
+    saved = f"{how} from {checkpoint}." if checkpoint else "Nothing was saved."
+    return f"stopped    by {signal.Signals(number).name} after step {step}. {saved}"
 
 
 def describe_end(lines: list[Line]) -> str:

@@ -52,7 +52,8 @@ def _named_start(folder: RunFolder, name: str, overwrite: bool) -> Start:
     path, own = Path(os.path.expanduser(name)), list(folder.checkpoints().values())
     finished = folder.state() == "finished"
     newest = next(_readable(own), None)
-    if newest and newest[1].origin.config.get(_RESUME) == name and not overwrite:  # this command has got further since
+    got_further = newest and newest[1].origin.config.get(_RESUME) == name  # under this very command
+    if got_further and not (finished and overwrite):
         return Start(candidates=own, readable=newest, own=True, finished=finished)
     if not path.is_dir() or is_foreign(path):
         advice = "To start from a Hugging Face model, set model.path." if path.is_dir() else ""
@@ -126,9 +127,13 @@ def changed_settings(record: Record, now: Origin) -> list[str]:
 
 def set_aside_later(folder: RunFolder, step: int, damaged: list[Path], warn: Warn) -> None:
     """The run will write these steps again. What it found there is kept."""
-    for later, path in folder.checkpoints().items():
-        if later > step:
-            warn(f"{path} is kept as {set_aside(path, 'damaged' if path in damaged else 'abandoned').name}.")
+    with folder.writing():
+        if folder.model.exists() and folder.last_step() != step:
+            warn(f"{folder.model} is kept as {set_aside(folder.model, 'abandoned').name}.")
+        folder.mark(finished=False)
+        for later, path in folder.checkpoints().items():
+            if later > step:
+                warn(f"{path} is kept as {set_aside(path, 'damaged' if path in damaged else 'abandoned').name}.")
 
 
 def _changed(keys: Iterable[str], then: dict[str, Any], now: dict[str, Any]) -> list[str]:

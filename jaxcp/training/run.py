@@ -45,8 +45,9 @@ def run_training(config: Config, config_file: Path | None) -> TrainResult:
         model = loop.train(_begin(start, loop, folder)).model  # until here, a mistake has left `output_dir` as it was
         summary = loop.metrics.summary()
         save_trained(folder, model, job)
+        loop.metrics.log_end(summary)
+        loop.require_logged()
         with process.cluster.together():
-            loop.metrics.log_end(summary)
             if process.cluster.leads:
                 folder.finish()
     lines = loop.metrics.lines
@@ -95,15 +96,14 @@ def _begin(start: Start, loop: Loop, folder: RunFolder) -> TrainState:
     """The state to go on from, with the folder and the metrics put back to it."""
     job, config = loop.job, loop.job.setup.config
     cluster, console = job.process.cluster, job.process.console
+    loop.can_save = require_shared(folder, cluster, needed=config.train.save_strategy != "no" or start.own)
     restored = Restored(job, start.candidates) if start.candidates else None
     state = restored.state if restored else AdamW(config.train).start(job.first_weights())
     with cluster.together():
         if cluster.leads:
+            if restored and start.own:
+                resume.set_aside_later(folder, restored.record.progress.step, restored.damaged, console.warn)
             folder.start(config, restored.path if restored else None, keep_checkpoints=start.own)
-            if restored:
-                with folder.writing():
-                    resume.set_aside_later(folder, restored.record.progress.step, restored.damaged, console.warn)
-    loop.can_save = require_shared(folder, cluster, needed=config.train.save_strategy != "no")
     if restored:
         console.say(f"continuing from {restored.path}")
         loop.continue_from(restored.record.progress, restored.lines, restored.path)

@@ -50,7 +50,7 @@ class Schedule:
     def saves_at(self, step: int) -> bool:
         strategy = self.config.save_strategy
         every = self.steps_per_epoch if strategy == "epoch" else self._in_steps(self.config.save_steps)
-        return strategy != "no" and (step == self.steps or step % every == 0)
+        return strategy != "no" and step % every == 0
 
     def _in_steps(self, amount: float) -> int:
         return int(amount) if amount >= 1 else math.ceil(self.steps * amount)
