@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from jaxcp.config.parse import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES
-from jaxcp.config.schema import SECTIONS, Config
+from jaxcp.config.schema import SECTIONS, Config, LoraConfig, Source
 from jaxcp.config.trainer_keys import FOREIGN
 
 INTRODUCTION = f"""# Config
@@ -53,7 +53,12 @@ def lines() -> Iterator[str]:
     yield from (INTRODUCTION, head, row("output_dir", Config.model_fields["output_dir"]))
     for name, section in SECTIONS.items():
         yield f"\n## {name}\n\n{head}"
-        yield from (row(f"{name}.{key}", field) for key, field in section.model_fields.items())
+        yield from (row(f"{name}.{key}", field) for key, field in section.model_fields.items() if key != "lora")
+        if name == "model":
+            yield from (row(f"model.lora.{key}", field) for key, field in LoraConfig.model_fields.items())
+        if name == "data":
+            yield f"\n{Source.__doc__}\n\n{head}"
+            yield from (row(key, field) for key, field in Source.model_fields.items())
     yield PASTED
     for key, (exact, advice) in FOREIGN.items():
         yield f"| `train.{key}` | {', '.join(map(code, exact))} | {advice} |"

@@ -9,13 +9,26 @@ if TYPE_CHECKING:
     from jaxcp.cp.api import ring_attention
     from jaxcp.cp.context import CPContext, make_context
     from jaxcp.runtime.mesh import make_mesh
+    from jaxcp.trainer import Trainer
+    from jaxcp.training.callbacks import Callback
 
 __version__ = "0.1.0"
-__all__ = ["CPContext", "NonFiniteError", "UserError", "make_context", "make_mesh", "ring_attention"]
+__all__ = [
+    "CPContext",
+    "Callback",
+    "NonFiniteError",
+    "Trainer",
+    "UserError",
+    "make_context",
+    "make_mesh",
+    "ring_attention",
+]
 
 # Imported on first use, so that --help and a mistake in the config don't wait for JAX.
 _HOMES = {
     "CPContext": "cp.context",
+    "Callback": "training.callbacks",
+    "Trainer": "trainer",
     "make_context": "cp.context",
     "make_mesh": "runtime.mesh",
     "ring_attention": "cp.api",

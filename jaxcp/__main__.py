@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from jaxcp import __version__, export, plan, train
+from jaxcp import __version__, export, inspect, plan, predict, train, verify
 
-COMMANDS = {"train": train, "plan": plan, "export": export}
+COMMANDS = {"inspect": inspect, "plan": plan, "verify": verify, "train": train, "predict": predict, "export": export}
 
 
 def main() -> int:

@@ -11,32 +11,43 @@ from jaxcp.errors import UserError, brief
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 
 
-def export(run_dir: str | os.PathLike[str], out_dir: str | os.PathLike[str], *, dtype: str = "auto") -> Path:
+def export(
+    run_dir: str | os.PathLike[str],
+    out_dir: str | os.PathLike[str],
+    *,
+    dtype: str = "auto",
+    merge: bool = False,
+    base: str | None = None,
+) -> Path:
     """Do what `python -m jaxcp.export RUN_DIR OUT_DIR` does, and return `out_dir`.
 
     Args:
         run_dir: A run's `output_dir`, or one checkpoint in it.
         out_dir: A new or empty folder.
         dtype: `auto` is the type in which the run saves its model: the source's, unless `model.save_dtype` is set.
+        merge: Add a LoRA run's adapter to its base model, and write that.
+        base: Where that model is now, if it has moved.
     """
     if dtype not in DTYPES:
         raise UserError(f"dtype is {brief(dtype)}. It must be one of {', '.join(DTYPES)}.")
-    from jaxcp.training.exporting import export_run
+    from jaxcp.training.exporting import Export
 
     out = Path(os.path.expanduser(out_dir))
-    export_run(Path(os.path.expanduser(run_dir)), out, None if dtype == "auto" else dtype)
+    Export(out, None if dtype == "auto" else dtype, merge, base).of_run(Path(os.path.expanduser(run_dir)))
     return out
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="jaxcp export", description=f"{__doc__} It needs neither the mesh that trained it nor the source model."
+        prog="jaxcp export", description=f"{__doc__} It does not need the mesh that trained it."
     )
     parser.add_argument("run_dir", metavar="RUN_DIR", help="a run's output_dir, or one checkpoint in it")
     parser.add_argument("out_dir", metavar="OUT_DIR", help="a new or empty folder")
     parser.add_argument("--dtype", choices=DTYPES, default="auto", help="of the weights (auto: as the run saves them)")
+    parser.add_argument("--merge", action="store_true", help="add a LoRA adapter to its base model, and write that")
+    parser.add_argument("--base", metavar="MODEL", help="for --merge: the base model, if it has moved")
     args = parser.parse_args(argv)
-    return exit_status(lambda: export(args.run_dir, args.out_dir, dtype=args.dtype))
+    return exit_status(lambda: export(args.run_dir, args.out_dir, dtype=args.dtype, merge=args.merge, base=args.base))
 
 
 if __name__ == "__main__":

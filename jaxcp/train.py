@@ -1,12 +1,10 @@
 """Fine-tune a model, evaluate it, and save it to output_dir/model. An unfinished run there is continued."""
 
 import sys
-from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxcp.cli import config_parser, exit_status
-from jaxcp.config.load import ConfigSource, load_config
+from jaxcp.config.load import ConfigSource, config_file, load_config
 
 if TYPE_CHECKING:
     from jaxcp.training.run import TrainResult
@@ -28,7 +26,7 @@ def train(config: ConfigSource, *overrides: str) -> "TrainResult":
     checked = load_config(config, overrides)
     from jaxcp.training.run import run_training  # only now, so that a mistake in the config doesn't wait for JAX
 
-    return run_training(checked, None if isinstance(config, Mapping) else Path(config).expanduser())
+    return run_training(checked, config_file(config))
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -184,3 +184,19 @@ def reference_loss(model, documents):
         total += torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], labels, reduction="sum")
         count += int((labels != -100).sum())
     return total / count
+
+
+def run_trainer(model, documents, out, **recipe):
+    torch, transformers = reference_libraries()
+
+    def collate(rows):
+        def padded(values, fill):
+            return torch.tensor([(values(row) + [fill] * 48)[:48] for row in rows])
+
+        return {"input_ids": padded(lambda row: row["input_ids"], 0), "labels": padded(lambda row: row["labels"], -100)}
+
+    options = {"train_sampling_strategy": "sequential", "save_strategy": "no", "use_cpu": True, "disable_tqdm": True}
+    args = transformers.TrainingArguments(out, per_device_train_batch_size=2, **options, **recipe)
+    trainer = transformers.Trainer(model, args, collate, documents)
+    trainer.train()
+    return trainer

@@ -16,8 +16,8 @@ from tests.support import (
     TINY,
     load_reference_model,
     random_documents,
-    reference_libraries,
     reference_loss,
+    run_trainer,
     save_reference_model,
     tiny_config,
     write_jsonl,
@@ -36,22 +36,6 @@ RECIPE = {
 }
 
 
-def run_trainer(folder, documents, out):
-    torch, transformers = reference_libraries()
-
-    def collate(rows):
-        def padded(values, fill):
-            return torch.tensor([(values(row) + [fill] * 48)[:48] for row in rows])
-
-        return {"input_ids": padded(lambda row: row["input_ids"], 0), "labels": padded(lambda row: row["labels"], -100)}
-
-    options = {"train_sampling_strategy": "sequential", "save_strategy": "no", "use_cpu": True, "disable_tqdm": True}
-    args = transformers.TrainingArguments(out, per_device_train_batch_size=2, **options, **RECIPE)
-    trainer = transformers.Trainer(load_reference_model(folder), args, collate, documents)
-    trainer.train()
-    return trainer
-
-
 def test_a_run_logs_trainers_numbers_compiles_once_and_saves_trainers_model(tmp_path, caplog):
     folder = save_reference_model(tmp_path / "source", TINY | {"attention_bias": True})
     documents = random_documents([48, 5, 30, 17, 2, 44, 9, 21, 33])  # an epoch's last step has one row
@@ -66,7 +50,7 @@ def test_a_run_logs_trainers_numbers_compiles_once_and_saves_trainers_model(tmp_
             config, "mesh={dp: 2, cp: 2, tp: 2, fsdp: true}", "train.eval_on_start=true", "train.eval_steps=4"
         )
 
-    trainer = run_trainer(folder, documents, tmp_path / "trainer")
+    trainer = run_trainer(load_reference_model(folder), documents, tmp_path / "trainer", **RECIPE)
     *history, end = trainer.state.log_history
     steps = [line for line in result.metrics if "loss" in line]
     for ours, theirs in zip(steps, history, strict=True):

@@ -2,24 +2,33 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from jaxcp.config.parse import MAX_CHARACTERS, MAX_DEPTH, parse_yaml
-from jaxcp.config.schema import KEYS, SECTIONS, Config
+from jaxcp.config.schema import FIELDS, SECTIONS, Config
 from jaxcp.config.trainer_keys import absorb_trainer_keys
 from jaxcp.errors import UserError, brief, did_you_mean, one_line
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
+_SOURCES = ("data.train.", "data.eval.")
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
 
 
-def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+def config_file(source: ConfigSource) -> Path | None:
+    return None if isinstance(source, Mapping) else Path(source).expanduser()
+
+
+def load_config(
+    source: ConfigSource, overrides: Iterable[str] = (), *, data: Mapping[str, Any] | None = None, trains: bool = True
+) -> Config:
+    """`data` has last words on that section. A command that never `trains` needs no batch size."""
     raw = _plain(source) if isinstance(source, Mapping) else _read(source)
     for override in overrides:
         _apply(raw, override)
@@ -27,8 +36,11 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
         if raw.get(name) is None:
             raw[name] = {}
         if not isinstance(raw[name], dict):
-            example = next(key for key in KEYS if key.startswith(f"{name}."))
+            example = next(key for key in FIELDS if key.startswith(f"{name}."))
             raise UserError(f"{name} is {brief(raw[name])}, but it is a section, with keys such as {example}.")
+    raw["data"] = raw["data"] | dict(data or {})
+    if not trains and raw["train"].get("global_batch_size") is None:
+        raw["train"]["per_device_train_batch_size"] = raw["train"].get("per_device_train_batch_size") or 1
     absorb_trainer_keys(raw)
     try:
         return Config.model_validate(raw)
@@ -86,13 +98,11 @@ def _explain(error: ErrorDetails) -> str:
         case "extra_forbidden":
             return f"Unknown config key {key}. The nearest known one is {_nearest(key)}."
         case "missing":
-            section, _, name = key.rpartition(".")
-            return f"{key} is not set. {SECTIONS.get(section, Config).model_fields[name].description}"
+            return f"{key} is not set. {FIELDS[key].description}"
         case "value_error":
             return str(error["ctx"]["error"])
         case "literal_error":
-            section, _, name = key.partition(".")
-            choices = [arg for arg in get_args(SECTIONS[section].model_fields[name].annotation) if isinstance(arg, str)]
+            choices = re.findall(r"'(\w+)'", error["ctx"]["expected"])
             near = did_you_mean(str(error["input"]), choices)
             return f"{key} is {brief(error['input'])}. It must be {error['ctx']['expected']}.{near}"
     return f"{key} is {brief(error['input'])}. {error['msg'].replace('Input should', 'It must')}."
@@ -101,6 +111,7 @@ def _explain(error: ErrorDetails) -> str:
 def _nearest(key: str) -> str:
     """A right name in the wrong section counts as nearest."""
     name = key.lower().rpartition(".")[2]
-    known = [*KEYS, *SECTIONS]
+    in_source = key.startswith(_SOURCES)
+    known = [other for other in (*FIELDS, *SECTIONS) if other.startswith(_SOURCES) == in_source]
     moved = [other for other in known if other.rpartition(".")[2] == name]
     return difflib.get_close_matches(key.lower(), moved or known, n=1, cutoff=0)[0]

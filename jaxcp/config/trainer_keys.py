@@ -23,18 +23,22 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "activation_checkpointing": ((False,), "Write train.gradient_checkpointing=true."),
     "label_smoothing_factor": ((0,), "There is no label smoothing: leave it out."),
     "dataloader_drop_last": ((False,), "The last batch is filled with empty rows, never dropped: leave it out."),
-    "report_to": (("none", ["none"], []), "Metrics go to output_dir/metrics.jsonl: write none, or leave it out."),
     "do_train": ((True,), "This command always trains: leave it out."),
     "do_eval": ((), "Setting data.eval turns evaluation on: leave it out."),
     "push_to_hub": ((False,), "Upload output_dir/model with `hf upload`, and leave it out."),
     "data_seed": ((), "Write train.seed."),
+    "assistant_only_loss": ((True,), "Only the assistant's tokens are trained: leave it out."),
+    "completion_only_loss": ((True,), "Only the completion is trained: leave it out."),
+    "dataset_text_field": (("text",), "Write data.text_column."),
+    "chat_template_path": ((), "Write data.chat_template."),
+    "logging_dir": ((), "TensorBoard's files go to output_dir/tensorboard: leave it out."),
     "max_length": ((), "Write data.seq_len."),
     "max_seq_length": ((), "Write data.seq_len."),
 }
 
 
 # Keys whose nearest known one would mislead.
-_WITHOUT_MEANING = re.compile(r"(dataloader|ddp|hub)_.*|remove_unused_columns|run_name")
+_WITHOUT_MEANING = re.compile(r"(dataloader|ddp|hub)_.*|remove_unused_columns")
 
 
 def absorb_trainer_keys(config: dict[str, Any]) -> None:
@@ -47,6 +51,9 @@ def absorb_trainer_keys(config: dict[str, Any]) -> None:
     for key in filter(_WITHOUT_MEANING.fullmatch, map(str, train)):
         raise UserError(f"Unknown config key train.{key}: jaxcp has no such setting. Leave it out.")
 
+    if isinstance(lora := config["model"].get("lora"), dict):
+        _absorb_peft_keys(lora)
+
     if train.get("save_strategy", "steps") is None:
         del train["save_strategy"]
 
@@ -57,8 +64,16 @@ def absorb_trainer_keys(config: dict[str, Any]) -> None:
         config["model"]["dtype"] = meant
 
     if train.get("eval_strategy") in ("no", False):  # YAML reads a bare no as false
-        if config["data"].get("eval") is not None:
+        if config["data"].get("eval") is not None or config["data"].get("eval_fraction") is not None:
             raise UserError(
                 "train.eval_strategy is 'no', but data.eval is set. To evaluate nothing, write data.eval=null."
             )
         del train["eval_strategy"]
+
+
+def _absorb_peft_keys(lora: dict[str, Any]) -> None:
+    if "lora_alpha" in lora and "alpha" not in lora:
+        lora["alpha"] = lora.pop("lora_alpha")
+    for key, exact in {"lora_dropout": 0, "dropout": 0, "bias": "none", "task_type": "CAUSAL_LM"}.items():
+        if (value := lora.pop(key, exact)) != exact:
+            raise UserError(f"model.lora.{key} is {brief(value)}. jaxcp has only {brief(exact)}: leave it out.")

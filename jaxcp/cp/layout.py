@@ -53,6 +53,11 @@ class Layout:
         """The row's chunks, rank after rank."""
         return self._chunk_number(np.arange(self.rounds), np.arange(self.ranks)[:, None]).reshape(-1)
 
+    def in_text_order(self, dealt: np.ndarray) -> np.ndarray:
+        """For whole rows on the host: [rows, padded] to [rows, seq]."""
+        chunks = dealt.reshape(len(dealt), -1, self.chunk)[:, np.argsort(self.chunk_order())]
+        return chunks.reshape(dealt.shape)[:, : self.seq_len]
+
     def index(self, rank: Array) -> Int[Array, " local"]:
         """Where in the row each of `rank`'s tokens stands."""
         local = jnp.arange(self.local_len)

@@ -1,30 +1,50 @@
 """Reading, checking and tokenizing files, once."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jaxcp.data.cache import FORMAT, Corpus, Record, build_once, cache_folder
-from jaxcp.data.formats import Document, check_vocabulary, parse_record
-from jaxcp.data.records import read_records
-from jaxcp.data.sources import suffix
+from jaxcp.data.chat import Marked, Renderer, Template
+from jaxcp.data.conversations import Chat
+from jaxcp.data.formats import IGNORE, Columns, Completion, Document, check_text, check_vocabulary
+from jaxcp.data.records import Reader
+from jaxcp.data.sources import place, suffix
 from jaxcp.errors import UserError
 
 _BATCH = 2**20  # characters handed to the tokenizer at once, which spreads them over the cores
 
+Progress = Callable[[float, int], None]  # hears what part of the files is done, and how many records
 
-class Encoder(Protocol):
+
+class Encoder(Renderer, Protocol):
     def fingerprint(self) -> str: ...
 
     def encode(self, texts: list[str]) -> list[np.ndarray]: ...
 
+    def locate(self, texts: list[str]) -> list[np.ndarray]: ...
 
-def load_corpus(files: list[Path], tokenizer: Encoder | None, vocab: int, progress: Callable[[int], None]) -> Corpus:
-    """`progress` hears how many records are done, and nothing if the cache has them all."""
-    digest = hashlib.sha256(f"{FORMAT} {vocab} {tokenizer and tokenizer.fingerprint()}".encode())
+    def frame(self, ids: np.ndarray) -> tuple[int, np.ndarray]: ...
+
+
+class _Parsed(NamedTuple):
+    file: int
+    line: int
+    content: str | Completion | Marked | list[Document]
+    notes: frozenset[str]
+
+
+def load_corpus(
+    files: list[Path], tokenizer: Encoder | None, vocab: int, progress: Progress, columns: Sequence[Columns] = ()
+) -> Corpus:
+    """`columns` says how to read each file. `progress` hears nothing if the cache has them all."""
+    columns = columns or [Columns()] * len(files)
+    digest = hashlib.sha256(f"{FORMAT} {vocab} {columns} {tokenizer and tokenizer.fingerprint()}".encode())
     for path in files:
         try:
             with path.open("rb") as file:
@@ -32,43 +52,99 @@ def load_corpus(files: list[Path], tokenizer: Encoder | None, vocab: int, progre
         except OSError as error:
             raise UserError(f"Can't read {path}: {error.strerror}.") from None
     folder = cache_folder() / digest.hexdigest()[:32]
-    build_once(folder, lambda: _records(files, tokenizer, vocab, progress))
+    build_once(folder, partial(_records, files, columns, tokenizer, vocab, progress))
     return Corpus(folder, files)
 
 
 def _records(
-    files: list[Path], tokenizer: Encoder | None, vocab: int, progress: Callable[[int], None]
+    files: list[Path], columns: Sequence[Columns], tokenizer: Encoder | None, vocab: int, progress: Progress
 ) -> Iterator[Record]:
-    done = 0
-    for batch in _batches(files, vocab):
-        texts = [content for _, _, content in batch if isinstance(content, str)]
-        encoded = iter(tokenizer.encode(texts) if texts and tokenizer else [])
-        for file, line, content in batch:
-            if isinstance(content, str):
-                where = f"{files[file]}, line {line}"
-                if tokenizer is None:
-                    raise UserError(
-                        f"{where}: text needs a tokenizer. Set model.tokenizer to a folder, a hub name or bytes."
-                    )
-                ids = next(encoded)
-                check_vocabulary(f"{where}: the tokenized text", ids, vocab)
-                content = [Document(ids, ids)]
-            yield Record(file, line, content)
-        done += len(batch)
-        progress(done)
+    """While a thread tokenizes one batch, this one stores the last and reads the next."""
+    with ThreadPoolExecutor(1) as worker:
+        pending = worker.submit(list[Record])
+        for batch in _batches(files, columns, tokenizer, vocab, progress):
+            last, pending = pending, worker.submit(_tokenized, batch, files, tokenizer, vocab)
+            yield from last.result()
+        yield from pending.result()
 
 
-def _batches(files: list[Path], vocab: int) -> Iterator[list[tuple[int, int, str | list[Document]]]]:
-    batch, size = [], 0
+def _batches(
+    files: list[Path], columns: Sequence[Columns], tokenizer: Encoder | None, vocab: int, progress: Progress
+) -> Iterator[list[_Parsed]]:
+    template, sizes = Template(tokenizer) if tokenizer else None, np.array([path.stat().st_size for path in files])
+    batch: list[_Parsed] = []
+    held = count = 0
     for file, path in enumerate(files):
-        for line, record in read_records(path, is_text=suffix(path) == ".txt"):
+        reader = Reader(path, columns[file].wants)
+        for line, record in reader.records():
             try:
-                content = parse_record(record, vocab)
+                content, notes = _parse(record, columns[file], template, vocab)
             except UserError as error:
-                raise UserError(f"{path}, line {line}: {error}") from None
-            batch.append((file, line, content))
-            size += 64 + (len(content) if isinstance(content, str) else sum(len(document.ids) for document in content))
-            if size >= _BATCH:
+                raise UserError(f"{place(path, line)}: {error}") from None
+            batch.append(_Parsed(file, line, content, notes))
+            held, count = held + 64 + _size(content), count + 1
+            if held >= _BATCH:
+                progress((sizes[:file].sum() + reader.done() * sizes[file]) / sizes.sum(), count)
                 yield batch
-                batch, size = [], 0
+                batch, held = [], 0
+    progress(1, count)
     yield batch
+
+
+def _parse(
+    record: object, columns: Columns, template: Template | None, vocab: int
+) -> tuple[str | Completion | Marked | list[Document], frozenset[str]]:
+    content, notes = columns.parse(record, vocab)
+    if isinstance(content, list):
+        return content, notes
+    if template is None:
+        raise UserError("text needs a tokenizer. Set model.tokenizer to a folder, a hub name or bytes.")
+    if not isinstance(content, Chat):
+        return content, notes
+    marked = template.mark(content)
+    check_text(marked.text)
+    notes |= {f"the chat template drops {what}" for what in marked.dropped}
+    if not template.has_end_token:
+        notes |= {"the chat template ends replies with no special token, so generation won't stop by itself"}
+    return marked, notes
+
+
+def _size(content: str | Completion | Marked | list[Document]) -> int:
+    if isinstance(content, list):
+        return sum(len(document.ids) for document in content)
+    return len(content if isinstance(content, str) else content.text)
+
+
+def _tokenized(batch: list[_Parsed], files: list[Path], tokenizer: Encoder | None, vocab: int) -> list[Record]:
+    texts = [item.content for item in batch if isinstance(item.content, str)]
+    in_part = [item.content.text for item in batch if isinstance(item.content, Completion | Marked)]
+    encoded = iter(tokenizer.encode(texts) if texts and tokenizer else [])
+    located = iter(tokenizer.locate(in_part) if in_part and tokenizer else [])
+    records = []
+    for file, line, content, notes in batch:
+        if isinstance(content, list):
+            records.append(Record(file, line, content, False, notes))
+            continue
+        assert tokenizer is not None
+        if isinstance(content, str):
+            document = Document(ids := next(encoded), ids)
+        else:
+            document = _in_part(content, next(located), tokenizer)
+        if document.ids.max(initial=0) >= vocab:
+            check_vocabulary(f"{place(files[file], line)}: the tokenized text", document.ids, vocab)
+        records.append(Record(file, line, [document], not isinstance(content, str), notes))
+    return records
+
+
+def _in_part(content: Completion | Marked, tokens: np.ndarray, tokenizer: Encoder) -> Document:
+    """A token is trained if any of its characters is. A template writes its own special tokens."""
+    ids, starts, ends = tokens.T
+    if isinstance(content, Completion):
+        before, framed = tokenizer.frame(ids)
+        untrained = before + np.count_nonzero(ends <= content.start)
+        return Document(framed, np.where(np.arange(len(framed)) < untrained, IGNORE, framed))
+    labels = np.full_like(ids, IGNORE)
+    for start, end in content.trained:
+        part = slice(ends.searchsorted(start, "right"), starts.searchsorted(end) if end > start else 0)
+        labels[part] = ids[part]
+    return Document(ids, labels)

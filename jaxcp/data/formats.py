@@ -1,17 +1,30 @@
-"""What a record means: text to tokenize, or documents with their labels."""
+"""What a record means: text to tokenize, a conversation, or documents with their labels."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcp.data.conversations import Chat, from_alpaca, from_completion, from_messages, text_of, unpacked
+from jaxcp.data.json_stream import MAX_RECORD
 from jaxcp.errors import UserError, brief
 
 IGNORE = -100
 
+# The columns that make a row each format. A row that has several takes the first.
+FORMATS = {
+    "input_ids": ("input_ids",),
+    "text": ("text",),
+    "messages": ("messages",),
+    "sharegpt": ("conversations",),
+    "completion": ("prompt", "completion"),
+    "alpaca": ("instruction", "output"),
+}
 _LABEL_MASKS = ("completion_mask", "assistant_masks")
 _PER_TOKEN = ("labels", "attention_mask", "position_ids", *_LABEL_MASKS)
-_COLUMNS = ("input_ids", "text", "seq_lengths", *_PER_TOKEN)
+_NESTED = {"input_ids", "seq_lengths", *_PER_TOKEN, "messages", "conversations", "tools", "history"}
+_NESTED |= {"chat_template_kwargs"}
+_COLUMNS = {*_NESTED, "text", "prompt", "completion", "instruction", "input", "output", "system"}
 
 
 @dataclass(frozen=True)
@@ -22,21 +35,99 @@ class Document:
     labels: np.ndarray
 
 
-def parse_record(record: Any, vocab: int) -> str | list[Document]:
-    """Errors say what is wrong; the caller adds the file and line."""
-    if not isinstance(record, dict):
-        raise UserError(
-            f'a row is {brief(record)}. It must be an object, such as {{"text": "…"}} or {{"input_ids": […]}}.'
+class Completion(NamedTuple):
+    text: str
+    start: int  # of the part that is trained
+
+
+class WholeText(dict[str, str]):
+    """The record of a .txt file, which has no columns to choose from."""
+
+
+Content = str | Completion | Chat | list[Document]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Which of a row's columns are trained on."""
+
+    format: str = "auto"
+    text: str | None = None  # the column that holds text, whatever else the row has
+
+    def wants(self, column: str) -> bool:
+        return _plain(column) == _plain(self.text) if self.text else _plain(column) in _COLUMNS
+
+    def parse(self, record: Any, vocab: int) -> tuple[Content, frozenset[str]]:
+        """The content, and what the user should know of it. Errors say what is wrong; the caller adds where."""
+        if not isinstance(record, dict):
+            raise UserError(
+                f'a row is {brief(record)}. It must be an object, such as {{"text": "…"}} or {{"input_ids": […]}}.'
+            )
+        if isinstance(record, WholeText):
+            return check_text(record["text"]), frozenset()
+        columns, asked = self._known(record), "text" if self.text else self.format
+        found = [name for name, needs in FORMATS.items() if asked in ("auto", name) and columns.keys() >= set(needs)]
+        if not found:
+            names = [f"{key} (null)" if value is None else key for key, value in record.items()]
+            raise UserError(f"the row has the columns {brief(names)}. It needs {self._needs()}")
+        notes = []
+        if found[0] == "text" and found[1:]:
+            notes.append(f"all of text is trained on; data.format={found[1]} would train the replies beside it instead")
+        return _content(found[0], columns, vocab), frozenset(notes)
+
+    def _known(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Columns in any letter case. A null is no column: tables write it for cells that a row lacks."""
+        columns: dict[str, Any] = {}
+        for key, value in record.items():
+            name = "text" if self.text else _plain(key)
+            if self.wants(key) and value is not None and (value != "" or name not in _NESTED):
+                value = unpacked(value) if name in _NESTED else value
+                if columns.setdefault(name, value) is not value and columns[name] != value:
+                    raise UserError(f"the row has {name} twice, once as {brief(key)}. Keep one.")
+        return columns
+
+    def _needs(self) -> str:
+        if self.text:
+            return f"{brief(self.text)}, which is the text_column."
+        if self.format != "auto":
+            return f"{' and '.join(FORMATS[self.format])}, since the format is {self.format}."
+        return (
+            "input_ids or text; messages or conversations; prompt and completion; or instruction and output. "
+            "data.text_column names another column of text."
         )
-    columns = _known_columns(record)
-    if "input_ids" in columns:
-        return _tokenized(columns, vocab)
-    if "text" not in columns:
-        names = [f"{key} (null)" if value is None else key for key, value in record.items()]
-        raise UserError(f"the row has the columns {brief(names)}. It needs input_ids or text.")
-    text = columns["text"]
-    if not isinstance(text, str):
-        raise UserError(f"text is {brief(text)}. It must be a string.")
+
+
+def _plain(column: str) -> str:
+    return column.strip().lower()
+
+
+def _content(kind: str, columns: dict[str, Any], vocab: int) -> Content:
+    match kind:
+        case "input_ids":
+            return _tokenized(columns, vocab)
+        case "text":
+            return check_text(text_of("text", columns["text"]))
+        case "alpaca":
+            return from_alpaca(columns)
+        case "completion":
+            sides = {name: _messages_or_text(name, columns[name]) for name in FORMATS[kind]}
+            if any(isinstance(side, list) for side in sides.values()):
+                return from_completion(columns | sides)
+            return Completion(check_text(sides["prompt"] + sides["completion"]), len(sides["prompt"]))
+    return from_messages(columns, FORMATS[kind][0])
+
+
+def _messages_or_text(name: str, value: Any) -> Any:
+    """A completion may well be JSON. It is taken for messages only if it is a list of them."""
+    inner = unpacked(value)
+    if isinstance(inner, list) and inner and all(isinstance(item, dict) and "role" in item for item in inner):
+        return inner
+    return value if isinstance(value, list) else text_of(name, value)
+
+
+def check_text(text: str) -> str:
+    if len(text) > MAX_RECORD:
+        raise UserError(f"a record is over {MAX_RECORD:,} characters. Split it.")
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -51,16 +142,6 @@ def check_vocabulary(name: str, ids: np.ndarray, vocab: int) -> None:
             f"{name} has the token {outside[0]}, outside the model's vocabulary of 0 to {vocab - 1}. "
             "Use the tokenizer that belongs to the model."
         )
-
-
-def _known_columns(record: dict[str, Any]) -> dict[str, Any]:
-    """Columns in any letter case. A null is no column: tables write it for cells that a row lacks."""
-    columns: dict[str, Any] = {}
-    for key, value in record.items():
-        name = key.strip().lower()
-        if name in _COLUMNS and value is not None and columns.setdefault(name, value) != value:
-            raise UserError(f"the row has {name} twice, once as {brief(key)}. Keep one.")
-    return columns
 
 
 def _tokenized(columns: dict[str, Any], vocab: int) -> list[Document]:

@@ -1,10 +1,8 @@
 """Real text that every machine has: the topics of Python's own manual, as `help()` shows them."""
 
-import json
-import uuid
 from pathlib import Path
 
-from jaxcp.data.cache import cache_folder, unwritable
+from jaxcp.data.in_memory import write_rows
 
 MANUAL_PARTS = ("python-manual:train", "python-manual:eval")
 
@@ -19,10 +17,4 @@ def manual_topics(part: str) -> list[str]:
 
 
 def write_manual(part: str) -> Path:
-    path = cache_folder() / f"{part.replace(':', '-')}.jsonl"
-    partial = path.with_suffix(f".{uuid.uuid4()}.partial")
-    try:
-        partial.write_text("".join(json.dumps({"text": text}) + "\n" for text in manual_topics(part)), encoding="utf-8")
-        return partial.replace(path)
-    except OSError as error:
-        raise unwritable(path.parent, error) from None
+    return write_rows(part.replace(":", "-"), manual_topics(part))

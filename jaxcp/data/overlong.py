@@ -1,11 +1,12 @@
 """Making every document fit a row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from jaxcp.data.cache import Corpus
 from jaxcp.data.formats import IGNORE
+from jaxcp.data.sources import place
 from jaxcp.errors import UserError
 
 
@@ -17,6 +18,10 @@ class Spans:
     length: np.ndarray
     targets: np.ndarray  # how many labels something predicts
     joined: np.ndarray  # whether it came in the same record as the one before
+    owner: np.ndarray  # its document in the corpus
+
+    def take(self, chosen: np.ndarray) -> "Spans":
+        return Spans(*(column[chosen] for column in vars(self).values()))
 
 
 @dataclass(frozen=True)
@@ -26,19 +31,25 @@ class Overlong:
     documents: int
     labels: int  # that those documents had
     labels_lost: int
+    cut: int = 0  # of those documents; the others were split, or all were dropped
+    which: np.ndarray = field(default_factory=lambda: np.zeros(0, int), compare=False)  # they are, in the corpus
 
 
-def fit_documents(corpus: Corpus, seq_len: int, policy: str) -> tuple[Spans, Overlong]:
+def fit_documents(
+    corpus: Corpus, seq_len: int, policy: str, chosen: np.ndarray | bool = True
+) -> tuple[Spans, Overlong]:
+    """`chosen` says which of the corpus's documents count."""
     index = corpus.documents()
     length = index["length"].astype(np.int64)
-    start, long = np.cumsum(length) - length, length > seq_len
+    start, long = np.cumsum(length) - length, (length > seq_len) & chosen
     if policy == "error" and long.any():
         first = index[long.argmax()]
         raise UserError(
-            f"{corpus.files[first['file']]}, line {first['line']}: a document has {first['length']} tokens, and "
+            f"{place(corpus.files[first['file']], first['line'])}: a document has {first['length']} tokens, and "
             f"data.seq_len is {seq_len}. Raise it, or set data.overlong to split, cut or drop."
         )
-    pieces = np.where(long, -(-length // seq_len) if policy == "split" else int(policy == "cut"), 1)
+    cut = long & (index["prompted"] if policy == "auto" else policy == "cut")
+    pieces = np.where(long & ~cut, 0 if policy == "drop" else -(-length // seq_len), 1) * chosen
     owner = np.repeat(np.arange(len(index)), pieces)
     offset = (np.arange(len(owner)) - (np.cumsum(pieces) - pieces)[owner]) * seq_len
     record = np.cumsum(~index["joined"])[owner]
@@ -47,9 +58,12 @@ def fit_documents(corpus: Corpus, seq_len: int, policy: str) -> tuple[Spans, Ove
         length=np.minimum(length[owner] - offset, seq_len),
         targets=index["targets"][owner],
         joined=np.diff(record, prepend=-1) == 0,
+        owner=owner,
     )
     for piece in np.flatnonzero(long[owner]):
         first = spans.start[piece]
         spans.targets[piece] = np.count_nonzero(corpus.tokens()[first + 1 : first + spans.length[piece], 1] != IGNORE)
     labels = int(index["targets"][long].sum())
-    return spans, Overlong(int(long.sum()), labels, labels - int(spans.targets[long[owner]].sum()))
+    return spans, Overlong(
+        int(long.sum()), labels, labels - int(spans.targets[long[owner]].sum()), int(cut.sum()), np.flatnonzero(long)
+    )

@@ -1,101 +1,60 @@
-"""The records of a file, one at a time, each with the line on which it starts."""
+"""The records of a file of any format, one at a time."""
 
 import gzip
-import json
-import re
+import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 
-from jaxcp.errors import UserError, brief, one_line
-
-MAX_RECORD = 2**27  # characters; a million tokens with labels and masks take about a sixth of this
-_READ = 2**16
-_CONTENT = re.compile(r"[^\s\ufeff]")  # files joined with cat have a BOM in the middle
-_DECODER = json.JSONDecoder()
-
-
-def read_records(path: Path, is_text: bool) -> Iterator[tuple[int, Any]]:
-    """A text file is one record. A JSON file is values one after another, or an array of them."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        # A byte that is not UTF-8 is reported where it is used, with its line.
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            if is_text:
-                text = file.read(MAX_RECORD + 1)
-                if len(text) > MAX_RECORD:
-                    raise UserError(f"{path} is one document of over {MAX_RECORD:,} characters. Split it into files.")
-                yield from [(1, {"text": text})] if text.strip() else []
-            else:
-                yield from _JsonStream(path, file).records()
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Can't read {path}: {one_line(error)}.") from None
+from jaxcp.data.formats import WholeText
+from jaxcp.data.json_stream import MAX_RECORD, JsonStream
+from jaxcp.data.sources import ARROW, COMPRESSIONS, TABLES, suffix
+from jaxcp.data.tables import arrow_rows, csv_rows
+from jaxcp.errors import UserError, one_line
 
 
-class _JsonStream:
-    """Holds about one record in memory, even where the file is a single array on a single line."""
-
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self._path, self._file = path, file
-        self._buffer, self._at, self._line = "", 0, 1
+class Reader:
+    def __init__(self, path: Path, wanted: Callable[[str], bool] = lambda _: True) -> None:
+        """Columns that aren't `wanted` may be left out."""
+        self._path, self._wanted = path, wanted
+        self.done: Callable[[], float] = lambda: 0  # what part of the file has been read
 
     def records(self) -> Iterator[tuple[int, Any]]:
-        while first := self._peek():
-            if first == "[":
-                yield from self._array()
-            else:
-                yield self._line, self._value()
+        """Each with the line on which it starts, or in Parquet and Arrow with its row's number."""
+        try:
+            with self._path.open("rb") as file:
+                yield from self._of_arrow(file) if suffix(self._path) in ARROW else self._of_text(file)
+        except (OSError, EOFError, zlib.error) as error:
+            raise UserError(f"Can't read {self._path}: {one_line(error)}.") from None
 
-    def _array(self) -> Iterator[tuple[int, Any]]:
-        self._advance(self._at + 1)
-        while self._peek() != "]":
-            yield self._line, self._value()
-            if self._peek() == ",":
-                self._advance(self._at + 1)
-            elif self._peek() != "]":
-                raise self._broken("the array needs a comma or its closing bracket")
-        self._advance(self._at + 1)
+    def _of_arrow(self, file: BinaryIO) -> Iterator[tuple[int, Any]]:
+        done = 0.0
+        self.done = lambda: done
+        for number, found in enumerate(arrow_rows(self._path, file, self._wanted), 1):
+            done, row = found
+            yield number, row
 
-    def _value(self) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._buffer, self._at)
-            except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
-                if not (cut_short and self._read_more()):
-                    raise self._broken(error.msg.removesuffix(" at").removesuffix(" starting")) from None
-            except (RecursionError, ValueError) as error:
-                raise self._broken(one_line(error)) from None
-            else:
-                self._advance(end)
-                return value
+    def _of_text(self, raw: BinaryIO) -> Iterator[tuple[int, Any]]:
+        path, kind, size = self._path, suffix(self._path), self._path.stat().st_size
+        self.done = lambda: raw.tell() / max(size, 1)
+        # A byte that is not UTF-8 is reported where it is used, with its line.
+        with io.TextIOWrapper(_decompressed(path, raw), encoding="utf-8-sig", errors="surrogateescape") as file:
+            if kind in TABLES:
+                yield from csv_rows(path, file, "," if kind == ".csv" else "\t", MAX_RECORD)
+            elif kind != ".txt":
+                yield from JsonStream(path, file).records()
+            elif len(text := file.read(MAX_RECORD + 1)) > MAX_RECORD:
+                raise UserError(f"{path} is one document of over {MAX_RECORD:,} characters. Split it into files.")
+            elif text.strip():
+                yield 1, WholeText(text=text)
 
-    def _peek(self) -> str:
-        """The next character that is not white space; empty at the end of the file."""
-        while not (content := _CONTENT.search(self._buffer, self._at)):
-            self._advance(len(self._buffer))
-            if not self._read_more():
-                return ""
-        self._advance(content.start())
-        return content.group()
 
-    def _advance(self, to: int) -> None:
-        self._line += self._buffer.count("\n", self._at, to)
-        self._at = to
+def _decompressed(path: Path, raw: BinaryIO) -> Any:
+    if path.suffix.lower() not in COMPRESSIONS:
+        return raw
+    if path.suffix.lower() == ".gz":
+        return gzip.open(raw)
+    import pyarrow  # slow to import
 
-    def _read_more(self) -> bool:
-        """What is held grows fourfold, so that the failed tries at a long record cost less than the last."""
-        held = len(self._buffer) - self._at
-        if held >= MAX_RECORD:
-            raise UserError(f"{self._path}, line {self._line}: a record is over {MAX_RECORD:,} characters. Split it.")
-        more = self._file.read(min(max(_READ, 3 * held), MAX_RECORD - held))
-        self._buffer, self._at = self._buffer[self._at :] + more, 0
-        return bool(more)
-
-    def _broken(self, why: str) -> UserError:
-        found = self._buffer[self._at : self._at + 80].partition("\n")[0]
-        return UserError(
-            f"{self._path}, line {self._line}: not valid JSON ({why}) in the record that starts {brief(found)}. "
-            "The file must be UTF-8, with one JSON object on each line or one array of objects."
-        )
+    return pyarrow.CompressedInputStream(raw, "zstd")

@@ -2,6 +2,8 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from jaxtyping import Int
 from jaxcp.config.schema import DataConfig
 from jaxcp.data.cache import Corpus
 from jaxcp.data.formats import IGNORE
-from jaxcp.data.overlong import Overlong, Spans, fit_documents
+from jaxcp.data.overlong import Overlong, Spans
 from jaxcp.data.packing import pack_in_order, pack_tightly
 
 
@@ -51,6 +53,18 @@ class Rows:
         """How many rows have no label."""
         return int(np.count_nonzero(np.add.reduceat(self.spans.targets[self.members], self.bounds[:-1]) == 0))
 
+    @cached_property
+    def index(self) -> np.ndarray:
+        return self.corpus.documents()
+
+    def origin(self, document: int) -> tuple[Path, int]:
+        """Its file and line."""
+        entry = self.index[self.spans.owner[document]]
+        return self.corpus.files[entry["file"]], int(entry["line"])
+
+    def documents_in(self, row: int) -> np.ndarray:
+        return self.members[self.bounds[row] : self.bounds[row + 1]]
+
     def digest(self) -> str:
         """Of what every row holds. Checkpoints record it, so the same rows must give it in every release."""
         digest = hashlib.sha256(self.corpus.digest().encode())
@@ -64,7 +78,7 @@ class Rows:
         tokens = self.corpus.tokens()
         for place in np.flatnonzero(rows != EMPTY):
             row, at = rows.flat[place], 0
-            for document in self.members[self.bounds[row] : self.bounds[row + 1]]:
+            for document in self.documents_in(row):
                 start, length = self.spans.start[document], self.spans.length[document]
                 ids, labels = tokens[start : start + length].T
                 batch.ids[place, at : at + length] = ids
@@ -74,9 +88,10 @@ class Rows:
         return Batch(*(x.reshape(*rows.shape, self.seq_len) for x in batch))
 
 
-def build_rows(corpus: Corpus, config: DataConfig, *, keep_order: bool, seed: int) -> Rows:
+def build_rows(
+    corpus: Corpus, spans: Spans, overlong: Overlong, config: DataConfig, keep_order: bool, seed: int
+) -> Rows:
     """Without packing, a row holds one record: one document, or those that the record itself had packed."""
-    spans, overlong = fit_documents(corpus, config.seq_len, config.overlong)
     if config.packing and not keep_order:
         row = pack_tightly(spans.length, config.seq_len, seed)
     else:

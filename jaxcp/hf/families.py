@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from jaxcp.config.schema import Count, Whole
+from jaxcp.config.fields import Count, Whole
 from jaxcp.models.rope import Rope
 from jaxcp.models.spec import AttentionSpec, FeedForwardSpec, ModelSpec
 
@@ -19,6 +19,7 @@ class Family(BaseModel):
 
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
     architecture: ClassVar[str]
+    lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")  # PEFT's default
 
     vocab_size: Count = 32000
     hidden_size: Count = 4096

@@ -3,6 +3,7 @@
 from jaxcp.models.weights import Slot
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+PEFT_PREFIX = "base_model.model."
 
 _TOP = {"embedding": EMBEDDING, "untied_head": HEAD, "norm.weight": "model.norm.weight"}
 _IN_LAYER = {
@@ -20,9 +21,17 @@ _IN_LAYER = {
 }
 
 
+def module_names(path: str, layers: int) -> list[str]:
+    """The Hugging Face names of the module at `path` in the stack of layers."""
+    return [f"model.layers.{layer}.{_IN_LAYER[path.removeprefix('layers.')]}" for layer in range(layers)]
+
+
 def tensor_names(path: str, slot: Slot) -> list[str]:
-    """The Hugging Face names of the weight at `path`: one for each layer stacked in it."""
+    """The Hugging Face names of the weight at `path`: one for each layer stacked in it. An adapter's are PEFT's."""
     if slot.layers is None:
         return [_TOP[path]]
-    module, _, leaf = path.removeprefix("layers.").rpartition(".")
-    return [f"model.layers.{layer}.{_IN_LAYER[module]}.{leaf}" for layer in range(slot.layers)]
+    module, _, half = path.partition(".adapter.")
+    if half:
+        return [f"{PEFT_PREFIX}{name}.lora_{half[0].upper()}.weight" for name in module_names(module, slot.layers)]
+    module, _, leaf = path.rpartition(".")
+    return [f"{name}.{leaf}" for name in module_names(module, slot.layers)]

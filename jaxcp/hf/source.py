@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from jaxcp.config.schema import ModelConfig
 from jaxcp.errors import UserError, brief, did_you_mean
 from jaxcp.hf.families import FAMILIES, Family
-from jaxcp.hf.hub import DESCRIPTION_FILES, locate, read_json
+from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, locate, read_json
 from jaxcp.hf.rope import ROPE_KEYS, both_spellings, build_rope, check_settings, merge_settings
 from jaxcp.models.spec import ModelSpec
 
@@ -39,6 +39,8 @@ class ModelSource:
 def open_source(config: ModelConfig) -> ModelSource:
     """Read and check the model's description. No weights are downloaded or read."""
     folder = None if config.path is None else locate("model.path", config.path, DESCRIPTION_FILES)
+    if folder is not None and (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+        raise UserError(f"model.path is an adapter. Set it to the base model, and model.lora.path={config.path}.")
     own = {} if folder is None else read_json(folder / "config.json")
     try:
         fields, spec = describe(own, config.config)

@@ -4,8 +4,9 @@ import hashlib
 import os
 import shutil
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,11 @@ _BYTES_EOS = "<eos>"
 class Tokenizer:
     name: str
     folder: Path | None  # None for `bytes`
+    template: str | None = None  # a chat template in place of its own
 
     def fingerprint(self) -> str:
         """A digest of everything that decides the tokens."""
-        digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
+        digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')} {self.template}".encode())
         for file in self._files((*TOKENIZER_FILES, "config.json")):  # config.json may choose the tokenizer's class
             try:
                 digest.update(file.name.encode() + file.read_bytes())
@@ -37,37 +39,85 @@ class Tokenizer:
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """The tokenizer's own special tokens, then one EOS unless the text ends in one."""
-        eos = self._loaded.eos_token_id
-        if eos is None:
-            raise UserError(f"The tokenizer of {self.name} has no eos_token. Set model.tokenizer to one that has.")
-        short = iter(self._call([text for text in texts if len(text) <= PIECE], special=True))
-        encoded = [np.array(next(short), np.int32) if len(text) <= PIECE else self._encode_long(text) for text in texts]
-        return [ids if len(ids) and ids[-1] == eos else np.append(ids, np.int32(eos)) for ids in encoded]
+        return [self.frame(tokens[:, 0])[1] for tokens in self._tokens(texts, offsets=False)]
+
+    def locate(self, texts: list[str]) -> list[np.ndarray]:
+        """For each text [token, 3]: the id, and the characters from which to which. Nothing is added."""
+        return self._tokens(texts, offsets=True)
+
+    def frame(self, ids: np.ndarray) -> tuple[int, np.ndarray]:
+        """`ids` as `encode` would give them, and how many tokens that puts before them."""
+        before, after, eos = self._frame
+        framed = np.concatenate([before, ids, after])
+        return len(before), framed if len(framed) and framed[-1] == eos else np.append(framed, eos)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._loaded.decode(ids, clean_up_tokenization_spaces=False)
+
+    def render(self, messages: list[dict[str, Any]], tools: Any, prompt: bool, options: dict[str, Any]) -> str:
+        """Jinja's sandbox runs the template, as in transformers."""
+        if self.template is None and self._loaded.chat_template is None:
+            raise UserError(
+                f"a conversation needs a chat template, and {self.name} has none. Set data.chat_template to a Jinja "
+                "file, or to a model that has one."
+            )
+        if "chat_template" in options:
+            raise UserError("chat_template_kwargs names a chat_template. Set data.chat_template instead.")
+        try:
+            return self._loaded.apply_chat_template(
+                messages, tools, chat_template=self.template, add_generation_prompt=prompt, tokenize=False, **options
+            )
+        except Exception as error:  # a template raises whatever its expressions do
+            raise UserError(f"the chat template can't render this conversation: {one_line(error)}") from None
+
+    def added_tokens(self) -> list[str]:
+        return list(self._loaded.get_added_vocab())
+
+    def token_id(self, token: str) -> int | None:
+        return self._loaded.get_added_vocab().get(token)
 
     def special_ids(self) -> dict[str, int | None]:
         return {"bos_token_id": self._loaded.bos_token_id, "eos_token_id": self._loaded.eos_token_id}
 
     def reads_like(self, other: "Tokenizer") -> bool:
-        probe = ["In 2048, naïve  code:\n\tprint('it's 3.14159')"]
-        return self._call(probe, special=True) == other._call(probe, special=True)
+        probe = "In 2048, naïve  code:\n\tprint('it's 3.14159')"
+        return self._loaded(probe)["input_ids"] == other._loaded(probe)["input_ids"]
 
-    def _encode_long(self, text: str) -> np.ndarray:
-        frame = self._loaded("a", return_special_tokens_mask=True)  # shows which tokens go before and after any text
-        ids, added = np.array(frame["input_ids"], np.int32), np.array(frame["special_tokens_mask"], bool)
+    @cached_property
+    def _frame(self) -> tuple[np.ndarray, np.ndarray, np.int32]:
+        """The tokens that go before and after any text, and EOS."""
+        if self._loaded.eos_token_id is None:
+            raise UserError(f"The tokenizer of {self.name} has no eos_token. Set model.tokenizer to one that has.")
+        sample = self._loaded("a", return_special_tokens_mask=True)
+        ids, added = np.array(sample["input_ids"], np.int32), np.array(sample["special_tokens_mask"], bool)
         first = int(added.argmin())
-        body = encode_in_pieces(text, lambda pieces: self._call(pieces, special=False))
-        return np.concatenate([ids[:first], body, ids[first:][added[first:]]])
+        return ids[:first], ids[first:][added[first:]], np.int32(self._loaded.eos_token_id)
 
-    def _call(self, texts: list[str], special: bool) -> list[list[int]]:
+    def _tokens(self, texts: list[str], offsets: bool) -> list[np.ndarray]:
+        call = partial(self._call, offsets=offsets)
+        short = iter(call([text for text in texts if len(text) <= PIECE]))
+        return [next(short) if len(text) <= PIECE else encode_in_pieces(text, call) for text in texts]
+
+    def _call(self, texts: list[str], offsets: bool) -> list[np.ndarray]:
         if not texts:
             return []
-        return self._loaded(texts, add_special_tokens=special, return_attention_mask=False, verbose=False)["input_ids"]
+        if offsets and not self._loaded.is_fast:
+            raise UserError(f"The tokenizer of {self.name} can't tell where replies are: it needs a tokenizer.json.")
+        found = self._loaded(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        ids = [np.array(row, np.int32)[:, None] for row in found["input_ids"]]
+        if not offsets:
+            return ids
+        flat = (np.fromiter(chain.from_iterable(row.offsets), np.int32) for row in found.encodings)
+        return [np.hstack([row, bounds.reshape(-1, 2)]) for row, bounds in zip(ids, flat, strict=True)]
 
     def save(self, folder: Path) -> None:
         if self.folder is None:
             self._loaded.save_pretrained(folder)
         for file in self._files(TOKENIZER_FILES):
             shutil.copyfile(file, folder / file.name)
+        if self.template is not None:  # this file wins over the others
+            (folder / "chat_template.json").unlink(missing_ok=True)
+            (folder / "chat_template.jinja").write_text(self.template, encoding="utf-8")
 
     def _files(self, names: tuple[str, ...]) -> list[Path]:
         return [] if self.folder is None else [self.folder / name for name in names if (self.folder / name).is_file()]
@@ -85,19 +135,36 @@ class Tokenizer:
             raise UserError(f"Can't load the tokenizer of {self.name}: {one_line(error)}") from None
 
 
-def find_tokenizer(config: ModelConfig, source: ModelSource) -> Tokenizer | None:
+def find_tokenizer(config: ModelConfig, source: ModelSource, chat_template: str | None = None) -> Tokenizer | None:
     """None where none is named and the model has none: tokenized data needs none."""
+    template = None if chat_template is None else _find_template(chat_template)
     if config.tokenizer == "bytes":
-        return Tokenizer("bytes", None)
+        return Tokenizer("bytes", None, template)
     name, folder = source.name, source.folder
     if config.tokenizer is not None:
         name, folder = config.tokenizer, locate("model.tokenizer", config.tokenizer, DESCRIPTION_FILES)
     vocabularies = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
     if name is not None and folder is not None and any((folder / file).is_file() for file in vocabularies):
-        return Tokenizer(name, folder)
+        return Tokenizer(name, folder, template)
     if config.tokenizer is not None:
         raise UserError(f"model.tokenizer is {brief(name)}, which has none of {', '.join(vocabularies)}.")
     return None
+
+
+def _find_template(given: str) -> str:
+    """Jinja as it stands, a file of it, or the template of a model."""
+    if "{%" in given or "{{" in given:
+        return given
+    if os.path.isfile(path := os.path.expanduser(given)) or given.lower().endswith((".jinja", ".j2")):
+        try:
+            template = Path(path).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise UserError(f"Can't read data.chat_template: {one_line(error)}.") from None
+    else:
+        template = Tokenizer(given, locate("data.chat_template", given, DESCRIPTION_FILES))._loaded.chat_template
+    if not isinstance(template, str) or "messages" not in template or given.lower().endswith(".json"):
+        raise UserError(f"data.chat_template is {brief(given)}, which is not one Jinja template over `messages`.")
+    return template
 
 
 def _bytes_tokenizer() -> Any:

@@ -1,61 +1,55 @@
 """Reading safetensors straight into each device's shard."""
 
-import hashlib
-import math
-import os
-from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
-from jaxcp.errors import UserError, brief, one_line
-from jaxcp.hf.hub import WEIGHT_FILES, locate, read_json
+from jaxcp.errors import UserError
+from jaxcp.hf.hub import ADAPTER_FILES, WEIGHT_FILES, locate
 from jaxcp.hf.names import EMBEDDING, HEAD, tensor_names
+from jaxcp.hf.tensor_files import DTYPES, digest, index
 from jaxcp.models.decoder import Decoder
+from jaxcp.models.lora import is_adapter
 from jaxcp.models.weights import Slot, fill, named_weights
-
-_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-_SAMPLE = 2**15  # values from each end of a tensor that its digest covers
 
 
 class Pretrained:
-    """A model's tensors, checked against `model` from the files' headers."""
+    """A model's tensors, or an adapter's, checked against `model` from the files' headers."""
 
-    def __init__(self, name: str, model: Decoder) -> None:
-        self._name, self._model = name, model
-        self._files = _index(locate("model.path", name, WEIGHT_FILES))
+    def __init__(self, name: str, model: Decoder, adapter: bool = False) -> None:
+        self._name, self._adapter = name, adapter
+        if adapter:
+            self._files = index(locate("model.lora.path", name, ADAPTER_FILES), "adapter_model")
+        else:
+            self._files = index(locate("model.path", name, WEIGHT_FILES))
+        self.digest = digest(self._files)
         self._stored_as: dict[str, str] = {}
         if model.spec.tied and HEAD in self._files:
             self._tie()
-        slots = {path: weight.slot for path, weight in named_weights(model).items()}
+        slots = {path: weight.slot for path, weight in named_weights(model).items() if self._has(path)}
         shapes = {tensor: slot.shape for path, slot in slots.items() for tensor in tensor_names(path, slot)}
         self._check_names(shapes)
         self.dtypes = {tensor: self._check_tensor(tensor, shape) for tensor, shape in shapes.items()}
 
-    def digest(self) -> str:
-        """Of both ends of every tensor: enough to tell two models apart, without reading either whole."""
-        digest = hashlib.sha256()
-        for tensor in sorted(self.dtypes):
-            values = self._open(tensor)
-            rows, *rest = values.get_shape()
-            some = min(rows, -(-_SAMPLE // math.prod(rest)))
-            for end in (values[:some], values[rows - some :]):
-                digest.update(end.astype("<f4").tobytes())
-        return digest.hexdigest()[:16]
+    def load(self, model: Decoder) -> Decoder:
+        """`model` may be on any mesh, or lack the last layers. Weights that are not in these files are None."""
 
-    def load(self) -> Decoder:
-        def value(path: str, slot: Slot) -> jax.Array:
-            return jax.make_array_from_callback(
-                slot.stored_shape, slot.sharding, lambda at: self._shard(path, slot, at)
-            )
+        def value(path: str, slot: Slot) -> jax.Array | None:
+            if not self._has(path):
+                return None
+            return jax.make_array_from_callback(slot.stored_shape, slot.sharding, partial(self._shard, path, slot))
 
-        return fill(self._model, value)
+        return fill(model, value)
+
+    def _has(self, path: str) -> bool:
+        return is_adapter(path) == self._adapter
 
     def _shard(self, path: str, slot: Slot, at: Any) -> np.ndarray:
-        shard = np.zeros(slot.sharding.shard_shape(slot.stored_shape), np.float32)
+        shard = np.zeros(slot.sharding.shard_shape(slot.stored_shape), jnp.dtype(slot.dtype))
         layers, at = (shard[None], at) if slot.layers is None else (shard, at[1:])
         part = tuple(slice(*bounds.indices(size)[:2]) for bounds, size in zip(at, slot.shape, strict=True))
         if all(bounds.start < bounds.stop for bounds in part):  # else the shard is all padding
@@ -94,47 +88,13 @@ class Pretrained:
 
     def _check_tensor(self, tensor: str, shape: tuple[int, ...]) -> str:
         header = self._open(tensor)
-        if header.get_dtype() not in _DTYPES:
+        if header.get_dtype() not in DTYPES:
             raise UserError(
-                f"In {self._name}, {tensor} is {header.get_dtype()}. It must be one of {', '.join(_DTYPES)}."
+                f"In {self._name}, {tensor} is {header.get_dtype()}. It must be one of {', '.join(DTYPES)}."
             )
         if tuple(header.get_shape()) != shape:
             raise UserError(
                 f"In {self._name}, {tensor} has the shape {tuple(header.get_shape())}, "
                 f"and the config makes it {shape}. Check its config.json and model.config."
             )
-        return _DTYPES[header.get_dtype()]
-
-
-def stored_tensors(folder: Path) -> tuple[dict[str, str], Iterator[tuple[str, np.ndarray]]]:
-    """The type of each tensor in a folder that jaxcp saved, and the tensors one at a time."""
-    files = _index(folder)
-    dtypes = {name: _DTYPES[safe_open(file, "numpy").get_slice(name).get_dtype()] for name, file in files.items()}
-    return dtypes, ((name, safe_open(file, "numpy").get_tensor(name)) for name, file in files.items())
-
-
-def _index(folder: Path) -> dict[str, Path]:
-    """The file that holds each tensor."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        files = [single]
-    elif index.exists():
-        names = read_json(index).get("weight_map")
-        if not isinstance(names, dict) or any(name != os.path.basename(str(name)) for name in names.values()):
-            raise UserError(f"{index} has the weight_map {brief(names)}. It must map tensors to files beside it.")
-        files = [folder / name for name in sorted(set(names.values()))]
-    else:
-        raise UserError(
-            f"{folder} has no {single.name} or {index.name}. jaxcp loads no pickle, such as pytorch_model.bin: "
-            "save the model again with transformers' save_pretrained."
-        )
-    found: dict[str, Path] = {}
-    for file in files:
-        try:
-            tensors = safe_open(file, "numpy").keys()
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"Can't read {file}: {one_line(error)}. Download or copy it again.") from None
-        for tensor in tensors:
-            if found.setdefault(tensor, file) != file:
-                raise UserError(f"{tensor} is in both {found[tensor]} and {file}. It must be in one.")
-    return found
+        return DTYPES[header.get_dtype()]

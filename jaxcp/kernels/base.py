@@ -43,6 +43,12 @@ def contract(pattern: str, a: Array, b: Array) -> Array:
     return jnp.einsum(pattern, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
+def even_parts(total: int, largest: int) -> tuple[int, int]:
+    """(how few parts hold `total`, and the size that they then need)"""
+    count = -(-total // largest)
+    return count, -(-total // count)
+
+
 def pad_axis(x: Array, axis: int, size: int, fill: float = 0) -> Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, size - x.shape[axis])

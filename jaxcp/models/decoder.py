@@ -19,7 +19,7 @@ from jaxcp.models.attention import Attention
 from jaxcp.models.layers import PROJECTION, FeedForward, Hidden, RMSNorm
 from jaxcp.models.rope import Rotation
 from jaxcp.models.spec import ModelSpec
-from jaxcp.models.weights import Shapes, Slot, Weight, fill
+from jaxcp.models.weights import Shapes, Slot, Weight, fill, trained
 from jaxcp.runtime.sharding import Placement, constrain
 
 _LAYER_INPUT = "layer_input"
@@ -65,7 +65,7 @@ class Layer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """It is built with shapes alone. `initialize` or `jaxcp.hf.weights_in.load_weights` gives it values."""
+    """It is built with shapes alone. `initialize` or `jaxcp.hf.weights_in.Pretrained` gives it values."""
 
     def __init__(self, spec: ModelSpec, placement: Placement) -> None:
         shapes, table = Shapes(placement), (("vocab", "embed"), (spec.vocab, spec.width))
@@ -98,20 +98,24 @@ class Decoder(nnx.Module):
         return self.norm(x)
 
     def _embed(self, ids: Int[Array, "batch seq"]) -> Hidden:
-        x = jnp.take(self.embedding.fetch(), ids, axis=0, mode="clip")
+        x = jnp.take(self.embedding.fetch(self.embedding.slot.dtype), ids, axis=0, mode="clip")
         if self.spec.pad_id is None:
             return x
         return jnp.where((ids == self.spec.pad_id)[..., None], jax.lax.stop_gradient(x), x)
 
 
 def initialize(model: Decoder, seed: int) -> Decoder:
-    """Random weights, made on their own devices. They depend on the seed and not on the mesh."""
+    """Random values for the weights that are trained. They depend on the seed and not on the mesh."""
 
     def make(key: Array) -> Decoder:
-        def value(path: str, slot: Slot) -> Array:
-            if slot.init != "normal":
+        def value(path: str, slot: Slot) -> Array | None:
+            if slot.frozen:
+                return None
+            if slot.init in ("zeros", "ones"):
                 return slot.store(jnp.full(slot.full_shape, slot.init == "ones", jnp.float32))
             own = jax.random.fold_in(key, zlib.crc32(path.encode()))
+            if slot.init == "uniform":  # torch's default for a linear layer
+                return slot.store(jax.random.uniform(own, slot.full_shape, minval=-1) * slot.shape[-1] ** -0.5)
             values = jax.random.normal(own, slot.full_shape) * model.spec.init_std
             if path == "embedding" and model.spec.pad_id is not None:
                 values = values.at[model.spec.pad_id].set(0)
@@ -119,4 +123,4 @@ def initialize(model: Decoder, seed: int) -> Decoder:
 
         return fill(model, value)
 
-    return jax.jit(make, out_shardings=fill(model, lambda _, slot: slot.sharding))(jax.random.key(seed))
+    return jax.jit(make, out_shardings=trained(fill(model, lambda _, slot: slot.sharding)))(jax.random.key(seed))

@@ -1,5 +1,6 @@
 """The blocks that families share."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -10,10 +11,11 @@ from jaxtyping import Array, Float
 
 from jaxcp.kernels.base import contract, pad_axis
 from jaxcp.models.spec import FeedForwardSpec
-from jaxcp.models.weights import Shapes, Slot
+from jaxcp.models.weights import Init, Shapes, Slot
 from jaxcp.runtime.sharding import constrain, spec
 
 Hidden = Float[Array, "batch seq features"]
+Axis = tuple[str | None, int]  # its logical name and its size
 
 # A remat policy that saves this name repeats no matrix product.
 PROJECTION = "projection"
@@ -33,15 +35,14 @@ def _project_forward(slot: Slot, x: Hidden, stored: Array) -> tuple[Hidden, tupl
     return _project(slot, x, stored), (x, stored)
 
 
-def _project_backward(slot: Slot, saved: tuple[Hidden, Array], dy: Hidden) -> tuple[Hidden, Array]:
+def _project_backward(slot: Slot, saved: tuple[Hidden, Array], dy: Hidden) -> tuple[Hidden, Array | None]:
     x, stored = saved
     mesh = slot.placement.mesh
     dy = constrain(dy, mesh, "batch", "seq", slot.axes[0])
     dx = contract("bso,oi->bsi", dy, slot.fetch(stored, x.dtype)).astype(x.dtype)
+    dx = constrain(dx, mesh, "batch", "seq", slot.axes[1])
     # The weight's gradient is summed here and now. Put off, that collective would take a ring transfer's turn.
-    return jax.lax.optimization_barrier(
-        (constrain(dx, mesh, "batch", "seq", slot.axes[1]), _weight_gradient(slot, dy, x))
-    )
+    return (dx, None) if slot.frozen else jax.lax.optimization_barrier((dx, _weight_gradient(slot, dy, x)))
 
 
 def _weight_gradient(slot: Slot, dy: Hidden, x: Hidden) -> Array:
@@ -63,13 +64,16 @@ _project.defvjp(_project_forward, _project_backward)
 class Linear(nnx.Module):
     """The weight is [out, in], as checkpoints have it."""
 
-    def __init__(self, shapes: Shapes, source: tuple[str, int], target: tuple[str, int], bias: bool) -> None:
+    def __init__(self, shapes: Shapes, source: Axis, target: Axis, bias: bool, init: Init = "normal") -> None:
         (in_axis, in_size), (out_axis, out_size) = source, target
-        self.weight = shapes.weight((out_axis, in_axis), (out_size, in_size))
+        self.weight = shapes.weight((out_axis, in_axis), (out_size, in_size), init)
         self.bias = shapes.weight((out_axis,), (out_size,), "zeros") if bias else None
+        self.adapter: Callable[[Hidden], Hidden] | None = nnx.data(None)
 
     def __call__(self, x: Hidden) -> Hidden:
         y = _project(self.weight.slot.one_layer(), x, self.weight.get_value())
+        if self.adapter is not None:
+            y += self.adapter(x)
         if self.bias is not None:
             y = (y.astype(jnp.float32) + self.bias.fetch()[None, None]).astype(x.dtype)
         return checkpoint_name(y, PROJECTION)

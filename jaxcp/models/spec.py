@@ -1,6 +1,6 @@
 """A model as a description, with no weights and no names from any library."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxcp.models.rope import Rope
 
@@ -38,3 +38,6 @@ class ModelSpec:
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    def first_layers(self, count: int) -> "ModelSpec":
+        return replace(self, windows=self.windows[:count])

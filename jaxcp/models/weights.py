@@ -1,7 +1,7 @@
 """A weight and its place on the mesh.
 
-Weights are float32 and padded with zeros until their shards are equal. The padding gets no gradient, so it stays 0,
-and it is cut off wherever a weight is used or saved.
+Trained weights are float32. All are padded with zeros until their shards are equal. The padding gets no gradient, so it
+stays 0, and it is cut off wherever a weight is used or saved.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from jaxtyping import Array
 
 from jaxcp.runtime.sharding import Axes, Placement, constrain
 
-Init = Literal["normal", "zeros", "ones"]
+Init = Literal["normal", "zeros", "ones", "uniform"]
 M = TypeVar("M", bound=nnx.Module)
 
 
@@ -30,6 +30,8 @@ class Slot:
     axes: Axes
     shape: tuple[int, ...]
     init: Init
+    frozen: bool = False  # it has no gradient and no optimizer state
+    dtype: str = "float32"  # another only if it is frozen
 
     @property
     def full_shape(self) -> tuple[int, ...]:
@@ -46,6 +48,9 @@ class Slot:
     @property
     def _full_axes(self) -> Axes:
         return self.axes if self.layers is None else (None, *self.axes)
+
+    def placeholder(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.stored_shape, jnp.dtype(self.dtype), sharding=self.sharding)
 
     def one_layer(self) -> "Slot":
         return replace(self, layers=None)
@@ -76,12 +81,16 @@ class Shapes:
 
     def weight(self, axes: Axes, shape: tuple[int, ...], init: Init = "normal") -> Weight:
         slot = Slot(self.placement, self.layers, axes, shape, init)
-        return Weight(jax.ShapeDtypeStruct(slot.stored_shape, jnp.float32, sharding=slot.sharding), slot=slot)
+        return Weight(slot.placeholder(), slot=slot)
 
 
 def named_weights(model: nnx.Module) -> dict[str, Weight]:
     """Each weight by its path, such as `layers.mixer.q.weight`."""
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, Weight)}
+
+
+def trained_weights(model: nnx.Module) -> dict[str, Weight]:
+    return {path: weight for path, weight in named_weights(model).items() if not weight.slot.frozen}
 
 
 def fill(model: M, value: Callable[[str, Slot], object]) -> M:
@@ -90,3 +99,15 @@ def fill(model: M, value: Callable[[str, Slot], object]) -> M:
     for path, weight in named_weights(copy).items():
         weight.set_raw_value(value(path, weight.slot))
     return copy
+
+
+def trained(model: M) -> M:
+    """The part of `model` that has gradients. Frozen weights become None, and so vanish from its tree."""
+    weights = named_weights(model)
+    return fill(model, lambda path, slot: None if slot.frozen else weights[path].get_raw_value())
+
+
+def overlay(model: M, part: M) -> M:
+    """`model`, with the weights that `part` has in place of its own."""
+    under, over = ({path: weight.get_raw_value() for path, weight in named_weights(m).items()} for m in (model, part))
+    return fill(model, lambda path, _: under[path] if over[path] is None else over[path])

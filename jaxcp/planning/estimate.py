@@ -14,7 +14,7 @@ from jaxcp.runtime.gpus import MEMORY_FRACTION, PER_HOST, Gpu, described_devices
 from jaxcp.runtime.memory import Need, device_capacity
 from jaxcp.runtime.mesh import any_device, arrange, make_mesh
 from jaxcp.training.flops import Work, attended_pairs
-from jaxcp.training.loss import most_chunks
+from jaxcp.training.head import most_chunks
 from jaxcp.training.setup import Setup, set_up
 
 
@@ -67,8 +67,8 @@ def estimate(config: Config, source: ModelSource, target: Target) -> tuple[Plan,
     program = setup.compile(tune=False)
     need, capacity = Need.of(program), target.capacity(mesh)
     on_host = mesh.size if target.gpu is None else min(mesh.size, PER_HOST)
-    weights = setup.weight_bytes_per_device
-    gradients = min(weights, need.device - 3 * weights)
+    weights, optimizer = setup.weight_bytes_per_device, 2 * setup.gradient_bytes_per_device
+    gradients = min(setup.gradient_bytes_per_device, need.device - weights - optimizer)
     plan = Plan(
         device=any_device(mesh).device_kind,
         mesh=dict(mesh.shape),
@@ -76,9 +76,9 @@ def estimate(config: Config, source: ModelSource, target: Target) -> tuple[Plan,
         bytes_per_device=need.device,
         bytes_by_kind={
             "weights": weights,
-            "optimizer": 2 * weights,
+            "optimizer": optimizer,
             "gradients": gradients,
-            "activations": need.device - 3 * weights - gradients,
+            "activations": need.device - weights - optimizer - gradients,
         },
         device_capacity=capacity,
         host_bytes=need.host * on_host,

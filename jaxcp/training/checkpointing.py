@@ -5,6 +5,7 @@ import shutil
 import time
 import uuid
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +17,7 @@ from jaxcp.checkpoints.writer import PARTIAL, Writer
 from jaxcp.errors import DamagedError, UserError
 from jaxcp.hf.names import tensor_names
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.weights import Slot, fill, named_weights
+from jaxcp.models.weights import Slot, fill, trained_weights
 from jaxcp.runtime.cluster import Cluster
 from jaxcp.training.folder import RunFolder
 from jaxcp.training.job import Job
@@ -32,24 +33,32 @@ _NFS_LAG_SECONDS = 65  # a client may remember for a minute that a folder isn't 
 class Restored:
     """The first of `candidates` that is whole, on the job's mesh."""
 
-    def __init__(self, job: Job, candidates: list[Path]) -> None:
+    def __init__(self, job: Job, candidates: list[Path], parts: tuple[str, ...] = _PARTS) -> None:
         self.damaged: list[Path] = []
         for self.path in candidates:
             try:
-                return self._read(job)
+                self._parts = self._read(job, parts)
+                break
             except DamagedError as error:
                 if self.path == candidates[-1]:
                     with job.process.cluster.together():
-                        raise none_whole(error) from None
+                        raise (none_whole(error) if parts == _PARTS else error) from None
                 job.process.console.warn(f"{error} Trying the one before it.")
                 self.damaged.append(self.path)
+        self.model = job.whole(self._parts[0])
 
-    def _read(self, job: Job) -> None:
+    def state(self) -> TrainState:
+        everywhere, step = state_shardings(self.model).adam.count, np.int32(self.record.progress.step)
+        steps = jax.make_array_from_callback((), everywhere, lambda _: step)
+        return TrainState(self.model, optax.ScaleByAdamState(steps, *self._parts[1:]))
+
+    def _read(self, job: Job, parts: tuple[str, ...]) -> list[Decoder]:
         shapes, path = job.setup.shapes, self.path
         with job.process.preparing():
             self.record = read_record(path)
             self.lines: list[Line] = [json.loads(line) for line in (path / METRICS).read_bytes().splitlines()]
-            arrays = {name: read_array(path, name, like) for name, like in _by_name(shapes, shapes, shapes).items()}
+            wanted = _by_name(dict.fromkeys(parts, shapes))
+            arrays = {name: read_array(path, name, like) for name, like in wanted.items()}
         found = checksums(arrays)
         with job.process.cluster.together():
             for name, total in found.items():
@@ -57,13 +66,9 @@ class Restored:
                     raise damaged(path, f"{name} is not what was written")
 
         def part(name: str) -> Decoder:
-            return fill(shapes, lambda path, slot: arrays[f"{name}.{_key(path, slot)}"])
+            return fill(shapes, lambda path, slot: arrays.get(f"{name}.{_key(path, slot)}"))
 
-        steps = jax.make_array_from_callback(
-            (), state_shardings(shapes).adam.count, lambda _: np.int32(self.record.progress.step)
-        )
-        weights, mu, nu = map(part, _PARTS)
-        self.state = TrainState(weights, optax.ScaleByAdamState(steps, mu, nu))
+        return [part(name) for name in parts]
 
 
 def save_checkpoint(
@@ -80,10 +85,11 @@ def save_checkpoint(
             shape=list(weight.slot.shape),
             stacked=weight.slot.layers is not None,
         )
-        for path, weight in named_weights(state.model).items()
+        for path, weight in trained_weights(state.model).items()
     }
     record = Record(progress=progress, origin=origin, stacks=stacks)
-    writer.save(_by_name(state.model, state.adam.mu, state.adam.nu), record, add_files)
+    parts = dict(zip(_PARTS, (state.model, state.adam.mu, state.adam.nu), strict=True))
+    writer.save(_by_name(parts), record, add_files)
 
 
 def require_shared(folder: RunFolder, cluster: Cluster, needed: bool) -> bool:
@@ -114,9 +120,9 @@ def _key(path: str, slot: Slot) -> str:
     return tensor_names(path, slot)[0]
 
 
-def _by_name(*parts: Decoder) -> dict:
+def _by_name(parts: dict[str, Decoder]) -> dict[str, Any]:
     return {
         f"{part}.{_key(path, weight.slot)}": weight.get_raw_value()
-        for part, model in zip(_PARTS, parts, strict=True)
-        for path, weight in named_weights(model).items()
+        for part, model in parts.items()
+        for path, weight in trained_weights(model).items()
     }

@@ -5,11 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import rich.console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 from jaxcp.errors import printable
 
 _QUIET_SECONDS = 15  # between plain lines about a long wait
+
+
+def amount(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class Console:
@@ -26,22 +31,27 @@ class Console:
     def warn(self, text: str) -> None:
         self._out.print(self._encodable(f"warning: {text}"), style="yellow")
 
+    def show(self, *pieces: tuple[str, str]) -> None:
+        """One line of (text, style)."""
+        self._out.print(Text.assemble(*((self._encodable(text), style) for text, style in pieces)))
+
     def _encodable(self, text: str) -> str:
         return printable(text).encode(self._out.encoding, "backslashreplace").decode(self._out.encoding)
 
     @contextmanager
-    def counting(self, doing: str, unit: str) -> Iterator[Callable[[int], None]]:
-        """Show a count whose end is not known."""
+    def reading(self, doing: str) -> Iterator[Callable[[float, int], None]]:
+        """Show what part of some files is done, and how many rows that is."""
         said = time.monotonic()
-        with self._progress(TextColumn("{task.description}: {task.completed:,} " + unit)) as progress:
-            task = progress.add_task(doing, total=None)
+        columns = BarColumn(bar_width=24), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
+        with self._progress(*columns) as progress:
+            task = progress.add_task(doing, total=1)
 
-            def show(count: int) -> None:
+            def show(part: float, count: int) -> None:
                 nonlocal said
-                progress.update(task, completed=count)
+                progress.update(task, completed=part, description=f"{doing}: {amount(count, 'row')}")
                 if not self._live and time.monotonic() - said > _QUIET_SECONDS:
                     said = time.monotonic()
-                    self.say(f"{doing}: {count:,} {unit}")
+                    self.say(f"{doing}: {part:.0%}, {amount(count, 'row')}")
 
             yield show
 

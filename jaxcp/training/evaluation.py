@@ -1,33 +1,77 @@
-"""The loss on `data.eval`."""
+"""Scoring `data.eval`. The devices score each label, and the host adds up in float64."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing
 
 import jax
+import numpy as np
 
+from jaxcp.data.formats import IGNORE
 from jaxcp.errors import NonFiniteError
 from jaxcp.models.decoder import Decoder
 from jaxcp.training.fit import require_fit
 from jaxcp.training.job import Job
+from jaxcp.training.metrics import Line
+from jaxcp.training.scores import Scores
+
+_OCTAVES = 25  # of positions, up to the longest row
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._loss, self._labels, self._right = np.zeros(_OCTAVES), np.zeros(_OCTAVES, np.int64), 0
+
+    def add(self, scores: Scores) -> None:
+        logprobs, predictions, targets, positions = (x[scores.targets != IGNORE] for x in scores)
+        octave = np.frexp(positions + 1)[1] - 1
+        self._loss -= np.bincount(octave, logprobs, _OCTAVES)
+        self._labels += np.bincount(octave, minlength=_OCTAVES)
+        self._right += int(np.count_nonzero(predictions == targets))
+
+    def metrics(self, where: str) -> Line:
+        labels = int(self._labels.sum())
+        if not math.isfinite(loss := float(self._loss.sum()) / labels):
+            raise NonFiniteError(f"{where} the eval loss is {loss}. Nothing was saved.")
+        by_position = [
+            {"start": 2**octave, "end": 2 ** (octave + 1), "loss": total / count, "labels": count}
+            for octave, (total, count) in enumerate(zip(self._loss.tolist(), self._labels.tolist(), strict=True))
+            if count
+        ]
+        return {
+            "eval_loss": loss,
+            "eval_perplexity": math.exp(min(loss, 700)),  # JSON has no infinity
+            "eval_accuracy": self._right / labels,
+            "eval_loss_by_position": by_position,
+        }
 
 
 class Evaluation:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, training: bool = True) -> None:
         """It is compiled now, so that a batch that is too large is found before training and not after it."""
-        setup, self._feed, self._labels = job.setup, job.evaluation_feed(), job.splits["eval"].labels
+        setup, self._feed = job.setup, job.evaluation_feed()
         batch = setup.step.batch_shapes(*self._feed.shape)
         self._program = jax.jit(setup.step.evaluate).lower(setup.shapes, batch).compile()
         what = f"Evaluating {setup.eval_batch_size} rows at a time (see train.per_device_eval_batch_size)"
-        require_fit(self._program, setup.mesh, what, beside=2 * setup.weight_bytes_per_device)
+        require_fit(self._program, setup.mesh, what, beside=2 * setup.gradient_bytes_per_device * training)
 
-    def loss(self, model: Decoder, step: int, interrupted: Callable[[], object]) -> float | None:
-        """The mean over all labels; None if `interrupted` came true first."""
-        total = 0.0
-        with self._feed.stream(range(self._feed.order.batches_per_epoch)) as batches:
+    @property
+    def batches(self) -> int:
+        return self._feed.order.batches_per_epoch
+
+    def scores(self, model: Decoder) -> Generator[Scores, None, None]:
+        """Of each batch, on the host and in the order of the text."""
+        with self._feed.stream(range(self.batches)) as batches:
             for batch in batches:
+                found = self._program(model, batch)
+                yield Scores(*(self._feed.step.cp.layout.in_text_order(np.asarray(x)) for x in found))
+
+    def metrics(self, model: Decoder, step: int, interrupted: Callable[[], object]) -> Line | None:
+        """None if `interrupted` came true first."""
+        tally = Tally()
+        with closing(self.scores(model)) as batches:
+            for _ in range(self.batches):
                 if interrupted():
                     return None
-                total += float(self._program(model, batch))
-        if not math.isfinite(total):
-            raise NonFiniteError(f"At step {step} the eval loss is {total}. No model was saved.")
-        return total / self._labels
+                tally.add(next(batches))
+        return tally.metrics(f"At step {step}")

@@ -4,49 +4,74 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxcp.checkpoints.arrays import read_weights
-from jaxcp.checkpoints.record import DESCRIPTION, RECORD, STATE, list_checkpoints, read_record
+from jaxcp.checkpoints.record import DESCRIPTION, RECORD, STATE, read_record
 from jaxcp.checkpoints.writer import PARTIAL, publish
 from jaxcp.errors import DamagedError, UserError
-from jaxcp.hf.hub import DESCRIPTION_FILES
-from jaxcp.hf.weights_in import stored_tensors
-from jaxcp.hf.weights_out import Tensors, write_weights
+from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, WEIGHT_FILES, locate, read_json
+from jaxcp.hf.peft import merged
+from jaxcp.hf.tensor_files import digest, dtypes_of, index, tensors_of
+from jaxcp.hf.weights_out import BASE_CONFIG, Tensors, write_weights
 from jaxcp.training.console import Console
 from jaxcp.training.folder import RunFolder
 
 
-def export_run(run: Path, out: Path, dtype: str | None) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists and is not an empty folder. Give another OUT_DIR, or delete it.")
-    console, folder = Console(), RunFolder(str(run))
-    by_step = list_checkpoints(run)
-    candidates = [run] if (run / RECORD).exists() or (run / STATE).exists() else list(by_step.values())
-    if folder.state() == "finished" and folder.model.is_dir() and max(by_step, default=-1) < folder.last_step():
-        dtypes, tensors = stored_tensors(folder.model)  # the run kept no checkpoint of its end
-        _write(out, folder.model, tensors, dtypes, dtype)
-        return console.say(f"exported   {folder.model} to {out}")
-    if not candidates:
-        raise UserError(f"{run} has no checkpoint. Give the output_dir of a run that has saved one, or a checkpoint.")
-    for path in candidates:
-        try:
-            record = read_record(path)
-            dtypes = {name: kind for stack in record.stacks.values() for name, kind in stack.dtypes.items()}
-            _write(out, path / DESCRIPTION, read_weights(path, record), dtypes, dtype)
-            return console.say(f"exported   {path} to {out}")
-        except DamagedError as error:
-            if path == candidates[-1]:
-                raise
-            console.warn(f"{error} Trying the one before it.")
+@dataclass(frozen=True)
+class Export:
+    out: Path
+    dtype: str | None
+    merge: bool
+    base: str | None  # in place of the one that the adapter names
 
+    def of_run(self, run: Path) -> None:
+        if self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
+            raise UserError(f"{self.out} already exists and is not an empty folder. Give another, or delete it.")
+        console, folder = Console(), RunFolder(str(run))
+        candidates = [run] if (run / RECORD).exists() or (run / STATE).exists() else folder.newest_weights()
+        if not candidates:
+            raise UserError(
+                f"{run} has no checkpoint. Give the output_dir of a run that has saved one, or a checkpoint."
+            )
+        for path in candidates:
+            try:
+                self._of_model(path) if path == folder.model else self._of_checkpoint(path)
+                return console.say(f"exported   {path} to {self.out}")
+            except DamagedError as error:
+                if path == candidates[-1]:
+                    raise
+                console.warn(f"{error} Trying the one before it.")
 
-def _write(out: Path, description: Path, tensors: Tensors, dtypes: dict[str, str], dtype: str | None) -> None:
-    with _appearing_whole(out) as partial:
-        for name in DESCRIPTION_FILES:
-            if (description / name).is_file():
-                shutil.copyfile(description / name, partial / name)
-        write_weights(partial, tensors, dict.fromkeys(dtypes, dtype) if dtype else dtypes)
+    def _of_checkpoint(self, path: Path) -> None:
+        record = read_record(path)
+        dtypes = {name: kind for stack in record.stacks.values() for name, kind in stack.dtypes.items()}
+        self._write(path / DESCRIPTION, read_weights(path, record), dtypes, record.origin.weights)
+
+    def _of_model(self, path: Path) -> None:
+        files = index(path, "adapter_model" if (path / ADAPTER_CONFIG).exists() else "model")
+        self._write(path, tensors_of(files), dtypes_of(files), None)
+
+    def _write(self, description: Path, tensors: Tensors, dtypes: dict[str, str], base_digest: str | None) -> None:
+        names = {name: name for name in (*DESCRIPTION_FILES, ADAPTER_CONFIG)} | {BASE_CONFIG: "config.json"}
+        if self.merge:
+            tensors, dtypes = self._merged(description / names.pop(ADAPTER_CONFIG), tensors, base_digest)
+        with _appearing_whole(self.out) as partial:
+            for name, copy in names.items():
+                if (description / name).is_file():
+                    shutil.copyfile(description / name, partial / copy)
+            write_weights(partial, tensors, dict.fromkeys(dtypes, self.dtype) if self.dtype else dtypes)
+
+    def _merged(self, config: Path, adapter: Tensors, base_digest: str | None) -> tuple[Tensors, dict[str, str]]:
+        if not config.exists():
+            raise UserError("--merge is for a run with model.lora, and this one trained the whole model. Leave it out.")
+        settings = read_json(config)
+        name = self.base or settings["base_model_name_or_path"]
+        files = index(locate("The base model (--base)", name, WEIGHT_FILES))
+        if base_digest not in (None, digest(files)):
+            raise UserError(f"{name} has other weights than the adapter was trained on. Name those with --base.")
+        return merged(tensors_of(files), adapter, settings), dtypes_of(files)
 
 
 @contextmanager

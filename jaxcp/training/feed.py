@@ -29,7 +29,7 @@ class Feed:
                 yield batches
             return
         # The broadcast is a collective, so it must take its turn among the steps, in their thread.
-        with ahead(numbers, self._whole) as batches:
+        with ahead(numbers, self.whole) as batches:
             yield (self._handed_out(batch) for batch in batches)
 
     def _own(self, number: int) -> Batch:
@@ -37,7 +37,7 @@ class Feed:
         assert rows is not None
         return self._place(lambda at: rows.batch(numbers[at]))
 
-    def _whole(self, number: int) -> Batch:
+    def whole(self, number: int) -> Batch:
         if self.rows is None:
             return Batch(*(np.zeros(x.shape, x.dtype) for x in self.step.batch_shapes(*self.shape)))
         return self.rows.batch(self.order.batch(number).reshape(self.shape))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.weights import named_weights
+from jaxcp.models.weights import Slot, named_weights
 
 
 class Work(NamedTuple):
@@ -27,8 +27,14 @@ def attended_pairs(positions: Int[Array, "*rows seq"], windows: tuple[int | None
 
 
 def flop_rates(model: Decoder) -> Work:
-    """A weight takes 6 for each token that meets it, and a pair 12 for each feature. Only labels meet the head."""
+    """A weight takes 6 for each token that meets it, or 4 if frozen, and a pair 12 for each feature.
+
+    Only labels meet the head.
+    """
+
+    def rate(slot: Slot) -> int:
+        return (4 if slot.frozen else 6) * math.prod(slot.full_shape)
+
     slots = [weight.slot for weight in named_weights(model.layers).values()]
-    in_layers = sum(math.prod(slot.full_shape) for slot in slots if len(slot.shape) == 2)
     features = model.spec.mixer.heads * model.spec.mixer.head_dim
-    return Work(6 * in_layers, 6 * math.prod(model.head.slot.shape), 12 * features)
+    return Work(sum(rate(slot) for slot in slots if len(slot.shape) == 2), rate(model.head.slot), 12 * features)

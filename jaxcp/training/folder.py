@@ -4,6 +4,8 @@ run.json        {"format": 1, "finished": …}: marks the folder as a run's
 run.lock        held while a run writes here
 config.yaml     the resolved config
 metrics.jsonl
+plot.png
+tensorboard/    with train.report_to, as is wandb/
 checkpoint-N/
 profile/        with train.profile
 model/          the trained model; it appears whole, at the end
@@ -13,15 +15,17 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import filelock
 import yaml
 
 from jaxcp.checkpoints.record import METRICS, list_checkpoints
 from jaxcp.checkpoints.writer import PARTIAL, publish, remove
+from jaxcp.config.parse import parse_yaml
 from jaxcp.config.schema import Config
 from jaxcp.errors import UserError
 
@@ -35,6 +39,8 @@ class RunFolder(ExitStack):
         super().__init__()
         self.path, self._held = Path(os.path.expanduser(output_dir)), False
         self.model, self.metrics, self.profile = (self.path / name for name in ("model", METRICS, "profile"))
+        self.predictions = self.path / "predictions.jsonl"
+        self.plot, self.tensorboard = self.path / "plot.png", self.path / "tensorboard"
         self._config, self._marker, self._lock = (self.path / name for name in ("config.yaml", "run.json", "run.lock"))
 
     def refuse_if_busy(self) -> None:
@@ -50,7 +56,9 @@ class RunFolder(ExitStack):
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise UserError(f"output_dir is {self.path}, but {nearest} is not a folder that can be written to.")
-        self.protect(Path(os.path.expanduser(name)) for name in (config.model.path, config.model.tokenizer) if name)
+        model = config.model
+        inputs = (model.path, model.tokenizer, model.lora.path if model.lora else None, config.data.chat_template)
+        self.protect(Path(name) for name in map(os.path.expanduser, filter(None, inputs)) if os.path.exists(name))
         if self.state() is not None:
             self._hold()
             return
@@ -89,6 +97,21 @@ class RunFolder(ExitStack):
         except (OSError, ValueError, LookupError, TypeError):
             return 0
 
+    def newest_weights(self) -> list[Path]:
+        """To try in turn: the checkpoints, or `model` where the run kept none of its end."""
+        by_step = self.checkpoints()
+        if self.state() == "finished" and self.model.is_dir() and max(by_step, default=-1) < self.last_step():
+            return [self.model]
+        return list(by_step.values())
+
+    def settings(self) -> dict[str, Any]:
+        """The config of the run that is here; empty if there is none."""
+        return (
+            {}
+            if not self._config.is_file()
+            else parse_yaml(self._config.read_text(encoding="utf-8"), str(self._config))
+        )
+
     def occupied(self, by: str, remedy: str = "") -> UserError:
         return UserError(
             f"output_dir {self.path} already holds {by}. {remedy}Choose another output_dir, "
@@ -111,7 +134,8 @@ class RunFolder(ExitStack):
             for path in (self.model.with_suffix(PARTIAL), self.model, self.metrics):
                 remove(path)
             if checkpoint is None:
-                remove(self.profile)
+                for path in (self.profile, *self._views(resolved)):
+                    remove(path)
                 self.metrics.touch()
             else:
                 shutil.copyfile(checkpoint / METRICS, self.metrics)
@@ -136,6 +160,23 @@ class RunFolder(ExitStack):
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
 
+    @contextmanager
+    def writing_predictions(self) -> Iterator[Callable[[Iterable[str]], None]]:
+        partial = self.predictions.with_suffix(PARTIAL)
+
+        def write(lines: Iterable[str]) -> None:
+            with self.writing(), partial.open("a", encoding="utf-8") as file:
+                file.writelines(lines)
+
+        with self.writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            partial.write_text("")
+            try:
+                yield write
+                partial.replace(self.predictions)
+            finally:
+                partial.unlink(missing_ok=True)
+
     def log(self, line: str) -> None:
         with self.writing(), self.metrics.open("a", encoding="utf-8") as file:
             file.write(line)
@@ -143,6 +184,9 @@ class RunFolder(ExitStack):
     def finish(self) -> None:
         with self.writing():
             self.mark(finished=True)
+
+    def _views(self, config: Config) -> list[Path]:
+        return [self.plot, *[self.tensorboard] * ("tensorboard" in config.train.report_to)]
 
     def _outputs(self) -> list[Path]:
         ours = (self.model, self.model.with_suffix(PARTIAL), self.metrics, self.profile, self._config, self._marker)

@@ -6,12 +6,14 @@ from jax.sharding import Mesh
 
 from jaxcp.config.schema import Config
 from jaxcp.data.loader import Order
+from jaxcp.data.rows import Rows
 from jaxcp.hf.source import open_source
 from jaxcp.hf.tokenizer import Tokenizer, find_tokenizer
 from jaxcp.hf.weights_in import Pretrained
 from jaxcp.models.decoder import Decoder, initialize
+from jaxcp.models.weights import overlay
 from jaxcp.training.feed import Feed
-from jaxcp.training.inputs import Split, load_splits
+from jaxcp.training.inputs import Inputs, Split
 from jaxcp.training.process import Process
 from jaxcp.training.setup import Setup, set_up
 
@@ -23,13 +25,30 @@ class Job:
     tokenizer: Tokenizer | None
     splits: dict[str, Split]
     pretrained: Pretrained | None
-    weights_digest: str | None
+    adapter: Pretrained | None  # to start from
+
+    @property
+    def rows(self) -> dict[str, Rows]:
+        """Those that this process has."""
+        return {name: split.rows for name, split in self.splits.items() if split.rows is not None}
 
     def first_weights(self) -> Decoder:
-        if self.pretrained is None:
-            return initialize(self.setup.shapes, self.setup.config.train.seed)
+        shapes = self.setup.shapes
+        if self.pretrained and not self.setup.config.model.lora:
+            return self.load(self.pretrained)
+        return self.whole(self.load(self.adapter) if self.adapter else initialize(shapes, self.setup.config.train.seed))
+
+    def whole(self, trained: Decoder) -> Decoder:
+        """The weights that are trained, with the frozen ones from the source."""
+        return (
+            overlay(self.load(self.pretrained), trained)
+            if self.pretrained and self.setup.config.model.lora
+            else trained
+        )
+
+    def load(self, files: Pretrained) -> Decoder:
         with self.process.preparing():
-            return self.pretrained.load()
+            return files.load(self.setup.shapes)
 
     def training_feed(self) -> Feed:
         config, size = self.setup.config, self.setup.batch_size
@@ -44,16 +63,18 @@ class Job:
         return Feed(split.rows, Order(split.count, size, seed), self.setup.step, shape, dispatch)
 
 
-def open_job(config: Config, mesh: Mesh, process: Process) -> Job:
+def open_job(config: Config, mesh: Mesh, process: Process, splits: tuple[str, ...] = ("train", "eval")) -> Job:
+    lora = config.model.lora
     with process.preparing():
         source = open_source(config.model)
         setup = set_up(config, source, mesh)
-        tokenizer = find_tokenizer(config.model, source)
-    splits = load_splits(setup, tokenizer, process)
+        tokenizer = find_tokenizer(config.model, source, config.data.chat_template)
+    data = Inputs(config, tokenizer, source.spec.vocab, process.console).on_every_process(process, splits)
     with process.preparing():
         pretrained = None if source.name is None else Pretrained(source.name, setup.shapes)
-        digest = pretrained.digest() if pretrained else None
+        adapter = Pretrained(lora.path, setup.shapes, adapter=True) if lora and lora.path else None
     facts = {f"the model's {key}": value for key, value in source.fields.items()}
-    facts |= {"the digest of model.path's weights": digest, "the attention kernel": setup.step.cp.kernel.name}
+    facts["the digest of the weights"] = [files.digest for files in (pretrained, adapter) if files]
+    facts["the attention kernel"] = setup.step.cp.kernel.name
     process.cluster.require_same(facts, "Give every host the same model, and the same kind of device.")
-    return Job(process, setup, tokenizer, splits, pretrained, digest)
+    return Job(process, setup, tokenizer, data, pretrained, adapter)

@@ -25,8 +25,12 @@ class Metrics:
     def continue_from(self, progress: Progress, lines: list[Line]) -> None:
         self.lines, self.step, self.tokens = lines, progress.step, progress.tokens
         self._loss_sum, self._unlogged = progress.loss_sum, list(progress.unlogged)
+        self._seconds_before = progress.seconds
+        self.start_clock()
+
+    def start_clock(self) -> None:
         self._last_line_time = time.perf_counter()
-        self._began = self._last_line_time - progress.seconds
+        self._began = self._last_line_time - self._seconds_before
         self._last_line_tokens, self._flops_since_line = self.tokens, 0.0
 
     def progress(self) -> Progress:
@@ -59,8 +63,8 @@ class Metrics:
             **({"peak_memory_bytes": peak_memory} if peak_memory else {}),
         )
 
-    def log_evaluation(self, eval_loss: float) -> Line:
-        return self._write(eval_loss=eval_loss)
+    def log_evaluation(self, found: Line) -> Line:
+        return self._write(**found)
 
     def summary(self) -> Line:
         return {"train_loss": self._loss_sum / self.step, "train_runtime": time.perf_counter() - self._began}
@@ -68,7 +72,7 @@ class Metrics:
     def log_end(self, summary: Line) -> Line:
         return self._write(**summary)
 
-    def _write(self, **fields: float) -> Line:
+    def _write(self, **fields: Any) -> Line:
         totals = {"num_input_tokens_seen": self.tokens, "total_flos": 6 * self.tokens * self._parameters}
         line = {"step": self.step, "epoch": self.step / self._steps_per_epoch} | fields | totals
         self._write_text(json.dumps(line, allow_nan=False) + "\n")

@@ -10,10 +10,10 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxcp.config.schema import TrainConfig
+from jaxcp.config.training import TrainConfig
 from jaxcp.hf.names import tensor_names
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.weights import fill
+from jaxcp.models.weights import fill, trained
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
 
@@ -32,7 +32,7 @@ def state_shardings(model: Decoder) -> TrainState:
     """Adam's moments lie where their weights do."""
     weights = fill(model, lambda _, slot: slot.sharding)
     everywhere = NamedSharding(model.head.slot.placement.mesh, PartitionSpec())
-    return TrainState(weights, optax.ScaleByAdamState(count=everywhere, mu=weights, nu=weights))
+    return TrainState(weights, optax.ScaleByAdamState(count=everywhere, mu=trained(weights), nu=trained(weights)))
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,18 @@ class AdamW:
     config: TrainConfig
 
     def start(self, model: Decoder) -> TrainState:
-        return TrainState(model, jax.jit(self._adam.init, out_shardings=state_shardings(model).adam)(model))
+        return TrainState(model, jax.jit(self._adam.init, out_shardings=state_shardings(model).adam)(trained(model)))
 
     def update(self, state: TrainState, grads: Decoder, norm: Array, rate: Array) -> TrainState:
-        """`norm` is the gradient's, before clipping."""
+        """Of the part of the model that is trained. `norm` is the gradient's, before clipping."""
         if self.config.max_grad_norm > 0:
             shrink = jnp.minimum(self.config.max_grad_norm / (norm + 1e-6), 1)  # the 1e-6 is torch's
             grads = jax.tree.map(lambda grad: grad * shrink, grads)
         directions, adam = self._adam.update(grads, state.adam)
         decay = fill(state.model, lambda path, slot: self.config.weight_decay * decays(tensor_names(path, slot)[0]))
-        model = jax.tree.map(lambda w, direction, d: w - rate * (direction + d * w), state.model, directions, decay)
+        model = jax.tree.map(
+            lambda w, direction, d: w - rate * (direction + d * w), state.model, directions, trained(decay)
+        )
         return TrainState(model, adam)
 
     @property

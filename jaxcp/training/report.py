@@ -7,18 +7,14 @@ from pathlib import Path
 
 import jax
 
-from jaxcp.config.schema import TrainConfig
+from jaxcp.config.training import TrainConfig
 from jaxcp.data.rows import Rows
 from jaxcp.hf.rope import stretched
 from jaxcp.runtime.mesh import any_device
-from jaxcp.training.console import Console
+from jaxcp.training.console import Console, amount
 from jaxcp.training.metrics import Line
 from jaxcp.training.schedule import Schedule
 from jaxcp.training.setup import Setup
-
-
-def amount(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:
@@ -27,9 +23,9 @@ def duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{seconds:02}"
 
 
-def introduce(console: Console, setup: Setup, splits: dict[str, Rows], schedule: Schedule) -> None:
+def introduce(console: Console, setup: Setup, splits: dict[str, Rows], schedule: Schedule | None = None) -> None:
     data = [line for split, rows in splits.items() for line in describe_rows(split, rows, setup.config.data.overlong)]
-    for line in (*describe_setup(setup), *data, describe_schedule(setup, schedule)):
+    for line in (*describe_setup(setup), *data, *([describe_schedule(setup, schedule)] if schedule else [])):
         console.say(line)
     for warning in warnings(setup):
         console.warn(warning)
@@ -41,6 +37,11 @@ def describe_setup(setup: Setup) -> Iterator[str]:
         f"model      {source.name or 'from scratch'}: {source.fields['model_type']}, "
         f"{amount(source.spec.layers, 'layer')}, {amount(setup.parameters, 'parameter')}, {config.model.dtype}"
     )
+    if lora := config.model.lora:
+        yield (
+            f"lora       rank {lora.r}, alpha {lora.alpha:g}, on {', '.join(lora.target_modules[:12])}: "
+            f"{amount(setup.trained_parameters, 'parameter')} trained"
+        )
     device = any_device(mesh)
     if device.platform != "cpu":
         devices = f"{mesh.size} × {device.device_kind}"
@@ -61,12 +62,15 @@ def describe_rows(split: str, rows: Rows, policy: str) -> Iterator[str]:
         f"of {rows.seq_len:,}, {rows.tokens / (len(rows) * rows.seq_len):.0%} full, {amount(rows.labels, 'label')}"
     )
     if rows.overlong.documents:
+        long = rows.overlong
+        done = {"cut": long.cut, "dropped" if policy == "drop" else "split": long.documents - long.cut}
         yield (
-            f"           data.overlong={policy} touched {amount(rows.overlong.documents, 'document')} with "
-            f"{amount(rows.overlong.labels, 'label')}, and removed {rows.overlong.labels_lost:,} of those labels"
+            f"           data.overlong={policy} touched {amount(long.documents, 'document')} with "
+            f"{amount(long.labels, 'label')}, and removed {long.labels_lost:,} of those labels: "
+            + ", ".join(f"{count:,} {verb}" for verb, count in done.items() if count)
         )
-    if rows.unlabelled:
-        yield f"           {amount(rows.unlabelled, 'row')} without a label"
+    if unlabelled := int((rows.spans.targets == 0).sum()):
+        yield f"           {amount(unlabelled, 'document')} and {amount(rows.unlabelled, 'row')} without a label"
 
 
 def describe_schedule(setup: Setup, schedule: Schedule) -> str:
@@ -101,7 +105,14 @@ def describe_step(line: Line, steps: int, seconds_left: float) -> str:
 
 
 def describe_evaluation(line: Line, steps: int) -> str:
-    return f"step {line['step']:>{len(str(steps))}}/{steps}  eval loss {line['eval_loss']:.4f}"
+    return f"step {line['step']:>{len(str(steps))}}/{steps}  {describe_scores(line)}"
+
+
+def describe_scores(line: Line) -> str:
+    return (
+        f"eval loss {line['eval_loss']:.4f}  perplexity {line['eval_perplexity']:.4g}  "
+        f"accuracy {line['eval_accuracy']:.1%}"
+    )
 
 
 def describe_stop(number: int, step: int, checkpoint: Path | None, train: TrainConfig) -> str:

@@ -10,7 +10,8 @@ from pydantic import BaseModel
 
 from jaxcp.checkpoints.record import DESCRIPTION, Origin, Record, is_foreign, read_record
 from jaxcp.checkpoints.writer import set_aside
-from jaxcp.config.schema import Config, TrainConfig
+from jaxcp.config.schema import Config
+from jaxcp.config.training import TrainConfig
 from jaxcp.errors import DamagedError, UserError, brief
 from jaxcp.hf.hub import read_json
 from jaxcp.hf.source import ModelSource, describe
@@ -20,6 +21,7 @@ Warn = Callable[[str], None]
 
 _DECIDE_THE_BATCHES = ("train.global_batch_size", "data.seq_len", "data.packing", "data.overlong", "data.shuffle")
 _CHANGE_THE_RESULT = re.compile(r"model\.dtype|train\.(learning_rate|lr_|warmup|weight_decay|adam_|max_grad|average_)")
+_SHAPE_THE_ADAPTER = ("model.lora.r", "model.lora.alpha", "model.lora.target_modules")
 _RESUME = "train.resume_from_checkpoint"
 
 
@@ -92,7 +94,7 @@ def keep_batch_size(config: Config, start: Start, dp: int) -> Config:
     sizes = {"global_batch_size": size, "per_device_train_batch_size": None}
     if size % (dp * each) == 0:
         sizes["gradient_accumulation_steps"] = size // (dp * each)
-    return config.model_copy(update={"train": config.train.model_copy(update=sizes)})
+    return config.changed(train=sizes)
 
 
 def require_same_run(path: Path, record: Record, now: Origin, source: ModelSource) -> None:
@@ -105,6 +107,7 @@ def require_same_run(path: Path, record: Record, now: Origin, source: ModelSourc
             for split, digest in now.data.items()
             if then.data.get(split, digest) != digest
         ]
+    changes += _changed(_SHAPE_THE_ADAPTER, then.config, now.config)
     fields, spec = describe(read_json(path / DESCRIPTION / "config.json"), {})
     if spec != source.spec:
         changes += [

@@ -1,5 +1,6 @@
 """A training run, from its config or its last checkpoint to its saved model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from jaxcp.checkpoints.record import Origin
 from jaxcp.config.schema import Config
 from jaxcp.errors import UserError
 from jaxcp.training import report, resume
+from jaxcp.training.callbacks import Callback
 from jaxcp.training.checkpointing import Restored, require_shared
 from jaxcp.training.folder import RunFolder
 from jaxcp.training.job import Job, open_job
@@ -15,7 +17,7 @@ from jaxcp.training.metrics import Line
 from jaxcp.training.optimizer import AdamW, TrainState
 from jaxcp.training.process import Process, joined
 from jaxcp.training.resume import Start
-from jaxcp.training.saving import save_trained
+from jaxcp.training.tracking import require_trackers, tracking
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class TrainResult:
     eval_loss: float | None  # the last one; None without `data.eval`
 
 
-def run_training(config: Config, config_file: Path | None) -> TrainResult:
+def run_training(config: Config, config_file: Path | None, callbacks: Sequence[Callback] = ()) -> TrainResult:
     folder = RunFolder(config.output_dir)
     folder.refuse_if_busy()
     with joined(config) as process, folder:
@@ -42,11 +44,9 @@ def run_training(config: Config, config_file: Path | None) -> TrainResult:
                 _check(start, loop, folder)
         with process.preparing():
             loop.compile()
-        model = loop.train(_begin(start, loop, folder)).model  # until here, a mistake has left `output_dir` as it was
-        summary = loop.metrics.summary()
-        save_trained(folder, model, job)
-        loop.metrics.log_end(summary)
-        loop.require_logged()
+        state = _begin(start, loop, folder)  # until here, a mistake has left `output_dir` as it was
+        with tracking(job, folder, loop.metrics) as trackers:
+            summary = loop.run(state, [*trackers, *callbacks])
         with process.cluster.together():
             if process.cluster.leads:
                 folder.finish()
@@ -61,6 +61,7 @@ def _find_start(config: Config, config_file: Path | None, folder: RunFolder, pro
     start = Start()
     with process.preparing():
         if process.cluster.leads:
+            require_trackers(config.train)
             folder.open(config, config_file)
             start = resume.find_start(folder, config.train, process.console.warn)
     return Start.model_validate_json(process.cluster.share(start.model_dump_json()))
@@ -70,15 +71,14 @@ def _origin(asked: Config, job: Job) -> Origin:
     return Origin(
         config=job.setup.config.flat(),
         per_device_train_batch_size=asked.train.per_device_train_batch_size,
-        weights=job.weights_digest,
+        weights=job.pretrained.digest if job.pretrained else None,
         data={name: split.digest for name, split in job.splits.items()},
     )
 
 
 def _check(start: Start, loop: Loop, folder: RunFolder) -> None:
     job, steps = loop.job, loop.schedule.steps
-    rows = {name: split.rows for name, split in job.splits.items() if split.rows is not None}
-    folder.protect(file for split in rows.values() for file in split.corpus.files)
+    folder.protect(file for split in job.rows.values() for file in split.corpus.files)
     if start.readable:
         path, record = start.readable
         done = record.progress.step
@@ -89,7 +89,7 @@ def _check(start: Start, loop: Loop, folder: RunFolder) -> None:
             raise UserError(f"{path} is at step {done}, and the run now has {steps}. Raise train.max_steps.")
         for change in resume.changed_settings(record, loop.origin):
             job.process.console.warn(f"Since {path.name}, {change}.")
-    report.introduce(job.process.console, job.setup, rows, loop.schedule)
+    report.introduce(job.process.console, job.setup, job.rows, loop.schedule)
 
 
 def _begin(start: Start, loop: Loop, folder: RunFolder) -> TrainState:
@@ -98,7 +98,7 @@ def _begin(start: Start, loop: Loop, folder: RunFolder) -> TrainState:
     cluster, console = job.process.cluster, job.process.console
     loop.can_save = require_shared(folder, cluster, needed=config.train.save_strategy != "no" or start.own)
     restored = Restored(job, start.candidates) if start.candidates else None
-    state = restored.state if restored else AdamW(config.train).start(job.first_weights())
+    state = restored.state() if restored else AdamW(config.train).start(job.first_weights())
     with cluster.together():
         if cluster.leads:
             if restored and start.own:

@@ -9,11 +9,15 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxcp.config.fields import listed
+from jaxcp.data.chat import Template
+from jaxcp.hf.hub import ADAPTER_CONFIG, read_json
 from jaxcp.hf.names import tensor_names
+from jaxcp.hf.peft import adapter_config
 from jaxcp.hf.tokenizer import Tokenizer
 from jaxcp.hf.weights_out import write_json, write_weights
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.weights import named_weights
+from jaxcp.models.weights import trained_weights
 from jaxcp.training.folder import RunFolder
 from jaxcp.training.job import Job
 
@@ -34,7 +38,7 @@ def save_trained(folder: RunFolder, model: Decoder, job: Job) -> None:
 
 
 def gathered_tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
-    for path, weight in named_weights(model).items():
+    for path, weight in trained_weights(model).items():
         slot = weight.slot
         everywhere = NamedSharding(slot.placement.mesh, PartitionSpec())
         for layer, name in enumerate(tensor_names(path, slot)):
@@ -48,8 +52,9 @@ def _whole(stored: jax.Array, layer: int | None, everywhere: NamedSharding) -> j
 
 
 def saved_dtypes(job: Job) -> dict[str, str]:
-    asked, weights = job.setup.config.model.save_dtype, named_weights(job.setup.shapes)
-    if asked == "auto" and job.pretrained:
+    """An adapter is small, and has no type in the source."""
+    asked, weights = job.setup.config.model.save_dtype, trained_weights(job.setup.shapes)
+    if asked == "auto" and job.pretrained and not job.setup.config.model.lora:
         return job.pretrained.dtypes
     names = (name for path, weight in weights.items() for name in tensor_names(path, weight.slot))
     return dict.fromkeys(names, "float32" if asked == "auto" else asked)
@@ -66,6 +71,18 @@ def write_description(folder: Path, job: Job) -> None:
         shutil.copyfile(generation, folder / generation.name)
     if tokenizer:
         tokenizer.save(folder)
+    if tokenizer and tokenizer.template:
+        _stop_at_end_of_turn(folder / "generation_config.json", tokenizer)
+    if lora := job.setup.config.model.lora:
+        write_json(folder / ADAPTER_CONFIG, adapter_config(lora, source))
+
+
+def _stop_at_end_of_turn(path: Path, tokenizer: Tokenizer) -> None:
+    """A base model stops only at its EOS, which the template may never write."""
+    settings = read_json(path) if path.exists() else {}
+    stops = listed(settings.get("eos_token_id", tokenizer.special_ids()["eos_token_id"]))
+    if (end := tokenizer.token_id(Template(tokenizer).end_of_turn)) is not None and end not in stops:
+        write_json(path, settings | {"eos_token_id": [end, *(stop for stop in stops if stop is not None)]})
 
 
 def _check_tokenizer(folder: Path, job: Job) -> None:

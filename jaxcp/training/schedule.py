@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from jaxcp.config.schema import TrainConfig
+from jaxcp.config.training import TrainConfig
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from jax.sharding import Mesh
 from jaxcp.config.schema import Config
 from jaxcp.cp.context import make_context
 from jaxcp.errors import UserError
+from jaxcp.hf.peft import attach_lora
 from jaxcp.hf.source import ModelSource
 from jaxcp.models.decoder import Decoder, Execution
-from jaxcp.models.weights import named_weights
+from jaxcp.models.weights import named_weights, trained
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import Placement
 from jaxcp.training.flops import Work, flop_rates
@@ -22,7 +23,7 @@ from jaxcp.training.step import Step
 
 @dataclass(frozen=True)
 class Setup:
-    config: Config  # with dp, the dtype and the global batch size worked out
+    config: Config  # with dp, the dtype, LoRA's targets and the global batch size worked out
     source: ModelSource
     shapes: Decoder
     step: Step
@@ -46,7 +47,17 @@ class Setup:
 
     @property
     def weight_bytes_per_device(self) -> int:
-        return sum(4 * math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in jax.tree.leaves(self.shapes))
+        return _bytes_per_device(self.shapes)
+
+    @property
+    def gradient_bytes_per_device(self) -> int:
+        """Each of Adam's two moments takes as much."""
+        return _bytes_per_device(trained(self.shapes))
+
+    @property
+    def trained_parameters(self) -> int:
+        slots = (weight.slot for weight in named_weights(self.shapes).values())
+        return sum(math.prod(slot.full_shape) for slot in slots if not slot.frozen)
 
     @property
     def parameters(self) -> int:
@@ -68,6 +79,10 @@ class Setup:
         return self.step.compile(self.shapes, self.batch_size, tune)
 
 
+def _bytes_per_device(shapes: Decoder) -> int:
+    return sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(shapes))
+
+
 def set_up(config: Config, source: ModelSource, mesh: Mesh) -> Setup:
     heads, tp = source.spec.mixer.heads, mesh.shape["tp"]
     if heads % tp:
@@ -77,14 +92,10 @@ def set_up(config: Config, source: ModelSource, mesh: Mesh) -> Setup:
     dtype = config.model.dtype
     if dtype == "auto":
         dtype = "float32" if any_device(mesh).platform == "cpu" else "bfloat16"
+    shapes = Decoder(source.spec, Placement(mesh, config.mesh.fsdp))
+    lora = config.model.lora and attach_lora(shapes, config.model.lora, source, dtype)
     sizes = {"global_batch_size": batch_size, "per_device_train_batch_size": None}
-    resolved = config.model_copy(
-        update={
-            "model": config.model.model_copy(update={"dtype": dtype}),
-            "mesh": config.mesh.model_copy(update={"dp": mesh.shape["dp"]}),
-            "train": config.train.model_copy(update=sizes),
-        }
-    )
+    resolved = config.changed(model={"dtype": dtype, "lora": lora}, mesh={"dp": mesh.shape["dp"]}, train=sizes)
     cp = make_context(
         mesh,
         config.data.seq_len,
@@ -95,7 +106,6 @@ def set_up(config: Config, source: ModelSource, mesh: Mesh) -> Setup:
     )
     offload = config.train.offload_activations
     how = Execution(jnp.dtype(dtype), config.train.gradient_checkpointing or offload, offload)
-    shapes = Decoder(source.spec, Placement(mesh, config.mesh.fsdp))
     return Setup(resolved, source, shapes, Step(cp, how, resolved.train), batch_size)
 
 

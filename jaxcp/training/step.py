@@ -10,17 +10,19 @@ import optax
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, Int
 
-from jaxcp.config.schema import TrainConfig
+from jaxcp.config.training import TrainConfig
 from jaxcp.cp.context import CPContext
 from jaxcp.data.formats import IGNORE
 from jaxcp.data.rows import PADDING, Batch
 from jaxcp.models.decoder import Decoder, Execution
+from jaxcp.models.weights import overlay, trained
 from jaxcp.runtime.flags import step_options
 from jaxcp.runtime.mesh import any_device
-from jaxcp.runtime.sharding import spec
+from jaxcp.runtime.sharding import constrain, spec
 from jaxcp.training.flops import Work, attended_pairs
 from jaxcp.training.loss import Scalar, head_loss
 from jaxcp.training.optimizer import AdamW, TrainState, state_shardings
+from jaxcp.training.scores import Scores, head_scores
 
 
 class Counts(NamedTuple):
@@ -63,7 +65,7 @@ class Step:
         """`train` for steps of `rows` rows. The program takes over the memory of the state that it is given."""
         count, shardings = self.config.gradient_accumulation_steps, state_shardings(shapes)
         steps_taken = jax.ShapeDtypeStruct((), jnp.int32, sharding=shardings.adam.count)
-        state = TrainState(shapes, optax.ScaleByAdamState(steps_taken, shapes, shapes))
+        state = TrainState(shapes, optax.ScaleByAdamState(steps_taken, trained(shapes), trained(shapes)))
         train = jax.jit(self.train, donate_argnums=0, out_shardings=(shardings, None))
         lowered = train.lower(state, self.batch_shapes(count, rows // count), jax.ShapeDtypeStruct((), jnp.float32))
         return lowered.compile(step_options(any_device(self.cp.mesh), tune))
@@ -73,15 +75,19 @@ class Step:
         counts = self.count(batch)
         loss, grads = self.gradients(state.model, batch, counts.scale)
         norm = optax.tree.norm(grads)
-        updated = AdamW(self.config).update(state, grads, norm, rate)
+        before = TrainState(trained(state.model), state.adam)
+        updated = AdamW(self.config).update(before, grads, norm, rate)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, state)
+        after = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, before)
+        state = TrainState(overlay(state.model, after.model), after.adam)
         pairs = attended_pairs(batch.positions, state.model.spec.windows)
         return state, StepResult(loss, norm, Work(counts.tokens, counts.labels, pairs))
 
-    def evaluate(self, model: Decoder, batch: Batch) -> Scalar:
-        """The summed loss of the batch's labels."""
-        return self._loss(model, self._deal(batch), jnp.ones(self.cp.mesh.shape["dp"]))
+    def evaluate(self, model: Decoder, batch: Batch) -> Scores:
+        """In dealt order, and whole on every device."""
+        dealt = self._deal(batch)
+        found = head_scores(model(dealt.ids, dealt.positions, self.cp, self.how), model.head, dealt.targets)
+        return Scores(*(constrain(x, self.cp.mesh) for x in (*found, dealt.targets, dealt.positions)))
 
     def count(self, batch: Batch) -> Counts:
         """Sums are over `dp` only. Peers along `cp` and `tp` still hold the same rows, and would count them again."""
@@ -96,17 +102,20 @@ class Step:
         return Counts(*jax.shard_map(local, mesh=self.cp.mesh, in_specs=rows, out_specs=out)(batch))
 
     def gradients(self, model: Decoder, batch: Batch, scale: Array) -> tuple[Scalar, Decoder]:
-        def one(microbatch: Batch) -> tuple[Scalar, Decoder]:
-            loss, grads = jax.value_and_grad(self._loss)(model, microbatch, scale)
-            return loss, jax.lax.with_sharding_constraint(grads, state_shardings(model).model)
+        """Of the weights that are trained."""
 
-        return _sum_over_first_axis(one, self._deal(batch), like=(jnp.zeros(()), model))
+        def loss_of(part: Decoder, dealt: Batch) -> Scalar:
+            whole = overlay(model, part)
+            return head_loss(whole(dealt.ids, dealt.positions, self.cp, self.how), whole.head, dealt.targets, scale)
+
+        def one(microbatch: Batch) -> tuple[Scalar, Decoder]:
+            loss, grads = jax.value_and_grad(loss_of)(trained(model), microbatch)
+            return loss, jax.lax.with_sharding_constraint(grads, state_shardings(model).adam.mu)
+
+        return _sum_over_first_axis(one, self._deal(batch), like=(jnp.zeros(()), trained(model)))
 
     def _deal(self, batch: Batch) -> Batch:
         return Batch(*map(self.cp.take_own, batch, PADDING))
-
-    def _loss(self, model: Decoder, dealt: Batch, scale: Array) -> Scalar:
-        return head_loss(model(dealt.ids, dealt.positions, self.cp, self.how), model.head, dealt.targets, scale)
 
 
 def _sum_over_first_axis(

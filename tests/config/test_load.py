@@ -5,7 +5,7 @@ import pytest
 
 from jaxcp import UserError
 from jaxcp.config.load import PRESETS, load_config
-from jaxcp.config.schema import TrainConfig
+from jaxcp.config.training import TrainConfig
 from tests.support import reference_libraries
 
 YAML = "output_dir: out\nmodel:\n  path: m\ndata:\n  train: a.jsonl\n  seq_len: 8\ntrain:\n  global_batch_size: 2\n"
@@ -32,7 +32,8 @@ def test_overrides_are_yaml_as_people_write_it(load):
 
     assert (config.train.learning_rate, config.train.max_steps) == (1e-4, 1000)
     assert config.model.config == {"rope_scaling": {"factor": 4.0}}
-    assert (config.output_dir, config.data.train, config.data.eval) == ("2026-01-31", ["*.jsonl"], ["a=1.txt", "b"])
+    found = [config.flat()[key] for key in ("output_dir", "data.train", "data.eval")]
+    assert found == ["2026-01-31", ["*.jsonl"], ["a=1.txt", "b"]]
 
 
 @pytest.mark.parametrize("name", ["2026", "2026_01_31", "0123", "12:30"])
@@ -52,7 +53,13 @@ def test_defaults_are_those_of_training_arguments():
 
     differing = {name for name in ours if (ours[name] or None) != (theirs.get(name) or None)}
 
-    assert differing == {"logging_steps", "eval_strategy", "per_device_train_batch_size", "per_device_eval_batch_size"}
+    assert ours["report_to"] == [] and theirs["report_to"] == "none"
+    assert differing - {"report_to"} == {
+        "logging_steps",
+        "eval_strategy",
+        "per_device_train_batch_size",
+        "per_device_eval_batch_size",
+    }
 
 
 def test_pasted_training_arguments_are_taken_where_that_is_exact(load):
@@ -88,6 +95,11 @@ def test_pasted_training_arguments_are_taken_where_that_is_exact(load):
         ("train.warmup_ratio=0.1", "train.warmup_steps"),
         ("train.bf16=true model.dtype=float32", "model.dtype alone"),
         ("train.eval_strategy=no data.eval=b.txt", "data.eval=null"),
+        ("train.report_to=tensorbord", "tensorbord.*Did you mean tensorboard"),
+        ("model.lora.rank=4", "model.lora.rank.*model.lora.r"),
+        ("model.lora.lora_dropout=0.1", "lora_dropout is 0.1"),
+        ("data.train=[{path:a}]", "data.train.path"),
+        ("data.eval=b.txt data.eval_fraction=0.1", "leave data.eval out"),
     ],
 )
 def test_a_mistake_names_the_key_and_what_would_work(load, overrides, words):

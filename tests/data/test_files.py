@@ -2,13 +2,17 @@ import gzip
 import json
 import tracemalloc
 
+import datasets
+import pyarrow
+import pyarrow.feather
 import pytest
 
 from jaxcp import UserError
-from jaxcp.data import records
+from jaxcp.config.schema import Source
+from jaxcp.data import json_stream, records
 from jaxcp.data.manual import manual_topics
-from jaxcp.data.records import read_records
-from jaxcp.data.sources import find_files, suffix
+from jaxcp.data.records import Reader
+from jaxcp.data.sources import find_files
 
 ROWS = [{"text": "é\u2028" * n + '"]\\', "n": [1.5e10, None, True] * n} for n in (0, 1, 40, 3)]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -20,18 +24,25 @@ SPELLINGS = {
     "lines.json": LINES.encode(),
     "array.json": json.dumps(ROWS, indent=2).encode(),
     "one-line.json.GZ": gzip.compress(json.dumps(ROWS).encode()),
+    "frames.jsonl.zst": b"".join(
+        pyarrow.compress(line, "zstd", asbytes=True) for line in LINES.encode().splitlines(True)
+    ),
 }
 
 
+def find(name, warn=print, key="data.train", **options):
+    return find_files(key, Source(path=str(name), **options), warn)
+
+
 def read(path):
-    return list(read_records(path, is_text=suffix(path) == ".txt"))
+    return list(Reader(path).records())
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_every_way_of_saving_gives_the_same_records_wherever_a_read_ends(name, tmp_path, monkeypatch):
     (tmp_path / name).write_bytes(SPELLINGS[name])
     for size in range(1, 60):
-        monkeypatch.setattr(records, "_READ", size)
+        monkeypatch.setattr(json_stream, "_READ", size)
         assert [record for _, record in read(tmp_path / name)] == ROWS
 
 
@@ -51,8 +62,14 @@ def test_a_text_file_is_one_document(tmp_path):
         ("a.jsonl", b'{"a": ' + b"[" * 10**5, "recursion"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "Can't read"),
         ("a.jsonl.gz", LINES.encode(), "gzip"),
+        ("a.jsonl.zst", pyarrow.compress(LINES.encode(), "zstd", asbytes=True)[:-9], "Can't read"),
+        ("a.parquet", LINES.encode(), "Can't read"),
+        ("a.arrow", LINES.encode(), "Can't read"),
+        ("a.csv", b'id,text\n1,"two\nlines"\n2,one, two\n', "a.csv, line 4: the row has 3 cells"),
+        ("a.csv", b'\ntext\n"never closed\n', "line 3.*quote"),
+        ("a.tsv", b"text\ttext\na\tb\n", "twice"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
 def test_a_broken_file_is_refused_with_its_line(name, content, words, tmp_path):
     (tmp_path / name).write_bytes(content)
@@ -62,7 +79,8 @@ def test_a_broken_file_is_refused_with_its_line(name, content, words, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
 def test_a_record_past_the_limit_is_refused(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD", 1000)
+    for module in (records, json_stream):
+        monkeypatch.setattr(module, "MAX_RECORD", 1000)
     (tmp_path / name).write_text(json.dumps({"text": "a" * 1000}))
     with pytest.raises(UserError, match="over 1,000 characters"):
         read(tmp_path / name)
@@ -71,7 +89,7 @@ def test_a_record_past_the_limit_is_refused(name, tmp_path, monkeypatch):
 def test_an_array_on_one_line_is_never_held_whole(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([{"text": "a" * 1000}] * 10_000))
     tracemalloc.start()
-    count = sum(1 for _ in read_records(tmp_path / "a.json", is_text=False))
+    count = sum(1 for _ in Reader(tmp_path / "a.json").records())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 10_000
@@ -85,16 +103,49 @@ def test_folders_and_globs_are_sorted_and_say_what_they_leave_out(tmp_path):
         (folder / name).touch()
     (folder / "twin").symlink_to("sub")
 
-    files = find_files("data.train", [f"{tmp_path}/*/*.txt", str(folder)], warnings.append)
+    files = find(f"{tmp_path}/*/*.txt") + find(folder, warnings.append)
 
     assert [file.name for file in files] == ["b.txt", "a.JSONL", "b.txt", "c.json.gz"]
     assert len(warnings) == 1 and "README.md" in warnings[0]
     for name, words in (("*.csv", "no file"), ("set [1]/README.md", "no known format"), ("*/*.md", "no data")):
         with pytest.raises(UserError, match=words):
-            find_files("data.train", [f"{tmp_path}/{name}"], warnings.append)
+            find(f"{tmp_path}/{name}")
 
 
 def test_the_manuals_held_out_topics_are_not_in_its_training_part():
     train, held_out = ("\n\n".join(manual_topics(f"python-manual:{part}")) for part in ("train", "eval"))
     paragraphs = [paragraph for paragraph in held_out.split("\n\n") if len(paragraph) > 200]
     assert paragraphs and not [paragraph for paragraph in paragraphs if paragraph in train]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'id,text\n1,"a, ""b""\nc"\n2,é\n'),
+        ("a.CSV", '\ufeff\r\nid;text\r\n;\r\n1;"a, ""b""\r\nc"\r\n\r\n2;é'),
+        ("a.tsv", 'id\ttext\n1\t"a, ""b""\nc"\t\n2\té\n'),
+    ],
+)
+def test_tables_of_text_are_read_as_spreadsheets_save_them(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content.encode())
+    assert [row for _, row in read(tmp_path / name)] == [{"id": "1", "text": 'a, "b"\nc'}, {"id": "2", "text": "é"}]
+
+
+def test_arrow_in_each_of_its_forms_gives_the_rows_without_the_keys_that_it_added(tmp_path, monkeypatch):
+    rows = [{"messages": [{"role": "user", "content": "a"}]}, {"messages": [{"role": "tool", "name": "f"}]}]
+    table = pyarrow.Table.from_pylist(rows)
+    dataset = datasets.Dataset(table)
+    dataset.to_parquet(tmp_path / "a.parquet")
+    pyarrow.feather.write_feather(table, tmp_path / "a.arrow")
+    dataset.save_to_disk(tmp_path / "saved", num_shards=2)
+    datasets.DatasetDict(train=dataset.select([0]), test=dataset).save_to_disk(tmp_path / "splits")
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_: datasets.load_from_disk(tmp_path / "splits"))
+
+    for files in (
+        *(find(tmp_path / name) for name in ("a.parquet", "a.arrow", "saved")),
+        find(tmp_path / "splits", key="data.eval"),
+        find("someone/on-the-hub", split="test"),
+    ):
+        assert [row for file in files for _, row in read(file)] == rows
+    with pytest.raises(UserError, match="no split dev, but train, test"):
+        find(tmp_path / "splits", split="dev")

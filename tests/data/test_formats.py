@@ -1,10 +1,17 @@
+import json
+
 import pytest
 
 from jaxcp import UserError
-from jaxcp.data.formats import parse_record
+from jaxcp.data.conversations import Chat
+from jaxcp.data.formats import Columns, Completion
 
 IDS = [5, 6, 7, 8]
 X = -100
+
+
+def parse_record(record, vocab=10, **columns):
+    return Columns(**columns).parse(record, vocab)[0]
 
 
 @pytest.mark.parametrize(
@@ -45,8 +52,75 @@ def test_tokenized_rows_keep_their_meaning(record, documents):
         ({"input_ids": [5, 6], "attention_mask": [1, 2]}, "attention_mask has the value 2"),
         ({"input_ids": [5, 6], "position_ids": [0, 9]}, "jump from 0 to 9"),
         ({"input_ids": [5, 6], "seq_lengths": [3]}, "seq_lengths"),
+        ({"messages": []}, "messages is empty"),
+        ({"messages": "[{'role': 'user'}]"}, "must be a list"),
+        ({"messages": [{"role": "bot", "content": "a"}]}, r"messages\[0\] has the role 'bot'"),
+        ({"messages": [{"role": "user"}]}, "needs content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
+        ({"conversations": [{"from": "function_call", "value": "f()"}]}, "JSON with a name"),
+        ({"instruction": "a", "output": "b", "history": ["c"]}, "pairs"),
+        ({"prompt": "a"}, "prompt and completion"),
     ],
 )
 def test_a_bad_row_says_what_is_wrong(record, words):
     with pytest.raises(UserError, match=words):
         parse_record(record, vocab=10)
+
+
+def said(*turns):
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+TALK = said(("system", "s"), ("user", "a"), ("assistant", "b"), ("user", "c\nd"), ("assistant", "42"))
+PARTS = [{"type": "text", "text": "c\n"}, {"type": "text", "text": "d"}]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"Messages": json.dumps(TALK), "prompt": "ignored", "tools": ""},
+        {"system": "s", "messages": [*TALK[1:3], {"Role": "User", "content": PARTS, "name": None}, TALK[4]]},
+        {
+            "system": "s",
+            "conversations": [
+                {"from": f, "value": m["content"]} for f, m in zip(["human", "gpt"] * 2, TALK[1:], strict=True)
+            ],
+        },
+        {"system": "s", "history": [["a", "b"]], "instruction": "c", "input": "d", "output": 42},
+    ],
+)
+def test_each_spelling_of_a_conversation_gives_the_same_messages(record):
+    assert parse_record(record) == Chat(TALK, [False, False, True, False, True])
+
+
+def test_sharegpts_calls_and_openais_become_the_same():
+    call, tool = {"name": "f", "arguments": {"x": 1}}, {"name": "f", "parameters": {}}
+    turns = [("human", "a"), ("function_call", json.dumps(call)), ("observation", "r")]
+    sharegpt = {"conversations": [{"from": who, "value": text} for who, text in turns], "tools": json.dumps([tool])}
+    calls = [{"type": "function", "function": call | {"arguments": '{"x": 1}'}}]
+    messages = [*said(("user", "a")), {"role": "assistant", "content": None, "tool_calls": calls}, *said(("tool", "r"))]
+
+    chat = parse_record({"messages": messages, "tools": [{"type": "function", "function": tool}]})
+
+    assert chat == parse_record(sharegpt)
+    assert chat.messages[1] == {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"type": "function", "function": call}],
+    }
+
+
+def test_only_the_completion_is_trained_and_no_reply_of_weight_0():
+    assert parse_record({"prompt": "a", "completion": '["b"]'}) == Completion('a["b"]', 1)
+    assert parse_record({"prompt": TALK[:4], "completion": TALK[4:]}).trained == [False] * 4 + [True]
+    assert parse_record({"messages": [TALK[1], TALK[2] | {"weight": 0}]}).trained == [False, False]
+
+
+def test_text_beside_a_conversation_wins_with_a_note_unless_the_format_or_column_is_named():
+    record = {"text": "t", "messages": TALK, "Body": "b"}
+    assert Columns().parse(record, 10) == (
+        "t",
+        {"all of text is trained on; data.format=messages would train the replies beside it instead"},
+    )
+    assert parse_record(record, format="messages").messages == TALK
+    assert parse_record(record, text="body") == "b"

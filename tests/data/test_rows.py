@@ -9,7 +9,7 @@ from jaxcp import UserError
 from jaxcp.config.schema import DataConfig
 from jaxcp.data.corpus import load_corpus
 from jaxcp.data.loader import Order, ahead
-from jaxcp.data.overlong import Overlong
+from jaxcp.data.overlong import Overlong, fit_documents
 from jaxcp.data.packing import pack_in_order, pack_tightly
 from jaxcp.data.rows import build_rows
 from jaxcp.hf.tokenizer import Tokenizer
@@ -22,8 +22,9 @@ X = -100
 def rows_of(tmp_path):
     def build(records, seq_len, tokenizer=None, **options):
         records = [{"input_ids": record} if isinstance(record, list) else record for record in records]
-        corpus = load_corpus([write_jsonl(tmp_path / "rows.jsonl", records)], tokenizer, 300, lambda _: None)
-        return build_rows(corpus, DataConfig(train="unused", seq_len=seq_len, **options), keep_order=True, seed=0)
+        corpus = load_corpus([write_jsonl(tmp_path / "rows.jsonl", records)], tokenizer, 300, lambda *_: None)
+        config = DataConfig(train="unused", seq_len=seq_len, **options)
+        return build_rows(corpus, *fit_documents(corpus, seq_len, config.overlong), config, keep_order=True, seed=0)
 
     return build
 
@@ -59,7 +60,7 @@ def test_an_overlong_document_is_handled_as_asked_and_counted(rows_of, policy, i
 
     assert whole(rows)[0] == ids
     assert [row[0] for row in whole(rows)[2]] == [0] * len(ids)
-    assert rows.overlong == Overlong(documents=1, labels=6, labels_lost=lost)
+    assert rows.overlong == Overlong(documents=1, labels=6, labels_lost=lost, cut=policy == "cut")
     assert rows.labels == (np.array(whole(rows)[1]) != X).sum() == 7 - lost
 
 
@@ -105,7 +106,7 @@ def test_files_are_read_once_until_they_or_the_cache_change(tmp_path):
     path, reads = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [11, 12]}]), []
 
     def load():
-        return load_corpus([path], None, 99, reads.append)
+        return load_corpus([path], None, 99, lambda _, count: reads.append(count))
 
     assert load().folder == load().folder and reads == [1]
     (load().folder / "tokens.bin").write_bytes(b"")
@@ -118,7 +119,9 @@ def test_readers_that_start_together_build_the_cache_once(tmp_path):
     path, reads = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [21, 22]}] * 3000), []
 
     with ThreadPoolExecutor(4) as pool:
-        corpora = list(pool.map(lambda _: load_corpus([path], None, 99, reads.append), range(4)))
+        corpora = list(
+            pool.map(lambda _: load_corpus([path], None, 99, lambda _, count: reads.append(count)), range(4))
+        )
 
     assert reads == [3000]
     assert [len(corpus.tokens()) for corpus in corpora] == [6000] * 4

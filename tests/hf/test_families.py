@@ -44,7 +44,7 @@ def test_loss_gradients_and_saved_model_are_those_of_transformers(family, tmp_pa
     documents[0]["input_ids"][40:44] = [3] * 4  # the pad id, as a real token
     setup = setup_for(mesh, model={"path": folder}, seq_len=133)
     pretrained, step = Pretrained(folder, setup.shapes), setup.step
-    model, batch = pretrained.load(), step.place_microbatches(batch_of([documents[:3], documents[3:]], 133))
+    model, batch = pretrained.load(setup.shapes), step.place_microbatches(batch_of([documents[:3], documents[3:]], 133))
 
     loss, grads = jax.jit(lambda model, batch: step.gradients(model, batch, step.count(batch).scale))(model, batch)
     save_model(tmp_path / "saved", model, setup.source, pretrained.dtypes, shard_bytes=20_000)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import tokenizers
 import transformers
@@ -55,10 +56,12 @@ def test_a_text_has_the_same_tokens_in_pieces_as_whole(style):
 
     def plain(texts):
         sizes.extend(map(len, texts))
-        return [encoding.ids for encoding in backend.encode_batch(texts)]
+        return [np.column_stack([found.ids, found.offsets]) for found in backend.encode_batch(texts)]
 
-    assert encode_in_pieces(text, plain, piece=700).tolist() == backend.encode(text).ids
+    in_pieces = encode_in_pieces(text, plain, piece=700)
+
     assert max(sizes) < len(text) / 5
+    assert in_pieces.tolist() == plain([text])[0].tolist()
 
 
 def test_another_vocabulary_has_another_fingerprint(tmp_path):

@@ -28,14 +28,15 @@ def open_edited(folder, edit):
     tensors = load_file(folder / "model.safetensors")
     edit(tensors)
     save_file(tensors, folder / "model.safetensors")
-    return Pretrained(str(folder), setup_for(model={"path": folder}).shapes)
+    shapes = setup_for(model={"path": folder}).shapes
+    return Pretrained(str(folder), shapes).load(shapes)
 
 
 def test_weights_come_back_bit_for_bit_from_padded_shards(original, tmp_path):
     setup = setup_for("mesh.dp=1 mesh.cp=7 mesh.fsdp=true", model={"path": original})  # the last shard is all padding
     pretrained = Pretrained(str(original), setup.shapes)
 
-    save_model(tmp_path, pretrained.load(), setup.source, pretrained.dtypes)
+    save_model(tmp_path, pretrained.load(setup.shapes), setup.source, pretrained.dtypes)
 
     saved, source = (load_file(path / "model.safetensors") for path in (tmp_path, original))
     assert {name: x.tobytes() for name, x in saved.items()} == {name: x.tobytes() for name, x in source.items()}
@@ -53,7 +54,7 @@ def test_weights_come_back_bit_for_bit_from_padded_shards(original, tmp_path):
     ids=["tied and stored twice", "tied and stored as the head", "stored frequencies"],
 )
 def test_other_ways_of_storing_the_same_model_load_alike(folder, original, edit):
-    loaded = unpadded(open_edited(folder, edit).load())
+    loaded = unpadded(open_edited(folder, edit))
     np.testing.assert_array_equal(loaded["embedding"], np.float32(load_file(original / "model.safetensors")[EMBEDDING]))
 
 

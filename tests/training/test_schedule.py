@@ -1,6 +1,6 @@
 import pytest
 
-from jaxcp.config.schema import TrainConfig
+from jaxcp.config.training import TrainConfig
 from jaxcp.training.optimizer import decays
 from jaxcp.training.schedule import Schedule
 from tests.support import reference_libraries

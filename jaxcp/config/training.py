@@ -1,0 +1,123 @@
+"""The keys under `train`. Names and defaults are those of `TrainingArguments`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from jaxcp.config.fields import Count, Name, Section, Whole, listed
+
+SCHEDULE_OPTIONS = {
+    "linear": (),
+    "cosine": ("num_cycles",),
+    "constant": (),
+    "constant_with_warmup": (),
+    "cosine_with_min_lr": ("min_lr", "min_lr_rate", "num_cycles"),
+}
+
+
+def _no(value: Any) -> Any:
+    return "no" if value is False else value  # YAML reads a bare no as false
+
+
+def _flag_or_name(value: Any) -> Any:
+    if value == "" or not isinstance(value, bool | str | None):
+        raise ValueError(f"train.resume_from_checkpoint is {value!r}. Give true, false or a checkpoint's folder.")
+    return value
+
+
+def _trackers(value: Any) -> Any:
+    return [name for name in listed(value) if name not in ("none", None)]
+
+
+class TrainConfig(Section):
+    global_batch_size: Count | None = None
+    """Rows in one optimizer step, on any mesh. Give exactly one of this and `per_device_train_batch_size`."""
+    per_device_train_batch_size: Count | None = None
+    """Rows in a microbatch of one `dp` group. Multiplied by `dp` and the accumulation, never by `cp` or `tp`."""
+    per_device_eval_batch_size: Count | None = None
+    """Rows that one `dp` group evaluates at a time. Defaults to its training microbatch, and changes no number."""
+    gradient_accumulation_steps: Count = 1
+    """Microbatches in a step. Times `dp`, it must divide the global batch size."""
+    num_train_epochs: float = Field(3.0, gt=0)
+    """Passes over the data."""
+    max_steps: Whole = -1
+    """Optimizer steps. Unless it is -1, it overrides `num_train_epochs`."""
+    learning_rate: float = Field(5e-5, ge=0)
+    """The peak rate."""
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup", "cosine_with_min_lr"] = "linear"
+    """The schedule. `constant` has no warm-up, as in `Trainer`."""
+    lr_scheduler_kwargs: dict[str, Annotated[float, Field(ge=0)]] | None = None
+    """`num_cycles` for the cosines, and one of `min_lr` and `min_lr_rate` for `cosine_with_min_lr`."""
+    warmup_steps: float = Field(0, ge=0)
+    """Steps of linear warm-up; below 1, a fraction of the run."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's decay. Biases and norm weights have none."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """AdamW's β₁."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """AdamW's β₂."""
+    adam_epsilon: float = Field(1e-8, gt=0)
+    """AdamW's ε."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """Clip the gradient to this norm. 0 turns clipping off."""
+    average_tokens_across_devices: bool = True
+    """`false` makes each `dp` group divide by its own label count, so that the result depends on `dp`."""
+    gradient_checkpointing: bool = False
+    """Keep only each layer's input and attention output, and compute the rest again in the backward pass. The
+    feed-forward then runs in chunks of tokens."""
+    offload_activations: bool = False
+    """Gradient checkpointing, with what it keeps held in host memory."""
+    profile: bool = False
+    """Record a JAX profiler trace of the second step (or the only one) in `output_dir/profile`."""
+    logging_steps: float = Field(1, gt=0)
+    """Steps between logged lines; below 1, a fraction of the run."""
+    eval_strategy: Literal["steps", "epoch"] | None = None
+    """`epoch` evaluates after each epoch. `steps` evaluates every `eval_steps`, or else every `logging_steps`."""
+    eval_steps: float | None = Field(None, gt=0)
+    """Steps between evaluations; below 1, a fraction of the run."""
+    eval_on_start: bool = False
+    """Evaluate before training too, as step 0."""
+    overwrite_output_dir: bool = False
+    """Replace the run in `output_dir`, finished or not, and its checkpoints."""
+    save_strategy: Annotated[Literal["steps", "epoch", "no"], BeforeValidator(_no)] = "steps"
+    """When to write a checkpoint: every `save_steps` or after each epoch, and at the end. With `no`, only when a signal
+    stops the run."""
+    save_steps: float = Field(500, gt=0)
+    """Steps between checkpoints; below 1, a fraction of the run."""
+    save_total_limit: Annotated[Whole, Field(ge=0)] | None = None
+    """Keep only this many of the newest checkpoints. Null or 0 keeps all."""
+    resume_from_checkpoint: Annotated[bool | str | None, BeforeValidator(_flag_or_name)] = None
+    """Null continues from the newest checkpoint in `output_dir`, if there is one. `true` insists on one, `false`
+    refuses to continue, and a checkpoint's folder names it."""
+    report_to: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_trackers)] = []
+    """Where metrics go besides `metrics.jsonl`: a name, a list, or `none`. Each needs jaxcp's extra of its name."""
+    run_name: Name | None = None
+    """The run's name in Weights & Biases. Defaults to `output_dir`."""
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 42
+    """Seeds the order of the rows, and weights made from scratch."""
+
+    @model_validator(mode="after")
+    def _steps_make_sense(self) -> Self:
+        if (self.global_batch_size is None) == (self.per_device_train_batch_size is None):
+            found = "neither is" if self.global_batch_size is None else "both are"
+            raise ValueError(
+                f"Of train.global_batch_size and train.per_device_train_batch_size, {found} set. "
+                "Set exactly one, and leave the other out or null."
+            )
+        if self.max_steps < 1 and self.max_steps != -1:
+            raise ValueError(f"train.max_steps is {self.max_steps}. Give 1 or more, or -1 to go by num_train_epochs.")
+        for key in ("logging_steps", "eval_steps", "save_steps"):
+            if (value := getattr(self, key) or 0) > 1 and value % 1:
+                raise ValueError(f"train.{key} is {value}. Give a whole number of steps, or a fraction below 1.")
+        return self
+
+    @model_validator(mode="after")
+    def _schedule_has_its_options(self) -> Self:
+        kind, given = self.lr_scheduler_type, self.lr_scheduler_kwargs or {}
+        for option in given:
+            if option not in SCHEDULE_OPTIONS[kind]:
+                takes = ", ".join(SCHEDULE_OPTIONS[kind]) or "no options"
+                raise ValueError(f"train.lr_scheduler_kwargs has {option!r}, but the {kind} schedule takes {takes}.")
+        if kind == "cosine_with_min_lr" and ("min_lr" in given) == ("min_lr_rate" in given):
+            raise ValueError(f"{kind} needs exactly one of min_lr and min_lr_rate in train.lr_scheduler_kwargs.")
+        return self

@@ -1,0 +1,208 @@
+"""Where the assistant speaks in a conversation as its template finally renders it.
+
+Rendering turn by turn takes quadratic time, and fails where a template rewrites earlier turns. So the conversation is
+rendered once more, with a mark at each end of what the others say. Replies lie in the gaps:
+
+    …you?◀<|im_end|>⏎<|im_start|>assistant⏎Fine.<|im_end|>⏎<|im_start|>user⏎▶Good…
+          └ what the generation prompt adds ┘└─ trained ──┘ up to the gap's last end-of-turn token
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol
+
+from jaxcp.data.conversations import Chat, Message
+from jaxcp.errors import UserError, brief
+
+Span = tuple[int, int]
+
+_MARK = "q7zxj"  # letters and digits, which no escaping changes
+_MARKS = re.compile(rf"{_MARK}(\d+)([se]){_MARK}")
+_ENDS = re.compile(r"\s*(?:<\w+>)?")  # white space and tags, which templates trim or look for, stay outside the marks
+_SPOT = f"{_MARK}0e{_MARK}"
+_USER: Message = {"role": "user", "content": "?"}
+_REPLY: Message = {"role": "assistant", "content": _SPOT}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+class Renderer(Protocol):
+    def render(self, messages: list[Message], tools: Any, prompt: bool, options: dict[str, Any]) -> str: ...
+
+    def added_tokens(self) -> list[str]: ...
+
+
+@dataclass(frozen=True)
+class Marked:
+    text: str
+    trained: list[Span]  # of characters
+    dropped: frozenset[str] = frozenset()  # kinds of things that the text lacks
+
+
+class Template:
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self._prompts: dict[str, str] = {}
+
+    def mark(self, chat: Chat) -> Marked:
+        text = self._render(chat)
+        places = self._places(chat, text)
+        trained: list[Span] = []
+        dropped = {"tools"} if chat.tools and self._render(replace(chat, tools=None)) == text else set()
+        before, replies = None, []  # the last of the others' messages that shows, and the replies since
+        for number, message in enumerate([*chat.messages, None]):
+            if message and message["role"] == "assistant":
+                replies.append(number)
+            elif message and (number, "e") not in places:
+                dropped |= {f"{message['role']} messages"} if message["content"].strip() else set()
+            else:
+                if replies:
+                    stop = places.get((number, "s"), places.get((number, "e"), len(text)))
+                    spans = self._spans(text, self._start(chat, before, text, places), stop, len(replies))
+                    for reply, span in zip(replies, spans, strict=True):
+                        trained += [span] * chat.trained[reply]
+                        dropped |= set(_missing(chat.messages[reply], text[slice(*span)]))
+                before, replies = number, []
+        return Marked(text, trained, frozenset(dropped))
+
+    @cached_property
+    def end_of_turn(self) -> str:
+        """What ends the last reply, as far as its first special token. It may be plain text, or empty."""
+        token = self._tokens.search(self._closing)
+        return token[0] if token else self._closing.strip()
+
+    @cached_property
+    def has_end_token(self) -> bool:
+        return bool(self._tokens.search(self._closing + self._between))
+
+    def _places(self, chat: Chat, text: str) -> dict[tuple[int, str], int]:
+        """Where in `text` each of the others' messages starts (s) and ends (e)."""
+        messages = [m if m["role"] == "assistant" else _with_marks(m, n) for n, m in enumerate(chat.messages)]
+        pieces = _MARKS.split(self._render(replace(chat, messages=messages)))
+        if "".join(pieces[::3]) != text:  # it may treat an empty message differently
+            messages = [
+                new if old["content"].strip() else old for old, new in zip(chat.messages, messages, strict=True)
+            ]
+            pieces = _MARKS.split(self._render(replace(chat, messages=messages)))
+        if "".join(pieces[::3]) != text:
+            raise UserError(
+                "the chat template changes what the user says in a way that hides where the replies are. "
+                "Give another as data.chat_template, or tokenize the rows yourself."
+            )
+        places: dict[tuple[int, str], int] = {}
+        at = 0
+        for piece, number, end in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+            at += len(piece)
+            places.setdefault((int(number), end), at)
+        return places
+
+    def _start(self, chat: Chat, before: int | None, text: str, places: dict[tuple[int, str], int]) -> int:
+        """The end of the generation prompt that follows message `before`."""
+        if before is None:  # the assistant speaks first
+            opening = self._opening.partition("\n")[0] if self._opening not in text else self._opening
+            return text.find(opening) + len(opening) if opening in text else 0
+        at, message = places[before, "e"], chat.messages[before]
+        message = message | {"content": "." + _SPOT + message["content"][_inner(message["content"])[1] :]}
+        if message["role"] in ("tool", "ipython"):  # the template may look back at the call
+            earlier = (chat.messages[number] for number in range(before, -1, -1))
+            call = next((other for other in earlier if other["role"] == "assistant"), _REPLY)
+            prompt = self._after(replace(chat, messages=[_USER, call, message], tools=None), True)
+        elif (prompt := self._prompts.get(key := repr((message, chat.options)), "")) == "":
+            prompt = self._after(replace(chat, messages=[message], tools=None), True)
+            if len(self._prompts) < 1000:
+                self._prompts[key] = prompt
+        return at + _matching(prompt, text, at)
+
+    def _spans(self, text: str, start: int, stop: int, count: int) -> list[Span]:
+        """Of `count` replies in a row. Where the template merges them, each gets the whole."""
+        ends = [match.end() for match in self._enders.finditer(text, start, stop)]
+        if not ends:  # only the next message's opening says that the turn is over
+            opening = self._between[len(self._closing) :]
+            ends = [stop - len(opening) if stop < len(text) and text.endswith(opening, start, stop) else stop]
+        if len(ends) < count:
+            return [(start, ends[-1])] * count
+        ends = [*ends[: count - 1], ends[-1]]
+        again = self._closing.partition(self.end_of_turn or "\0")[2] + self._opening
+        return list(zip([start, *(end + _matching(again, text, end) for end in ends[:-1])], ends, strict=True))
+
+    @cached_property
+    def _tokens(self) -> re.Pattern[str]:
+        return _any_of(token for token in self._renderer.added_tokens() if token.strip())
+
+    @cached_property
+    def _enders(self) -> re.Pattern[str]:
+        """A template may end the last reply, an earlier one and a tool call each in its own way."""
+        call = {"type": "function", "id": "a" * 9, "function": {"name": _SPOT, "arguments": {}}}
+        tools = [{"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}]
+        try:
+            calling = self._after(Chat([_USER, {**_REPLY, "content": "", "tool_calls": [call]}], [], tools), False)
+        except UserError:  # it takes no calls
+            calling = ""
+        return _any_of(
+            [self.end_of_turn, *self._tokens.findall(self._between)[:1], *self._tokens.findall(calling)[-1:]]
+        )
+
+    @cached_property
+    def _closing(self) -> str:
+        return self._after(Chat([_USER, _REPLY], []), False)
+
+    @cached_property
+    def _between(self) -> str:
+        """From the end of a reply to the start of what the user says next."""
+        return self._after(Chat([_USER, _REPLY, {"role": "user", "content": "\0"}], []), False).partition("\0")[0]
+
+    @cached_property
+    def _opening(self) -> str:
+        chat = Chat([_USER], [])
+        plain, prompted = self._render(chat), self._render(chat, prompt=True)
+        return prompted[len(os.path.commonprefix([plain, prompted])) :]
+
+    def _after(self, chat: Chat, prompt: bool) -> str:
+        """What is rendered after `_SPOT`."""
+        _, spot, after = self._render(chat, prompt).rpartition(_SPOT)
+        return after if spot else ""
+
+    def _render(self, chat: Chat, prompt: bool = False) -> str:
+        return self._renderer.render(chat.messages, chat.tools, prompt, chat.options)
+
+
+def _with_marks(message: Message, number: int) -> Message:
+    content = message["content"]
+    if _MARK in content:
+        raise UserError(f"a message holds {brief(_MARK)}, which jaxcp uses to find the replies. Change that word.")
+    first, last = _inner(content)
+    start, end = (f"{_MARK}{number}{side}{_MARK}" for side in "se")
+    return message | {"content": f"{content[:first]}{start}{content[first:last]}{end}{content[last:]}"}
+
+
+def _inner(content: str) -> Span:
+    first, last = _ENDS.match(content).end(), len(content.rstrip())  # type: ignore[union-attr]
+    if tag := re.search(r"</\w+>$", content[max(last - 40, first) : last]):
+        last -= len(tag[0])
+    return first, max(first, last)
+
+
+def _matching(prompt: str, text: str, at: int) -> int:
+    """How much of `prompt` stands at `at`. One that opens the reasoning shows only in part before an earlier reply."""
+    if text.startswith(prompt, at):
+        return len(prompt)
+    shared = os.path.commonprefix([prompt, text[at : at + len(prompt)]])
+    return len(re.sub(r"<[^<>]*$", "", shared))  # the reply's own tag is no part of it, though both start with <
+
+
+def _missing(reply: Message, said: str) -> Iterator[str]:
+    thought, _, answer = reply["content"].rpartition("</think>")
+    thoughts = [thought.rpartition("<think>")[2], *(reply.get(key) for key in _REASONING)]
+    if any(isinstance(text, str) and text.strip() not in said for text in thoughts):
+        yield "reasoning"
+    if answer.strip() not in said:
+        yield "text of replies"
+    calls = (call["function"]["name"] for call in reply.get("tool_calls", []))
+    if any(name not in said.replace(answer.strip(), "", 1) for name in calls):
+        yield "tool calls"
+
+
+def _any_of(words: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(filter(None, words), key=len, reverse=True))) or "(?!)")

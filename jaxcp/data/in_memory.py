@@ -1,0 +1,43 @@
+"""Rows from Python. They become a file in the cache, so that they are read, checked and continued like any other."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxcp.data.cache import cache_folder, unwritable
+from jaxcp.errors import UserError, one_line
+
+
+def write_rows(name: str, rows: Iterable[Any]) -> Path:
+    """Row `n` is line `n`, counted from 1. A string is a row of text."""
+    if isinstance(rows, Mapping | str | bytes) or (hasattr(rows, "to_dict") and not hasattr(rows, "features")):
+        raise UserError(
+            f"{name} is a {type(rows).__name__}. Give a list of rows or a datasets.Dataset, such as splits['train']."
+        )
+    partial, digest = cache_folder() / f"{uuid.uuid4()}.partial", hashlib.sha256()
+    try:
+        with partial.open("wb") as file:
+            for number, row in enumerate(rows):
+                try:
+                    line = json.dumps({"text": row} if isinstance(row, str) else row, default=_plain).encode() + b"\n"
+                except (TypeError, ValueError, RecursionError) as error:
+                    raise UserError(f"{name}[{number}] is not a row of plain values: {one_line(error)}.") from None
+                file.write(line)
+                digest.update(line)
+        return partial.replace(partial.with_name(f"{name}-{digest.hexdigest()[:16]}.jsonl"))
+    except OSError as error:
+        raise unwritable(partial.parent, error) from None
+    finally:
+        if os.path.lexists(partial):
+            partial.unlink()
+
+
+def _plain(value: Any) -> Any:
+    """Arrays become lists. Anything else, such as a date or an image, is left as the name of its type."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else {"type": type(value).__name__}

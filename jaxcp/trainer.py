@@ -1,0 +1,95 @@
+"""The commands as one object, in the habits of `transformers.Trainer`."""
+
+import copy
+import os
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxcp.config.load import ConfigSource, config_file, load_config
+from jaxcp.config.schema import Config
+from jaxcp.data.in_memory import write_rows
+from jaxcp.errors import UserError
+from jaxcp.training.callbacks import Callback
+from jaxcp.training.inspection import run_inspection
+from jaxcp.training.job import open_job
+from jaxcp.training.metrics import Line
+from jaxcp.training.prediction import Predictions, run_scoring
+from jaxcp.training.process import joined
+from jaxcp.training.run import TrainResult, run_training
+from jaxcp.training.verification import Verdict, run_verification
+
+if TYPE_CHECKING:
+    from jaxcp.training.pictures import Picture
+
+Dataset = Iterable[Any]
+
+
+class Trainer:
+    """It holds no weights between calls: they are in `output_dir`. So trainers on different meshes can take turns.
+
+    Args:
+        config: A YAML file, a preset's name, or a mapping with the same keys.
+        overrides: Strings such as `"mesh.cp=4"`.
+        train_dataset, eval_dataset: Lists of rows or `datasets.Dataset`s, in place of `data.train` and `data.eval`.
+        callbacks: Objects with any of the methods of `jaxcp.Callback`.
+    """
+
+    def __init__(
+        self,
+        config: ConfigSource,
+        *overrides: str,
+        train_dataset: Dataset | None = None,
+        eval_dataset: Dataset | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        self._source, self._overrides = copy.deepcopy(config), overrides
+        self._data = _as_files(train=train_dataset, eval=eval_dataset)
+        self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
+        # A run that this one would overwrite is not its own.
+        self._has_run = not self._config(trains=False).train.overwrite_output_dir
+
+    def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainResult:
+        """Train, or continue, and save `output_dir/model`."""
+        config = self._config()
+        if resume_from_checkpoint is not None:
+            asked = resume_from_checkpoint if isinstance(resume_from_checkpoint, bool) else str(resume_from_checkpoint)
+            config = config.changed(train={"resume_from_checkpoint": asked})
+        self._has_run = True
+        return run_training(config, config_file(self._source), self._callbacks)
+
+    def evaluate(self, eval_dataset: Dataset | None = None) -> Line:
+        """The metrics of an evaluation, with the newest weights."""
+        return run_scoring(self._scoring(eval_dataset), write=False, use_run=self._has_run).metrics
+
+    def predict(self, test_dataset: Dataset | None = None) -> Predictions:
+        """Also each label's log-probability and argmax, in `output_dir/predictions.jsonl`."""
+        return run_scoring(self._scoring(test_dataset), write=True, use_run=self._has_run)
+
+    def inspect(self, documents: int = 3) -> None:
+        run_inspection(self._config(trains=False), documents)
+
+    def verify(self, steps: int = 2) -> Verdict:
+        return run_verification(self._config(), steps)
+
+    def draw_batch(self, step: int = 1) -> "Picture":
+        """A matplotlib figure of how that step's documents, labels and padding lie on the mesh."""
+        from jaxcp.training.pictures import draw_batch
+
+        if step < 1:
+            raise UserError(f"step is {step}. Steps count from 1.")
+        config = self._config().changed(data={"dispatch": False})
+        with joined(config) as process:
+            job = open_job(config, process.mesh(config.mesh), process, splits=("train",))
+        feed, (dp, _, tp) = job.training_feed(), job.setup.mesh.shape.values()
+        return draw_batch(feed.whole(step - 1), job.setup.step.cp.layout, dp, tp)
+
+    def _config(self, trains: bool = True, **data: Any) -> Config:
+        return load_config(self._source, self._overrides, data=self._data | data, trains=trains)
+
+    def _scoring(self, dataset: Dataset | None) -> Config:
+        return self._config(trains=False, **_as_files(eval=dataset))
+
+
+def _as_files(**datasets: Dataset | None) -> dict[str, Any]:
+    files = {split: str(write_rows(f"{split}_dataset", rows)) for split, rows in datasets.items() if rows is not None}
+    return files | ({"eval_fraction": None} if "eval" in files else {})

@@ -1,0 +1,63 @@
+"""Letting a program watch and steer a run, with the names and arguments of `transformers.TrainerCallback`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxcp.config.training import TrainConfig
+from jaxcp.training.metrics import Line, Metrics
+from jaxcp.training.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class State:
+    global_step: int
+    max_steps: int
+    epoch: float
+    num_input_tokens_seen: int
+    log_history: list[Line]
+    is_world_process_zero: bool
+
+
+@dataclass
+class Control:
+    """Set on any process, these take effect on all, before the next step."""
+
+    should_training_stop: bool = False  # evaluate, save and finish
+    should_evaluate: bool = False
+    should_save: bool = False
+
+
+class Callback:
+    """Override any of these. They are called on every process. `args` is the config's `train` section."""
+
+    def on_train_begin(self, args: TrainConfig, state: State, control: Control, **kwargs: Any) -> None: ...
+
+    def on_step_end(self, args: TrainConfig, state: State, control: Control, **kwargs: Any) -> None: ...
+
+    def on_log(self, args: TrainConfig, state: State, control: Control, logs: Line, **kwargs: Any) -> None:
+        """For each line of metrics.jsonl."""
+
+    def on_evaluate(self, args: TrainConfig, state: State, control: Control, metrics: Line, **kwargs: Any) -> None: ...
+
+    def on_save(self, args: TrainConfig, state: State, control: Control, **kwargs: Any) -> None:
+        """When a checkpoint is begun. It is written in the background."""
+
+    def on_train_end(self, args: TrainConfig, state: State, control: Control, **kwargs: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    listeners: Sequence[Callback]
+    args: TrainConfig
+    metrics: Metrics
+    schedule: Schedule
+    leads: bool
+    control: Control = field(default_factory=Control)
+
+    def call(self, event: str, **more: Line) -> None:
+        metrics, epoch = self.metrics, self.metrics.step / self.schedule.steps_per_epoch
+        state = State(metrics.step, self.schedule.steps, epoch, metrics.tokens, metrics.lines, self.leads)
+        for listener in self.listeners:
+            if method := getattr(listener, event, None):
+                method(self.args, state, self.control, **more)

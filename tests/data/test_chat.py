@@ -1,0 +1,148 @@
+"""Which tokens of a conversation are trained. ⟦ and ⟧ enclose them."""
+
+import itertools
+
+import pytest
+import transformers
+
+from jaxcp import UserError
+from jaxcp.data.corpus import load_corpus
+from jaxcp.data.overlong import fit_documents
+from jaxcp.hf.tokenizer import Tokenizer
+from tests.chats import CHATML, LLAMA, MISTRAL, PLAIN, QWEN, said, save_tokenizer
+from tests.support import write_jsonl
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]}
+TOOL_USE = [*said("1+1?"), CALL, {"role": "tool", "content": "2", "tool_call_id": "c7"}, said("", "Two.")[1]]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture
+def corpus_of(folder, tmp_path):
+    def load(template, *rows):
+        tokenizer = Tokenizer("test", folder, template)
+        return load_corpus([write_jsonl(tmp_path / "rows.jsonl", rows)], tokenizer, 300, lambda *_: None)
+
+    return load
+
+
+@pytest.fixture
+def shown(corpus_of, folder):
+    def show(template, row):
+        runs = itertools.groupby(corpus_of(template, row).tokens().tolist(), lambda token: token[1] != -100)
+        texts = ((trained, tokenizer.decode([token for token, _ in run])) for trained, run in runs)
+        return "".join(f"⟦{text}⟧" if trained else text for trained, text in texts)
+
+    tokenizer = Tokenizer("test", folder)
+    return show
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "want"),
+    [
+        (  # one BOS; a reply that repeats a header; the user quoting the end of a turn
+            LLAMA,
+            said(" hi ", " assistant\n", "a<|eot|>b", ""),
+            "<s><|start|>user<|end|>\n\nhi<|eot|><|start|>assistant<|end|>\n\n⟦assistant<|eot|>⟧"
+            "<|start|>user<|end|>\n\na<|eot|>b<|eot|><|start|>assistant<|end|>\n\n⟦<|eot|>⟧",
+        ),
+        (
+            LLAMA,
+            TOOL_USE,
+            "<s><|start|>user<|end|>\n\n1+1?<|eot|><|start|>assistant<|end|>\n\n"
+            '⟦{"name": "add", "arguments": {"a": 1}}<|eom|>⟧<|start|>ipython<|end|>\n\n"2"<|eot|>'
+            "<|start|>assistant<|end|>\n\n⟦Two.<|eot|>⟧",
+        ),
+        (
+            QWEN,
+            said("a", "<think>lost</think> b", "c", "<think>kept</think>d", "<result>e</result>", "f"),
+            "<|start|>user\na<|eot|>\n<|start|>assistant\n⟦b<|eot|>⟧\n<|start|>user\nc<|eot|>\n<|start|>assistant\n"
+            "⟦<think>\nkept\n</think>d<|eot|>⟧\n<|start|>user\n<result>e</result><|eot|>\n"
+            "<|start|>assistant\n⟦<think>\n\n</think>f<|eot|>⟧\n",
+        ),
+        (
+            "{% set thinks = true %}" + QWEN,
+            said("a", "<table>", "c", "<think>kept</think>d"),
+            "<|start|>user\na<|eot|>\n<|start|>assistant\n⟦<table><|eot|>⟧\n<|start|>user\nc<|eot|>\n"
+            "<|start|>assistant\n<think>\n⟦kept\n</think>d<|eot|>⟧\n",
+        ),
+        (
+            MISTRAL,
+            [SYSTEM, *said("a", "yes", "b", "no")],
+            "<s>[INST] a[/INST]⟦ yes</s>⟧[INST] Be brief. b[/INST]⟦ no</s>⟧",
+        ),
+        (MISTRAL, TOOL_USE, "<s>[INST] 1+1?[/INST]⟦[CALL]add</s>⟧[RESULT]2 of c7[/RESULT]⟦ Two.</s>⟧"),
+        (  # the assistant speaks first, and twice running
+            CHATML,
+            [*said("", "a")[1:], *said("b", "c"), *said("", "d")[1:], *said("e")],
+            "<|start|>assistant\n⟦a<|eot|>⟧\n<|start|>user\nb<|eot|>\n<|start|>assistant\n⟦c<|eot|>⟧\n"
+            "<|start|>assistant\n⟦d<|eot|>⟧\n<|start|>user\ne<|eot|>\n",
+        ),
+        (
+            PLAIN,
+            said("a", "yes", "b", "c"),
+            "### user: a\n\n### assistant:⟦ yes\n\n⟧### user: b\n\n### assistant:⟦ c\n\n⟧",
+        ),
+    ],
+    ids=range(8),
+)
+def test_replies_are_trained_from_the_generation_prompt_through_their_end(shown, template, messages, want):
+    assert shown(template, {"messages": messages}) == want
+
+
+def test_the_mask_of_a_long_conversation_is_the_one_that_generation_tags_give(corpus_of, folder):
+    messages = said(*(f"{n} é yes " * (n % 7 * 30) for n in range(120)))
+    want = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        messages, chat_template=CHATML, return_assistant_tokens_mask=True
+    )
+
+    ids, labels = corpus_of(CHATML, {"messages": messages}).tokens().T
+
+    assert ids.tolist() == want["input_ids"] and (labels != -100).tolist() == want["assistant_masks"]
+
+
+def test_a_completion_is_trained_through_its_eos_even_where_a_token_straddles_its_start(shown):
+    assert shown(None, {"prompt": "Say: ", "completion": "yes"}) == "<s>Say:⟦ yes</s>⟧"
+
+
+def test_what_a_template_drops_is_reported_from_the_cache_too(corpus_of):
+    rows = {"messages": said("a", "b")}, {"messages": TOOL_USE, "tools": [{"name": "add"}]}
+    for _ in range(2):
+        notes = corpus_of(CHATML, *rows).notes()
+        assert notes == {
+            f"the chat template drops {what}": [1, 0, 2] for what in ("tools", "tool calls", "tool messages")
+        }
+    assert not corpus_of(QWEN, *rows).notes()
+    assert list(corpus_of(QWEN, {"messages": said("a", "<think>b</think>c", "d", "e")}).notes()) == [
+        "the chat template drops reasoning"
+    ]
+    assert "no special token" in next(iter(corpus_of(PLAIN, rows[0]).notes()))
+
+
+def test_a_conversation_is_cut_and_its_kept_part_trained_while_text_is_split(corpus_of):
+    corpus = corpus_of(
+        MISTRAL, {"messages": said("a", "b" * 20)}, {"messages": said("a" * 20, "b")}, {"text": "c" * 12}
+    )
+
+    spans, overlong = fit_documents(corpus, 10, "auto")
+
+    assert (spans.length.tolist(), spans.targets.tolist()) == ([10, 10, 10, 4], [5, 0, 9, 3])
+    assert (overlong.documents, overlong.cut) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        (None, r"line 1: .*has none\. Set data\.chat_template"),
+        ("{{ raise_exception('Roles must alternate') }}", "line 1: .*Roles must alternate"),
+        ("{% for m in messages %}{{ m.content[:3] }}{% endfor %}", "hides where the replies are"),
+    ],
+)
+def test_a_template_that_cannot_serve_is_refused_with_the_row(corpus_of, template, words):
+    with pytest.raises(UserError, match=words):
+        corpus_of(template, {"messages": said("Good morning", "Hello")})
