@@ -30,11 +30,25 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_notebook_runs_and_its_meshes_agree(tmp_path, monkeypatch):
-    cells = json.loads((ROOT / "notebooks/quickstart.ipynb").read_text())["cells"]
+def run_notebook(name):
+    cells, names = json.loads((ROOT / f"notebooks/{name}.ipynb").read_text())["cells"], {}
+    code = [cell for cell in cells if cell["cell_type"] == "code"]
+    assert all(cell["execution_count"] for cell in code), "commit it with its outputs"
+    exec("\n".join("".join(cell["source"]) for cell in code), names)
+    return names
+
+
+@pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
+@pytest.mark.parametrize(
+    ("name", "claim"),
+    [
+        ("quickstart", "abs(sharded.eval_loss / alone.eval_loss - 1) < 1e-5"),
+        ("ring", "abs(out - want).max() < 1e-5"),
+        ("counting", "[abs(loss / right - 1) < 1e-5 for loss in found.values()].count(True) == 1"),
+        ("chat", "scores.metrics['eval_accuracy'] > 0.8"),
+    ],
+)
+def test_a_notebook_runs_and_shows_what_it_says(name, claim, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
-
-    assert names["sharded"].eval_loss == pytest.approx(names["alone"].eval_loss, rel=1e-5)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    assert eval(claim, run_notebook(name))

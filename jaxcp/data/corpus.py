@@ -1,11 +1,12 @@
 """Reading, checking and tokenizing files, once."""
 
+import bisect
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,7 +28,7 @@ class Encoder(Renderer, Protocol):
 
     def encode(self, texts: list[str]) -> list[np.ndarray]: ...
 
-    def locate(self, texts: list[str]) -> list[np.ndarray]: ...
+    def locate(self, texts: list[str]) -> list[tuple[np.ndarray, Callable[[int], Any]]]: ...
 
     def frame(self, ids: np.ndarray) -> tuple[int, np.ndarray]: ...
 
@@ -129,22 +130,28 @@ def _tokenized(batch: list[_Parsed], files: list[Path], tokenizer: Encoder | Non
         if isinstance(content, str):
             document = Document(ids := next(encoded), ids)
         else:
-            document = _in_part(content, next(located), tokenizer)
+            document = _in_part(content, *next(located), tokenizer)
         if document.ids.max(initial=0) >= vocab:
             check_vocabulary(f"{place(files[file], line)}: the tokenized text", document.ids, vocab)
         records.append(Record(file, line, [document], not isinstance(content, str), notes))
     return records
 
 
-def _in_part(content: Completion | Marked, tokens: np.ndarray, tokenizer: Encoder) -> Document:
+def _in_part(
+    content: Completion | Marked, ids: np.ndarray, chars: Callable[[int], Any], tokenizer: Encoder
+) -> Document:
     """A token is trained if any of its characters is. A template writes its own special tokens."""
-    ids, starts, ends = tokens.T
+
+    def first_ending_after(at: int) -> int:
+        return bisect.bisect_right(range(len(ids)), at, key=lambda token: chars(token)[1])
+
     if isinstance(content, Completion):
         before, framed = tokenizer.frame(ids)
-        untrained = before + np.count_nonzero(ends <= content.start)
+        untrained = before + first_ending_after(content.start)
         return Document(framed, np.where(np.arange(len(framed)) < untrained, IGNORE, framed))
     labels = np.full_like(ids, IGNORE)
     for start, end in content.trained:
-        part = slice(ends.searchsorted(start, "right"), starts.searchsorted(end) if end > start else 0)
-        labels[part] = ids[part]
+        if start < end:
+            part = slice(first_ending_after(start), bisect.bisect_left(range(len(ids)), end, key=lambda n: chars(n)[0]))
+            labels[part] = ids[part]
     return Document(ids, labels)

@@ -28,7 +28,7 @@ def write_rows(name: str, rows: Iterable[Any]) -> Path:
                     raise UserError(f"{name}[{number}] is not a row of plain values: {one_line(error)}.") from None
                 file.write(line)
                 digest.update(line)
-        return partial.replace(partial.with_name(f"{name}-{digest.hexdigest()[:16]}.jsonl"))
+        return partial.replace(partial.with_name(f"{name}-{digest.hexdigest()[:16]}.rows.jsonl"))
     except OSError as error:
         raise unwritable(partial.parent, error) from None
     finally:

@@ -26,6 +26,8 @@ def suffix(path: Path) -> str:
 
 
 def place(path: Path, number: int) -> str:
+    if given := re.fullmatch(r"(.+)-[0-9a-f]{16}\.rows\.jsonl", path.name):  # by `write_rows`
+        return f"{given[1]}[{number - 1}]"
     return f"{path}, {'row' if suffix(path) in ARROW else 'line'} {number}"
 
 

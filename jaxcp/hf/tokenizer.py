@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -39,11 +40,23 @@ class Tokenizer:
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """The tokenizer's own special tokens, then one EOS unless the text ends in one."""
-        return [self.frame(tokens[:, 0])[1] for tokens in self._tokens(texts, offsets=False)]
+        call = partial(self._call, offsets=False)
+        short = iter(call([text for text in texts if len(text) <= PIECE]))
+        tokens = (next(short) if len(text) <= PIECE else encode_in_pieces(text, call) for text in texts)
+        return [self.frame(found[:, 0])[1] for found in tokens]
 
-    def locate(self, texts: list[str]) -> list[np.ndarray]:
-        """For each text [token, 3]: the id, and the characters from which to which. Nothing is added."""
-        return self._tokens(texts, offsets=True)
+    def locate(self, texts: list[str]) -> list[tuple[np.ndarray, Callable[[int], Any]]]:
+        """For each text its ids, with nothing added, and a function that gives a token's range of characters."""
+        if not self._loaded.is_fast:
+            raise UserError(f"The tokenizer of {self.name} can't tell where replies are: it needs a tokenizer.json.")
+
+        def of_long(text: str) -> tuple[np.ndarray, Callable[[int], Any]]:
+            tokens = encode_in_pieces(text, partial(self._call, offsets=True))
+            return tokens[:, 0], tokens[:, 1:].__getitem__
+
+        found = self._backend.encode_batch([text for text in texts if len(text) <= PIECE], add_special_tokens=False)
+        short = ((np.array(row.ids, np.int32), row.token_to_chars) for row in found)
+        return [next(short) if len(text) <= PIECE else of_long(text) for text in texts]
 
     def frame(self, ids: np.ndarray) -> tuple[int, np.ndarray]:
         """`ids` as `encode` would give them, and how many tokens that puts before them."""
@@ -93,22 +106,22 @@ class Tokenizer:
         first = int(added.argmin())
         return ids[:first], ids[first:][added[first:]], np.int32(self._loaded.eos_token_id)
 
-    def _tokens(self, texts: list[str], offsets: bool) -> list[np.ndarray]:
-        call = partial(self._call, offsets=offsets)
-        short = iter(call([text for text in texts if len(text) <= PIECE]))
-        return [next(short) if len(text) <= PIECE else encode_in_pieces(text, call) for text in texts]
-
     def _call(self, texts: list[str], offsets: bool) -> list[np.ndarray]:
-        if not texts:
-            return []
-        if offsets and not self._loaded.is_fast:
-            raise UserError(f"The tokenizer of {self.name} can't tell where replies are: it needs a tokenizer.json.")
-        found = self._loaded(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        ids = [np.array(row, np.int32)[:, None] for row in found["input_ids"]]
+        """For each text [token, 1]: the ids; or with `offsets` [token, 3]."""
+        if not self._loaded.is_fast:
+            return [np.array(self._loaded.encode(text, add_special_tokens=False), np.int32)[:, None] for text in texts]
         if not offsets:
-            return ids
-        flat = (np.fromiter(chain.from_iterable(row.offsets), np.int32) for row in found.encodings)
-        return [np.hstack([row, bounds.reshape(-1, 2)]) for row, bounds in zip(ids, flat, strict=True)]
+            found = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+            return [np.array(row.ids, np.int32)[:, None] for row in found]
+        found = self._backend.encode_batch(texts, add_special_tokens=False)
+        bounds = (np.fromiter(chain.from_iterable(row.offsets), np.int32).reshape(-1, 2) for row in found)
+        return [np.column_stack([np.array(row.ids, np.int32), both]) for row, both in zip(found, bounds, strict=True)]
+
+    @cached_property
+    def _backend(self) -> Any:
+        """Called directly, it skips offsets that aren't needed. A call through transformers first sets it up."""
+        self._loaded("a")
+        return self._loaded.backend_tokenizer
 
     def save(self, folder: Path) -> None:
         if self.folder is None:

@@ -39,7 +39,7 @@ def draw_run(lines: Sequence[Line]) -> Picture:
             axes.plot(*zip(*points, strict=True), marker="o" if len(points) < 30 else None, markersize=3, label=key)
         axes.set(title=title, xlabel="step")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    speed.set_ylim(bottom=0)
+    speed.set_ylim(0, 1.1 * speed.get_ylim()[1])
     if loss.lines:
         loss.legend(loc="upper right")
     _draw_by_position(by_position, [line for line in lines if "eval_loss_by_position" in line])
