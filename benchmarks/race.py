@@ -27,7 +27,7 @@ from jaxcp import make_mesh
 from jaxcp.hf.source import describe
 from jaxcp.models.decoder import Decoder
 from jaxcp.runtime.sharding import Placement
-from jaxcp.training.flops import Work, model_flops
+from jaxcp.training.flops import Work, flop_rates
 
 # SmolLM2-135M's widths, with 4 of its 30 layers.
 MODEL = {
@@ -108,7 +108,7 @@ def product_rate() -> float:
 def step_flops(row: dict[str, list[int]]) -> float:
     tokens, pairs = len(row["input_ids"]), sum(row["position_ids"]) + len(row["input_ids"])
     shapes = Decoder(describe(MODEL, {})[1], Placement(make_mesh()))
-    return model_flops(shapes, Work(tokens, tokens, pairs * MODEL["num_hidden_layers"]))
+    return np.dot(flop_rates(shapes), Work(tokens, tokens, pairs * MODEL["num_hidden_layers"]))
 
 
 def race(name: str, steps: int, scratch: Path) -> None:
@@ -119,7 +119,7 @@ def race(name: str, steps: int, scratch: Path) -> None:
     settings = {
         "model": {"path": str(model), "dtype": "float32"},
         "data": {"train": str(data), "seq_len": workload.seq_len, "packing": False, "shuffle": False},
-        "train": {"global_batch_size": 1, "num_train_epochs": 1},
+        "train": {"global_batch_size": 1, "num_train_epochs": 1, "save_strategy": "no"},
     }
     config.write_text(json.dumps(settings))
     out = scratch / f"{name}-trainer"

@@ -44,6 +44,10 @@ CHATML = """{% for m in messages if m.role != 'tool' %}<|start|>{{ m.role + '\n'
 PLAIN = """{% for m in messages %}### {{ m.role }}: {{ m.content + '\n\n' }}{% endfor %}
 {% if add_generation_prompt %}### assistant:{% endif %}"""
 
+SWITCHED = """{% set quiet = '<think></think>' if '/no_think' in messages[0].content else '' %}{% for m in messages %}
+{{ m.role }}: {{ quiet if m.role == 'assistant' }}{{ m.content.replace('/no_think', '') | trim }}<|eot|>{% endfor %}
+{% if add_generation_prompt %}assistant: {{ quiet }}{% endif %}"""
+
 SPECIAL = ["<s>", "</s>", "<|start|>", "<|end|>", "<|eot|>", "<|eom|>", "<think>", "</think>", "[INST]", "[/INST]"]
 
 

@@ -92,9 +92,12 @@ def test_targets_that_cannot_be_adapted_are_refused(base, lora, words):
 def test_an_adapter_that_computes_something_else_is_refused(base, adapter, tmp_path):
     settings = json.loads((adapter / "adapter_config.json").read_text())
     (tmp_path / "adapter_config.json").write_text(json.dumps(settings | {"use_dora": True}))
+    (pissa := tmp_path / "pissa").mkdir()
+    (pissa / "adapter_config.json").write_text(json.dumps(settings | {"init_lora_weights": "pissa"}))
 
     for model, words in (
         ({"path": base, "lora": {"path": tmp_path}}, "use_dora"),
+        ({"path": base, "lora": {"path": pissa}}, "init_lora_weights"),
         ({"path": base, "lora": {"path": adapter, "r": 4}}, "r is 4"),
         ({"path": adapter}, "model.lora.path"),
     ):

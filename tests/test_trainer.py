@@ -47,7 +47,8 @@ def test_a_trainer_takes_rows_is_steered_by_callbacks_and_reports_everywhere(tmp
     assert callback.lines == result.metrics and [line["step"] for line in logged(run, "eval_loss")] == [1, 3]
     assert {path.name for path in run.glob("checkpoint-*")} == {"checkpoint-1", "checkpoint-3"}
     assert trainer.evaluate()["eval_loss"] == pytest.approx(result.eval_loss) and result.eval_loss < before["eval_loss"]
-    assert [line["num_tokens"] for line in trainer.predict(CHATS[4:6])] == [2, 3]
+    earlier, later = trainer.predict(CHATS[4:6]), trainer.predict(CHATS[:1])
+    assert [[line["num_tokens"] for line in lines] for lines in (earlier, later)] == [[2, 3], [2]]
 
     saved = transformers.AutoTokenizer.from_pretrained(result.model_dir)
     stops = json.loads((result.model_dir / "generation_config.json").read_text())["eos_token_id"]

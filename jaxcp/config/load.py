@@ -39,8 +39,8 @@ def load_config(
             example = next(key for key in FIELDS if key.startswith(f"{name}."))
             raise UserError(f"{name} is {brief(raw[name])}, but it is a section, with keys such as {example}.")
     raw["data"] = raw["data"] | dict(data or {})
-    if not trains and raw["train"].get("global_batch_size") is None:
-        raw["train"]["per_device_train_batch_size"] = raw["train"].get("per_device_train_batch_size") or 1
+    if not trains:
+        _set_training_aside(raw)
     absorb_trainer_keys(raw)
     try:
         return Config.model_validate(raw)
@@ -48,6 +48,16 @@ def load_config(
         # A misspelt key also makes the right one missing, and the misspelling is the cause.
         first = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
         raise UserError(_explain(first)) from None
+
+
+def _set_training_aside(raw: dict[str, Any]) -> None:
+    """A run's config must also serve to score other data."""
+    train, data = raw["train"], raw["data"]
+    if train.get("global_batch_size") is None:
+        train["per_device_train_batch_size"] = train.get("per_device_train_batch_size") or 1
+    if data.get("eval") is not None:
+        data["eval_fraction"] = None
+        train.pop("eval_strategy", None)
 
 
 def _plain(value: Any) -> Any:

@@ -25,7 +25,7 @@ import platformdirs
 from jaxcp.data.formats import IGNORE, Document
 from jaxcp.errors import UserError
 
-FORMAT = 3  # part of the digest: raise it when the same files would give other bytes here
+FORMAT = 4  # part of the digest: raise it when the same files would give other bytes here
 
 _ENTRY = np.dtype(
     [("length", "<i4"), ("targets", "<i4"), ("file", "<i4"), ("line", "<i8"), ("joined", "?"), ("prompted", "?")]

@@ -9,7 +9,9 @@ rendered once more, with a mark at each end of what the others say. Replies lie 
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -21,10 +23,12 @@ Span = tuple[int, int]
 
 _MARK = "q7zxj"  # letters and digits, which no escaping changes
 _MARKS = re.compile(rf"{_MARK}(\d+)([se]){_MARK}")
-_ENDS = re.compile(r"\s*(?:<\w+>)?")  # white space and tags, which templates trim or look for, stay outside the marks
+# White space, tags and switches, which templates trim or look for, stay outside the marks.
+_HEAD, _TAIL = re.compile(r"\s*(?:<\w+>|/(?:no_)?think\b\s*)?"), re.compile(r"(</\w+>|\s*/(?:no_)?think)$")
 _SPOT = f"{_MARK}0e{_MARK}"
 _USER: Message = {"role": "user", "content": "?"}
 _REPLY: Message = {"role": "assistant", "content": _SPOT}
+_KEPT_PROMPTS = 64
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -47,6 +51,22 @@ class Template:
         self._prompts: dict[str, str] = {}
 
     def mark(self, chat: Chat) -> Marked:
+        """Most templates want a call's arguments as an object. Some know only OpenAI's spelling."""
+        if not any("tool_calls" in message for message in chat.messages):
+            return self._mark(chat)
+        found, errors = [], []
+        for spelling in (chat, replace(chat, calls_as_text=True)):
+            try:
+                found.append(self._mark(spelling))
+            except UserError as error:
+                errors.append(error)
+            if found and "tool calls" not in found[-1].dropped:
+                return found[-1]
+        if not found:
+            raise errors[0]
+        return found[0]
+
+    def _mark(self, chat: Chat) -> Marked:
         text = self._render(chat)
         places = self._places(chat, text)
         trained: list[Span] = []
@@ -56,11 +76,11 @@ class Template:
             if message and message["role"] == "assistant":
                 replies.append(number)
             elif message and (number, "e") not in places:
-                dropped |= {f"{message['role']} messages"} if message["content"].strip() else set()
+                dropped |= {f"{message['role']} messages"} if _says_something(message) else set()
             else:
                 if replies:
                     stop = places.get((number, "s"), places.get((number, "e"), len(text)))
-                    spans = self._spans(text, self._start(chat, before, text, places), stop, len(replies))
+                    spans = self._spans(text, self._start(chat, before, text, places, stop), stop, len(replies))
                     for reply, span in zip(replies, spans, strict=True):
                         trained += [span] * chat.trained[reply]
                         dropped |= set(_missing(chat.messages[reply], text[slice(*span)]))
@@ -79,40 +99,43 @@ class Template:
 
     def _places(self, chat: Chat, text: str) -> dict[tuple[int, str], int]:
         """Where in `text` each of the others' messages starts (s) and ends (e)."""
-        messages = [m if m["role"] == "assistant" else _with_marks(m, n) for n, m in enumerate(chat.messages)]
-        pieces = _MARKS.split(self._render(replace(chat, messages=messages)))
-        if "".join(pieces[::3]) != text:  # it may treat an empty message differently
-            messages = [
-                new if old["content"].strip() else old for old, new in zip(chat.messages, messages, strict=True)
-            ]
+        for groups in _ways_to_mark(chat.messages):
+            marks = {number: group[0] for group in groups for number in group}
+            messages = [_with_marks(m, marks[n]) if n in marks else m for n, m in enumerate(chat.messages)]
             pieces = _MARKS.split(self._render(replace(chat, messages=messages)))
-        if "".join(pieces[::3]) != text:
-            raise UserError(
-                "the chat template changes what the user says in a way that hides where the replies are. "
-                "Give another as data.chat_template, or tokenize the rows yourself."
-            )
-        places: dict[tuple[int, str], int] = {}
-        at = 0
-        for piece, number, end in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
-            at += len(piece)
-            places.setdefault((int(number), end), at)
-        return places
+            if "".join(pieces[::3]) != text:
+                continue
+            places, at = {}, 0
+            waiting = {(str(group[0]), side): iter(group) for group in groups for side in "se"}
+            for piece, mark, side in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+                at += len(piece)
+                if (number := next(waiting.get((mark, side), iter(())), None)) is not None:
+                    places[number, side] = at
+            return places
+        raise UserError(
+            "the chat template changes what the user says in a way that hides where the replies are. "
+            "Give another as data.chat_template, or tokenize the rows yourself."
+        )
 
-    def _start(self, chat: Chat, before: int | None, text: str, places: dict[tuple[int, str], int]) -> int:
+    def _start(self, chat: Chat, before: int | None, text: str, places: dict[tuple[int, str], int], stop: int) -> int:
         """The end of the generation prompt that follows message `before`."""
-        if before is None:  # the assistant speaks first
-            opening = self._opening.partition("\n")[0] if self._opening not in text else self._opening
-            return text.find(opening) + len(opening) if opening in text else 0
-        at, message = places[before, "e"], chat.messages[before]
-        message = message | {"content": "." + _SPOT + message["content"][_inner(message["content"])[1] :]}
+        system = chat.messages[:1] if chat.messages[0]["role"] in ("system", "developer") and before else []
+        at = 0 if before is None else places[before, "e"]
+        if before is None or (chat.messages[before]["role"] == "system" and self._opening):  # nobody asked
+            header = text.find(self._opening.strip().partition("\n")[0], at, stop)
+            return at if header < 0 else header + _matching(self._opening.lstrip(), text, header)
+        message = chat.messages[before]
+        first, last = _inner(content := message["content"])
+        message = message | {"content": f"{content[:first]}.{_SPOT}{content[last:]}"}
         if message["role"] in ("tool", "ipython"):  # the template may look back at the call
             earlier = (chat.messages[number] for number in range(before, -1, -1))
             call = next((other for other in earlier if other["role"] == "assistant"), _REPLY)
-            prompt = self._after(replace(chat, messages=[_USER, call, message], tools=None), True)
-        elif (prompt := self._prompts.get(key := repr((message, chat.options)), "")) == "":
-            prompt = self._after(replace(chat, messages=[message], tools=None), True)
-            if len(self._prompts) < 1000:
-                self._prompts[key] = prompt
+            prompt = self._after(replace(chat, messages=[*system, _USER, call, message], tools=None), True)
+        elif (prompt := self._prompts.get(key := repr((system, message, chat.options)), "")) == "":
+            prompt = self._after(replace(chat, messages=[*system, message], tools=None), True)
+            if len(self._prompts) >= _KEPT_PROMPTS:
+                self._prompts.clear()
+            self._prompts[key] = prompt
         return at + _matching(prompt, text, at)
 
     def _spans(self, text: str, start: int, stop: int, count: int) -> list[Span]:
@@ -136,10 +159,10 @@ class Template:
         """A template may end the last reply, an earlier one and a tool call each in its own way."""
         call = {"type": "function", "id": "a" * 9, "function": {"name": _SPOT, "arguments": {}}}
         tools = [{"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}]
-        try:
-            calling = self._after(Chat([_USER, {**_REPLY, "content": "", "tool_calls": [call]}], [], tools), False)
-        except UserError:  # it takes no calls
-            calling = ""
+        chat, calling = Chat([_USER, {**_REPLY, "content": "", "tool_calls": [call]}], [], tools), ""
+        for spelling in (chat, replace(chat, calls_as_text=True)):
+            with suppress(UserError):  # it may take no calls
+                calling = calling or self._after(spelling, False)
         return _any_of(
             [self.end_of_turn, *self._tokens.findall(self._between)[:1], *self._tokens.findall(calling)[-1:]]
         )
@@ -165,7 +188,23 @@ class Template:
         return after if spot else ""
 
     def _render(self, chat: Chat, prompt: bool = False) -> str:
-        return self._renderer.render(chat.messages, chat.tools, prompt, chat.options)
+        return self._renderer.render(chat.spelled(), chat.tools, prompt, chat.options)
+
+
+def _ways_to_mark(messages: list[Message]) -> Iterator[list[list[int]]]:
+    """Groups of messages that share a mark. A template may treat empty messages differently, or compare messages."""
+    others = [number for number, message in enumerate(messages) if message["role"] != "assistant"]
+    yield [[number] for number in others]
+    yield [[number] for number in others if _says_something(messages[number])]
+    equal: dict[str, list[int]] = {}
+    for number in others:
+        equal.setdefault(repr(messages[number]), []).append(number)
+    yield list(equal.values())
+
+
+def _says_something(message: Message) -> bool:
+    first, last = _inner(message["content"])
+    return first < last
 
 
 def _with_marks(message: Message, number: int) -> Message:
@@ -178,8 +217,8 @@ def _with_marks(message: Message, number: int) -> Message:
 
 
 def _inner(content: str) -> Span:
-    first, last = _ENDS.match(content).end(), len(content.rstrip())  # type: ignore[union-attr]
-    if tag := re.search(r"</\w+>$", content[max(last - 40, first) : last]):
+    first, last = _HEAD.match(content).end(), len(content.rstrip())  # type: ignore[union-attr]
+    if tag := _TAIL.search(content[max(last - 40, first) : last]):
         last -= len(tag[0])
     return first, max(first, last)
 
@@ -199,8 +238,8 @@ def _missing(reply: Message, said: str) -> Iterator[str]:
         yield "reasoning"
     if answer.strip() not in said:
         yield "text of replies"
-    calls = (call["function"]["name"] for call in reply.get("tool_calls", []))
-    if any(name not in said.replace(answer.strip(), "", 1) for name in calls):
+    calls = Counter(call["function"]["name"] for call in reply.get("tool_calls", []))
+    if any(said.replace(answer.strip(), "", 1).count(name) < count for name, count in calls.items()):
         yield "tool calls"
 
 

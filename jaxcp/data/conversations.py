@@ -18,6 +18,24 @@ class Chat:
     trained: list[bool]  # for each message
     tools: list[dict[str, Any]] | None = None
     options: dict[str, Any] = field(default_factory=dict)  # for the template
+    calls_as_text: bool = False
+
+    def spelled(self) -> list[Message]:
+        """With `calls_as_text`, as OpenAI has them: a call's arguments are JSON text, and its empty content is null."""
+        if not self.calls_as_text:
+            return self.messages
+
+        def as_text(call: dict[str, Any]) -> dict[str, Any]:
+            given = call["function"].get("arguments", {})
+            text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+            return call | {"function": call["function"] | {"arguments": text}}
+
+        return [
+            message | {"content": message["content"] or None, "tool_calls": list(map(as_text, message["tool_calls"]))}
+            if "tool_calls" in message
+            else message
+            for message in self.messages
+        ]
 
 
 def from_messages(columns: dict[str, Any], name: str) -> Chat:
@@ -88,7 +106,7 @@ def _message(name: str, given: Any) -> Message:
     role, content = message.pop("role", message.pop("from", None)), message.pop("content", message.pop("value", None))
     if not isinstance(role, str):
         raise UserError(f"{name} is {brief(given)}. It needs role and content, or ShareGPT's from and value.")
-    role = _ROLES.get(role.lower(), role.lower())
+    role = _ROLES.get(role := role.strip().lower(), role)
     if role not in _KNOWN_ROLES:
         raise UserError(f"{name} has the role {brief(role)}. The known ones are {', '.join([*_KNOWN_ROLES, *_ROLES])}.")
     calls = unpacked(message.pop("tool_calls", None) or message.pop("function_call", None))

@@ -1,5 +1,6 @@
 """What a record means: text to tokenize, a conversation, or documents with their labels."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ _PER_TOKEN = ("labels", "attention_mask", "position_ids", *_LABEL_MASKS)
 _NESTED = {"input_ids", "seq_lengths", *_PER_TOKEN, "messages", "conversations", "tools", "history"}
 _NESTED |= {"chat_template_kwargs"}
 _COLUMNS = {*_NESTED, "text", "prompt", "completion", "instruction", "input", "output", "system"}
+_PYTHON_MESSAGES = re.compile(r"\s*\[\{'(role': '|from': '(human|gpt|system)|content': .*?'role': ')", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -120,9 +122,16 @@ def _content(kind: str, columns: dict[str, Any], vocab: int) -> Content:
 def _messages_or_text(name: str, value: Any) -> Any:
     """A completion may well be JSON. It is taken for messages only if it is a list of them."""
     inner = unpacked(value)
-    if isinstance(inner, list) and inner and all(isinstance(item, dict) and "role" in item for item in inner):
+    if isinstance(inner, list) and inner and all(map(_is_message, inner)):
         return inner
+    if isinstance(value, str) and _PYTHON_MESSAGES.match(value):
+        raise UserError(f"{name} is {brief(value)}: messages as Python prints them. Save them as JSON.")
     return value if isinstance(value, list) else text_of(name, value)
+
+
+def _is_message(item: Any) -> bool:
+    keys = set(map(_plain, item)) if isinstance(item, dict) else set()
+    return "role" in keys or keys >= {"from", "value"}
 
 
 def check_text(text: str) -> str:

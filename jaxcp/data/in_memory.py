@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcp.data.cache import cache_folder, unwritable
+from jaxcp.data.tables import without_nulls
 from jaxcp.errors import UserError, one_line
 
 
@@ -21,7 +22,7 @@ def write_rows(name: str, rows: Iterable[Any]) -> Path:
     partial, digest = cache_folder() / f"{uuid.uuid4()}.partial", hashlib.sha256()
     try:
         with partial.open("wb") as file:
-            for number, row in enumerate(rows):
+            for number, row in enumerate(map(without_nulls, rows) if hasattr(rows, "features") else rows):
                 try:
                     line = json.dumps({"text": row} if isinstance(row, str) else row, default=_plain).encode() + b"\n"
                 except (TypeError, ValueError, RecursionError) as error:

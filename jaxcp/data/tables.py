@@ -24,7 +24,7 @@ def arrow_rows(path: Path, file: BinaryIO, wanted: Callable[[str], bool]) -> Ite
             size = max(len(batch) * _BATCH_BYTES // max(batch.nbytes, 1), 1)
             for first in range(0, len(batch), size):
                 for row in batch.slice(first, size).to_pylist():
-                    yield done, {name: _without_nulls(value) for name, value in row.items()} if nested else row
+                    yield done, {name: without_nulls(value) for name, value in row.items()} if nested else row
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"Can't read {path}: {one_line(error)}") from None
 
@@ -54,11 +54,11 @@ def _ipc(path: Path, file: BinaryIO) -> Iterator[tuple[float, Any]]:
     return ((file.tell() / size, batch) for batch in pyarrow.ipc.open_stream(file))
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Arrow gives every object the keys of all the others in its column. A template would print them."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def csv_rows(path: Path, file: TextIO, usual: str, limit: int) -> Iterator[tuple[int, dict[str, str]]]:

@@ -24,6 +24,7 @@ _UNSUPPORTED = (
     *("use_dora", "use_rslora", "use_qalora", "lora_bias", "rank_pattern", "alpha_pattern", "modules_to_save"),
     *("layers_to_transform", "layer_replication", "exclude_modules", "target_parameters", "alora_invocation_tokens"),
 )
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and its kin change the base weights too
 
 
 def attach_lora(model: Decoder, asked: LoraConfig, source: ModelSource, dtype: str) -> LoraConfig:
@@ -72,6 +73,8 @@ def _of_adapter(name: str, asked: LoraConfig) -> LoraConfig:
     theirs = read_json(locate("model.lora.path", name, (ADAPTER_CONFIG,)) / ADAPTER_CONFIG)
     odd = [key for key in _UNSUPPORTED if theirs.get(key) or (theirs.get(key) == 0 and theirs[key] is not False)]
     odd += [key for key, plain in (("peft_type", "LORA"), ("bias", "none")) if theirs.get(key, plain) != plain]
+    if theirs.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        odd.append("init_lora_weights")
     if odd:
         raise UserError(f"The adapter {name} has {odd[0]}={brief(theirs[odd[0]])}. jaxcp takes only plain LoRA.")
     settings = {ours: theirs.get(their) for ours, their in _THEIR_NAMES.items()}

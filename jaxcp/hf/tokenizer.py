@@ -84,7 +84,8 @@ class Tokenizer:
             raise UserError(f"the chat template can't render this conversation: {one_line(error)}") from None
 
     def added_tokens(self) -> list[str]:
-        return list(self._loaded.get_added_vocab())
+        """Those that text can spell."""
+        return [] if self._loaded.split_special_tokens else list(self._loaded.get_added_vocab())
 
     def token_id(self, token: str) -> int | None:
         return self._loaded.get_added_vocab().get(token)

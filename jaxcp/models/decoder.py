@@ -104,14 +104,14 @@ class Decoder(nnx.Module):
         return jnp.where((ids == self.spec.pad_id)[..., None], jax.lax.stop_gradient(x), x)
 
 
-def initialize(model: Decoder, seed: int) -> Decoder:
+def initialize(model: Decoder, seed: int, zeros: bool = True) -> Decoder:
     """Random values for the weights that are trained. They depend on the seed and not on the mesh."""
 
     def make(key: Array) -> Decoder:
         def value(path: str, slot: Slot) -> Array | None:
             if slot.frozen:
                 return None
-            if slot.init in ("zeros", "ones"):
+            if slot.init == "ones" or (zeros and slot.init == "zeros"):
                 return slot.store(jnp.full(slot.full_shape, slot.init == "ones", jnp.float32))
             own = jax.random.fold_in(key, zlib.crc32(path.encode()))
             if slot.init == "uniform":  # torch's default for a linear layer

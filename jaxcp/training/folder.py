@@ -64,7 +64,8 @@ class RunFolder(ExitStack):
             return
         if config_file:  # a run may be repeated from the config that it wrote itself
             self.protect([config_file])
-        if (present := [path.name for path in self._outputs()]) and not config.train.overwrite_output_dir:
+        present = [path.name for path in (*self._outputs(), *filter(os.path.lexists, self._views(config)))]
+        if present and not config.train.overwrite_output_dir:
             raise self.occupied(f"{', '.join(present)}, which the run would replace")
 
     def protect(self, inputs: Iterable[Path]) -> None:

@@ -1,9 +1,9 @@
 """Scoring outside a run: with the newest weights in `output_dir`, or else with those that the config names."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +25,18 @@ from jaxcp.training.process import joined
 from jaxcp.training.scores import Scores
 
 
-@dataclass(frozen=True)
 class Predictions:
-    """What `predict` returns. Iterating over it reads the file's lines."""
+    """What `predict` returns. Iterating over it gives the file's lines, even after a later call has replaced it."""
 
-    path: Path
-    metrics: Line  # as on an evaluation's line
+    def __init__(self, path: Path, metrics: Line, written: bool) -> None:
+        self.path, self.metrics = path, metrics  # as on an evaluation's line
+        self._content = np.memmap(path, mode="r").data if written else b""
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        with self.path.open("rb") as file:
-            yield from map(json.loads, file)
+        return (json.loads(line[0]) for line in re.finditer(rb".+", self._content))
+
+    def __repr__(self) -> str:
+        return f"Predictions(path={self.path!r}, metrics={self.metrics!r})"
 
 
 def run_scoring(config: Config, write: bool, use_run: bool = True) -> Predictions:
@@ -50,7 +52,7 @@ def run_scoring(config: Config, write: bool, use_run: bool = True) -> Prediction
     console.say(f"done       {report.describe_scores(metrics)}")
     if write:
         console.say(f"saved      {folder.predictions}")
-    return Predictions(folder.predictions, metrics)
+    return Predictions(folder.predictions, metrics, write and folder.predictions.exists())
 
 
 def _divisible(config: Config, dp: int) -> Config:

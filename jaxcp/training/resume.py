@@ -100,6 +100,8 @@ def keep_batch_size(config: Config, start: Start, dp: int) -> Config:
 def require_same_run(path: Path, record: Record, now: Origin, source: ModelSource) -> None:
     """Paths may change, and so may the spelling of a file: what counts is what they hold."""
     then, keys = record.origin, _DECIDE_THE_BATCHES + ("train.seed",) * now.config["data.shuffle"]
+    if then.data.get("train") == now.data.get("train"):  # another policy may come to the same rows
+        keys = tuple(key for key in keys if key != "data.overlong")
     changes = _changed(keys, then.config, now.config)
     if not changes:
         changes = [

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxcp.config.schema import Config
 from jaxcp.errors import UserError
+from jaxcp.models.decoder import Decoder, initialize
 from jaxcp.runtime.memory import Need, device_capacity
 from jaxcp.runtime.mesh import arrange
 from jaxcp.training import report
@@ -22,7 +23,7 @@ from jaxcp.training.saving import gathered_tensors
 from jaxcp.training.schedule import Schedule
 from jaxcp.training.setup import Setup, set_up
 
-# Relative. Rounding alone stays several times below these; a lost tile or a miscounted label lies above.
+# Relative. float32's rounding stays far below these; bfloat16's comes near them where a step has few labels.
 TOLERANCES = {
     "float32": {"loss": 2e-5, "grad_norm": 2e-4, "gradient": 2e-3},
     "bfloat16": {"loss": 5e-3, "grad_norm": 5e-2, "gradient": 2e-1},
@@ -121,7 +122,7 @@ def _trace(job: Job, steps: int) -> _Trace:
     with job.process.preparing():
         program = job.setup.compile()
     feed, train, found = job.training_feed(), job.setup.config.train, []
-    schedule, state = Schedule(train, feed.order.batches_per_epoch), AdamW(train).start(job.first_weights())
+    schedule, state = Schedule(train, feed.order.batches_per_epoch), AdamW(train).start(_first_weights(job))
     with feed.stream(range(min(steps, schedule.steps))) as batches:
         for number, batch in enumerate(batches, 1):
             state, (loss, norm, work) = program(state, batch, np.float32(schedule.learning_rate(number)))
@@ -129,6 +130,13 @@ def _trace(job: Job, steps: int) -> _Trace:
             with job.process.preparing():  # where a signal ends it
                 job.process.console.say(f"step {number} on {amount(job.setup.mesh.size, 'device')}: loss {loss:.6f}")
     return _Trace(found, dict(gathered_tensors(state.adam.mu)))
+
+
+def _first_weights(job: Job) -> Decoder:
+    """A new adapter's B is 0, which would hide all of A's gradient."""
+    if job.setup.config.model.lora and not job.adapter:
+        return job.whole(initialize(job.setup.shapes, job.setup.config.train.seed, zeros=False))
+    return job.first_weights()
 
 
 def _compare(mesh: _Trace, one: _Trace, tolerances: dict[str, float]) -> Iterator[Difference]:
@@ -156,3 +164,5 @@ def _describe(console: Console, verdict: Verdict, dtype: str) -> None:
     console.say(
         f"The mesh {'gives' if verdict.ok else 'does NOT give'} one device's result, within {dtype}'s rounding."
     )
+    if not verdict.ok and dtype != "float32":
+        console.say("With few labels, or with experts, rounding alone can do this. model.dtype=float32 will tell.")

@@ -9,7 +9,7 @@ from jaxcp import UserError
 from jaxcp.data.corpus import load_corpus
 from jaxcp.data.overlong import fit_documents
 from jaxcp.hf.tokenizer import Tokenizer
-from tests.chats import CHATML, LLAMA, MISTRAL, PLAIN, QWEN, said, save_tokenizer
+from tests.chats import CHATML, LLAMA, MISTRAL, PLAIN, QWEN, SWITCHED, said, save_tokenizer
 from tests.support import write_jsonl
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -88,8 +88,28 @@ def shown(corpus_of, folder):
             said("a", "yes", "b", "c"),
             "### user: a\n\n### assistant:⟦ yes\n\n⟧### user: b\n\n### assistant:⟦ c\n\n⟧",
         ),
+        (  # the system message decides the generation prompt, by a switch that the template removes
+            SWITCHED,
+            [{"role": "system", "content": "Be brief. /no_think"}, *said("a", "b")],
+            "system: Be brief.<|eot|>user: a<|eot|>assistant: <think></think>⟦b<|eot|>⟧",
+        ),
+        (  # it compares messages, so it takes an equal one for the last
+            MISTRAL.replace("is sameas", "=="),
+            [SYSTEM, *said("a", "yes", "a", "no")],
+            "<s>[INST] Be brief. a[/INST]⟦ yes</s>⟧[INST] Be brief. a[/INST]⟦ no</s>⟧",
+        ),
+        (  # only a later reply has the whole generation prompt
+            "{% set thinks = true %}" + QWEN,
+            [*said("", "a")[1:], *said("b", "<think>c</think>d")],
+            "<|start|>assistant\n⟦a<|eot|>⟧\n<|start|>user\nb<|eot|>\n<|start|>assistant\n<think>\n⟦c\n</think>d<|eot|>⟧\n",
+        ),
+        (  # it takes a call's arguments only as text
+            MISTRAL.replace(".name +", ".name + m.tool_calls[0].function.arguments +"),
+            TOOL_USE,
+            '<s>[INST] 1+1?[/INST]⟦[CALL]add{"a": 1}</s>⟧[RESULT]2 of c7[/RESULT]⟦ Two.</s>⟧',
+        ),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_replies_are_trained_from_the_generation_prompt_through_their_end(shown, template, messages, want):
     assert shown(template, {"messages": messages}) == want
@@ -121,6 +141,8 @@ def test_what_a_template_drops_is_reported_from_the_cache_too(corpus_of):
     assert list(corpus_of(QWEN, {"messages": said("a", "<think>b</think>c", "d", "e")}).notes()) == [
         "the chat template drops reasoning"
     ]
+    twice = {"messages": [*said("a"), CALL | {"tool_calls": CALL["tool_calls"] * 2}]}
+    assert list(corpus_of(MISTRAL, twice).notes()) == ["the chat template drops tool calls"]
     assert "no special token" in next(iter(corpus_of(PLAIN, rows[0]).notes()))
 
 

@@ -59,6 +59,7 @@ def test_tokenized_rows_keep_their_meaning(record, documents):
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
         ({"conversations": [{"from": "function_call", "value": "f()"}]}, "JSON with a name"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "pairs"),
+        ({"prompt": "[{'role': 'user', 'content': 'a'}]", "completion": "b"}, "as Python prints them"),
         ({"prompt": "a"}, "prompt and completion"),
     ],
 )

@@ -77,7 +77,8 @@ def test_a_second_run_destroys_neither_a_live_run_nor_one_that_finished_meanwhil
 
 def test_files_that_no_run_wrote_are_not_replaced_unasked(config, tmp_path):
     (tmp_path / "config.yaml").touch()
-    with pytest.raises(UserError, match=r"config\.yaml"):
+    (tmp_path / "plot.png").touch()
+    with pytest.raises(UserError, match=r"config\.yaml, plot\.png"):
         try_to_open(config(f"output_dir={tmp_path}"))
     with pytest.raises(UserError, match="would replace it"):
         try_to_open(config(f"output_dir={tmp_path}", "train.overwrite_output_dir=true"), tmp_path / "config.yaml")
