@@ -146,7 +146,7 @@ def time_step(sizes: Sizes) -> None:
     loss, _, work = jax.tree.map(lambda value: value.item(), results[-1])
     flops, peak = setup.model_flops(work) / took, peak_flops(setup.mesh, setup.config.model.dtype)
     print(
-        f"\nA step of {setup.source.spec.layers} layers and {length:,} tokens with cp={gpus}, "
+        f"\nA step of {len(setup.source.spec.layers)} layers and {length:,} tokens with cp={gpus}, "
         f"{setup.step.cp.kernel.name} kernel: {took:.2f} s, {flops / 1e12:.0f} TFLOP/s, "
         f"MFU {f'{flops / peak:.0%}' if peak else 'unknown'}, loss {loss:.2f}, "
         f"peak {gigabytes(peak_memory(setup.mesh) or np.nan)}"

@@ -12,8 +12,8 @@ import pytest
 from jaxcp import make_mesh
 from jaxcp.config.load import load_config
 from jaxcp.data.rows import Batch
-from jaxcp.hf.source import open_source
-from jaxcp.hf.weights_out import write_json, write_weights
+from jaxcp.hf.source import open_source, published_spelling
+from jaxcp.hf.weights_out import cast, write_json, write_weights
 from jaxcp.training.saving import gathered_tensors
 from jaxcp.training.setup import set_up
 
@@ -28,6 +28,32 @@ TINY = {
     "max_position_embeddings": 4096,
     "initializer_range": 0.2,
 }
+
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 11}
+_QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+# What each of the newer families adds to TINY.
+NEWER = {
+    "qwen3_moe": _EXPERTS | {"num_experts": 5, "head_dim": 8},
+    "gpt_oss": {"num_local_experts": 5, "num_experts_per_tok": 2, "hidden_size": 32, "intermediate_size": 32}
+    | {"head_dim": 8, "sliding_window": 9, "swiglu_limit": 2.0},
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5 | _EXPERTS | {"num_experts": 5, "shared_expert_intermediate_size": 13},
+    "nemotron_h": _EXPERTS
+    | {"hybrid_override_pattern": "MEME*-", "head_dim": 8, "moe_shared_expert_intermediate_size": 13}
+    | {"mamba_num_heads": 6, "mamba_head_dim": 4, "n_groups": 3, "ssm_state_size": 8, "chunk_size": 16},
+}
+
+
+def tiny(family, **options):
+    return TINY | {"model_type": family} | NEWER.get(family, {}) | options
 
 
 def dense_mask(segments, window=None):
@@ -124,7 +150,7 @@ def unpadded(model):
 def save_model(folder, model, source, dtypes, **options):
     folder.mkdir(exist_ok=True)
     write_json(folder / "config.json", source.fields)
-    write_weights(folder, gathered_tensors(model), dtypes, **options)
+    write_weights(folder, published_spelling(source.fields).write(cast(gathered_tensors(model), dtypes.get)), **options)
 
 
 def logged(run, key="loss"):
@@ -160,8 +186,11 @@ def save_reference_model(folder, fields, dtype="float32", **save_options):
         transformers.AutoConfig.for_model(**json.loads(json.dumps(fields)))
     )
     with torch.no_grad():
-        for parameter in model.parameters():
+        sways = [buffer for name, buffer in model.named_buffers() if "correction" in name]
+        for parameter in (*model.parameters(), *sways):
             parameter += 0.1 * torch.randn_like(parameter)
+        for name, parameter in model.named_parameters():
+            parameter -= 5 * name.endswith("A_log")  # so that a state lasts from shard to shard
     model.to(getattr(torch, dtype)).save_pretrained(folder, **save_options)
     return folder
 
@@ -169,7 +198,10 @@ def save_reference_model(folder, fields, dtype="float32", **save_options):
 def load_reference_model(folder):
     torch, transformers = reference_libraries()
     model, info = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        output_loading_info=True,
+        experts_implementation="eager",  # it takes odd sizes
     )
     assert not any(info.values()), info
     return model

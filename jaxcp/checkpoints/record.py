@@ -2,7 +2,7 @@
 
 checkpoint.json   a `Record`, and a digest of it
 state/            Orbax's arrays, named `weights.KEY`, `mu.KEY` and `nu.KEY`
-model/            config.json, the generation config and the tokenizer
+model/            config.json, the generation config, the tokenizer, and tensors that are only carried along
 metrics.jsonl     the run's lines up to this step
 """
 
@@ -20,6 +20,7 @@ from jaxcp.errors import DamagedError, UserError
 
 FORMAT = 1  # later releases must read every earlier one: the tests keep a sample of each
 RECORD, STATE, DESCRIPTION, METRICS = "checkpoint.json", "state", "model", "metrics.jsonl"
+CARRIED = "carried"  # the stem of safetensors in model/
 
 
 class Progress(BaseModel):
@@ -92,7 +93,12 @@ def _digest(content: dict[str, Any]) -> str:
 
 def file_digests(folder: Path) -> dict[str, str]:
     files = (path for path in (folder / METRICS, *sorted((folder / DESCRIPTION).glob("*"))) if path.is_file())
-    return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+    return {path.relative_to(folder).as_posix(): _of_file(path) for path in files}
+
+
+def _of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def damaged(folder: Path, how: str) -> DamagedError:

@@ -40,15 +40,20 @@ class CPContext:
         """From the order of the text to the order of the shards, padded with `fill`."""
         if x.shape[1] != self.layout.seq_len:
             raise UserError(f"This context is for rows of {self.layout.seq_len} tokens, and the shape is {x.shape}.")
-        return move_chunks(
-            pad_axis(x, 1, self.layout.padded_len, fill), self.layout.chunk_order(), self.mesh, self.axis
-        )
+        return self.from_stretches(pad_axis(x, 1, self.layout.padded_len, fill))
 
     def collect(self, x: Shaped[Array, "batch padded ..."]) -> Shaped[Array, "batch seq ..."]:
         """The inverse of `deal`."""
         if x.shape[1] != self.layout.padded_len:
             raise UserError(f"Dealt rows have {self.layout.padded_len} tokens, and the shape is {x.shape}.")
-        return move_chunks(x, np.argsort(self.layout.chunk_order()), self.mesh, self.axis)[:, : self.layout.seq_len]
+        return self.to_stretches(x)[:, : self.layout.seq_len]
+
+    def to_stretches(self, x: Shaped[Array, "batch padded ..."]) -> Shaped[Array, "batch padded ..."]:
+        """From dealt order to the order of the text, in which each rank has one stretch of the padded row."""
+        return move_chunks(x, np.argsort(self.layout.chunk_order()), self.mesh, self.axis)
+
+    def from_stretches(self, x: Shaped[Array, "batch padded ..."]) -> Shaped[Array, "batch padded ..."]:
+        return move_chunks(x, self.layout.chunk_order(), self.mesh, self.axis)
 
     def take_own(self, x: Shaped[Array, "*lead batch seq"], fill: int) -> Shaped[Array, "*lead batch padded"]:
         """`deal` for rows that every rank holds whole: each keeps its own tokens, with no traffic."""

@@ -1,37 +1,65 @@
-"""The one table of tensor names, for loading, saving and weight decay."""
+"""The one table of tensor names, for loading, saving, weight decay and LoRA.
 
-from jaxcp.models.weights import Slot
+They are the names of a model's parameters in `transformers`. `jaxcp.hf.spelling` knows how files differ from them.
+"""
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+from collections.abc import Mapping
+
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.weights import named_weights
+
+HEAD, SWAY = "lm_head.weight", "e_score_correction_bias"
 PEFT_PREFIX = "base_model.model."
 
-_TOP = {"embedding": EMBEDDING, "untied_head": HEAD, "norm.weight": "model.norm.weight"}
-_IN_LAYER = {
+# For each part of a weight's path. A layer's mixer and feed-forward go by their class. Other parts stay as they are.
+_NAMES = {
+    "embedding": "model.embed_tokens.weight",
+    "untied_head": HEAD,
+    "final_norm": "model.norm",
     "mixer_norm": "input_layernorm",
-    "mixer.q": "self_attn.q_proj",
-    "mixer.k": "self_attn.k_proj",
-    "mixer.v": "self_attn.v_proj",
-    "mixer.out": "self_attn.o_proj",
-    "mixer.q_norm": "self_attn.q_norm",
-    "mixer.k_norm": "self_attn.k_norm",
     "feed_forward_norm": "post_attention_layernorm",
-    "feed_forward.gate": "mlp.gate_proj",
-    "feed_forward.up": "mlp.up_proj",
-    "feed_forward.down": "mlp.down_proj",
+    "Attention": "self_attn",
+    "DeltaNet": "linear_attn",
+    "FeedForward": "mlp",
+    "Experts": "mlp",
+    **{part: f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down", "out")},
+    # Recurrent mixers
+    "qkv": "in_proj_qkv",
+    "out_gate": "in_proj_z",
+    "step": "in_proj_a",
+    "beta": "in_proj_b",
+    "fused": "in_proj",
+    "conv": "conv1d",
+    "log_rate": "A_log",
+    "step_bias": "dt_bias",
+    "skip": "D",
+    # Experts
+    "router": "gate",
+    "sway": SWAY,
+    "routed": "experts",
+    "ups": "gate_up_proj",
+    "ups_bias": "gate_up_proj_bias",
+    "downs": "down_proj",
+    "downs_bias": "down_proj_bias",
+    "to_latent": "fc1_latent_proj",
+    "from_latent": "fc2_latent_proj",
+    "shared": "shared_expert",
+    "shared_gate": "shared_expert_gate",
 }
 
 
-def module_names(path: str, layers: int) -> list[str]:
-    """The Hugging Face names of the module at `path` in the stack of layers."""
-    return [f"model.layers.{layer}.{_IN_LAYER[path.removeprefix('layers.')]}" for layer in range(layers)]
+def name_weights(model: Decoder, family_names: Mapping[str, str]) -> None:
+    """For a model that has only shapes yet."""
+    table = _NAMES | dict(family_names)
+    for path, weight in named_weights(model).items():
+        parts = path.split(".")
+        if parts[0] == "layers":
+            _, stack, half, *rest = parts
+            kind = half if half.endswith("_norm") else type(getattr(model.layers[int(stack)], half)).__name__
+            parts = ["model.layers.{}", kind, *rest]
+        weight.redescribe(name=".".join(table.get(part, part) for part in parts))
 
 
-def tensor_names(path: str, slot: Slot) -> list[str]:
-    """The Hugging Face names of the weight at `path`: one for each layer stacked in it. An adapter's are PEFT's."""
-    if slot.layers is None:
-        return [_TOP[path]]
-    module, _, half = path.partition(".adapter.")
-    if half:
-        return [f"{PEFT_PREFIX}{name}.lora_{half[0].upper()}.weight" for name in module_names(module, slot.layers)]
-    module, _, leaf = path.rpartition(".")
-    return [f"{name}.{leaf}" for name in module_names(module, slot.layers)]
+def adapter_name(projection: str, half: str) -> str:
+    """PEFT's name for the half "A" or "B" of the adapter of this weight."""
+    return f"{PEFT_PREFIX}{projection.removesuffix('weight')}lora_{half}.weight"

@@ -10,13 +10,14 @@ from pydantic import ValidationError
 
 from jaxcp.config.schema import LoraConfig
 from jaxcp.errors import UserError, brief, did_you_mean
-from jaxcp.hf.families import FAMILIES
 from jaxcp.hf.hub import ADAPTER_CONFIG, locate, read_json
-from jaxcp.hf.names import PEFT_PREFIX, module_names
+from jaxcp.hf.names import adapter_name
 from jaxcp.hf.source import ModelSource
-from jaxcp.hf.weights_out import Tensors
+from jaxcp.hf.spelling import Spelling
+from jaxcp.hf.tensor_files import Files, Tensors
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.lora import add_adapters, projections
+from jaxcp.models.spec import ExpertsSpec
 
 _THEIR_NAMES = {"r": "r", "alpha": "lora_alpha", "target_modules": "target_modules"}
 # An adapter with any of these computes something else.
@@ -26,22 +27,28 @@ _UNSUPPORTED = (
 )
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and its kin change the base weights too
 
+Roles = dict[str, list[str]]  # for the name of each projection's weight, with {} for the layer, its modules' names
+
 
 def attach_lora(model: Decoder, asked: LoraConfig, source: ModelSource, dtype: str) -> LoraConfig:
     """Add adapters to `model`, and return the config with its targets listed by name."""
     config = asked if asked.path is None else _of_adapter(asked.path, asked)
-    linears = projections(model)
-    names = {path: module_names(path, linear.weight.slot.layers or 1) for path, linear in linears.items()}
-    chosen = _choose(names, config.target_modules or list(FAMILIES[source.fields["model_type"]].lora_targets))
+    roles: Roles = {}
+    for linear in projections(model):
+        if (role := linear.weight.slot.name).split(".")[-2] not in source.family.lora_refused:
+            roles.setdefault(role, []).extend(name.removesuffix(".weight") for name in linear.weight.slot.names)
+    experts = any(isinstance(layer.feed_forward, ExpertsSpec) for layer in source.spec.layers)
+    chosen = _choose(roles, config.target_modules or list(source.family.lora_targets), experts)
+    targets = [linear for linear in projections(model) if linear.weight.slot.name in chosen]
     frozen = dtype if config.frozen_dtype == "auto" else config.frozen_dtype
-    add_adapters(model, [linears[path] for path in chosen], config.r, config.alpha / config.r, frozen)
-    return config.model_copy(update={"target_modules": _shortest(names, chosen)})
+    add_adapters(model, targets, config.r, config.alpha / config.r, frozen, adapter_name)
+    return config.model_copy(update={"target_modules": sorted(_as_target(role, experts) for role in chosen)})
 
 
-def _choose(names: dict[str, list[str]], targets: str | list[str]) -> list[str]:
+def _choose(names: Roles, targets: str | list[str], experts: bool) -> list[str]:
     if targets == "all-linear":
         return list(names)
-    known = sorted({name.rpartition(".")[2] for layers in names.values() for name in layers})
+    known = sorted(_as_target(role, experts) for role in names)
     patterns = {targets: targets} if isinstance(targets, str) else {t: rf"(.*\.)?{re.escape(t)}" for t in targets}
     matched = set()
     for target, pattern in patterns.items():
@@ -52,21 +59,23 @@ def _choose(names: dict[str, list[str]], targets: str | list[str]) -> list[str]:
             raise UserError(f"model.lora.target_modules is {brief(target)}, a broken pattern: {error}.") from None
         if beside or not found:
             hint = " A single string is a pattern for the whole name: write a list." if target is targets else ""
+            frozen = " Routed experts and their routers stay frozen." * experts
             raise UserError(
                 f"model.lora.target_modules has {brief(target)}, which names {beside[0] if beside else 'nothing'}. "
-                f"These can be adapted: {', '.join(known)}.{did_you_mean(target, known) or hint}"
+                f"These can be adapted: {', '.join(known)}.{did_you_mean(target, known) or hint}{frozen}"
             )
         matched |= found
     for layers in names.values():
         if matched & set(layers) and (left := [name for name in layers if name not in matched]):
             raise UserError(f"model.lora.target_modules leaves out {left[0]}. It must name a projection in all layers.")
-    return [path for path, layers in names.items() if layers[0] in matched]
+    return [role for role, layers in names.items() if layers[0] in matched]
 
 
-def _shortest(names: dict[str, list[str]], chosen: list[str]) -> list[str]:
-    """Last parts of names, as people write them, unless those would name more."""
-    last = sorted({names[path][0].rpartition(".")[2] for path in chosen})
-    return last if _choose(names, last) == chosen else [name for path in chosen for name in names[path]]
+def _as_target(role: str, experts: bool) -> str:
+    """The last part of the name, as people write it, unless PEFT could take that for the experts' own projections."""
+    in_layer = role.removesuffix(".weight").partition("{}.")[2]
+    last = in_layer.rpartition(".")[2]
+    return in_layer if experts and last in ("gate_proj", "up_proj", "down_proj") else last
 
 
 def _of_adapter(name: str, asked: LoraConfig) -> LoraConfig:
@@ -105,16 +114,17 @@ def adapter_config(lora: LoraConfig, source: ModelSource) -> dict[str, Any]:
     }
 
 
-def merged(base: Tensors, adapter: Tensors, config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
-    """The base model's tensors with `scale · B A` added in float32."""
-    halves = {name.removeprefix(PEFT_PREFIX): values.astype(np.float32) for name, values in adapter}
-    for name, values in base:
-        a, b = (halves.pop(name.removesuffix("weight") + f"lora_{half}.weight", None) for half in "AB")
+def merged(base: Files, adapter: Tensors, config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+    """The base model's tensors, as its files have them, with `scale · B A` added in float32."""
+    rename = Spelling().as_in(base).rename
+    halves = {rename(name): values.astype(np.float32) for name, values in adapter}
+    for name, tensor in base.items():
+        a, b = (halves.pop(adapter_name(name, half), None) for half in "AB")
         if a is None or b is None:
-            yield name, values
-        elif values.shape != (len(b), a.shape[1]):
-            raise UserError(f"The base model's {name} has the shape {values.shape}, which the adapter doesn't fit.")
+            yield name, tensor.read()
+        elif tensor.shape != (len(b), a.shape[1]):
+            raise UserError(f"The base model's {name} has the shape {tensor.shape}, which the adapter doesn't fit.")
         else:
-            yield name, values.astype(np.float32) + config["lora_alpha"] / config["r"] * b @ a
+            yield name, tensor.read().astype(np.float32) + config["lora_alpha"] / config["r"] * b @ a
     if halves:
         raise UserError(f"The base model has no place for {next(iter(halves))}.")

@@ -1,6 +1,7 @@
 """RoPE's settings, in the old spelling (`rope_theta`, `rope_scaling`) and the new (`rope_parameters`)."""
 
 import math
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxcp.errors import UserError, brief
@@ -14,7 +15,7 @@ ROPE_KEYS = (
     "partial_rotary_factor",
 )
 
-_ORIGINAL = "original_max_position_embeddings"
+_ORIGINAL, _PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
 _REQUIRED = {
     "default": (),
     "linear": ("factor",),
@@ -24,13 +25,27 @@ _REQUIRED = {
 _OPTIONAL = {"yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")}
 
 
-def merge_settings(source: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class RopeDefaults:
+    """A family's."""
+
+    theta: float = 10000.0
+    scaling: dict[str, Any] = field(default_factory=dict)  # where its config has no mapping of settings
+    rotated: float | None = None  # the part of each head that is turned; None if it is always the whole
+    inert: tuple[str, ...] = ()  # settings that are only passed on
+
+
+def merge_settings(source: dict[str, Any], overrides: dict[str, Any], defaults: RopeDefaults) -> dict[str, Any]:
     """The RoPE settings of `source` under `overrides`, as one `rope_parameters`. Either may use either spelling."""
     old, new = _settings(source), _settings(overrides)
+    if not source.get("rope_scaling") and not source.get("rope_parameters"):
+        old |= defaults.scaling
     if "rope_type" in new and new["rope_type"] != old.get("rope_type"):  # another type's settings don't carry over
-        old = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
-    settings = {"rope_type": "default", "rope_theta": 10000.0} | old | new
-    return {key: value for key, value in settings.items() if value is not None}
+        old = {key: old[key] for key in ("rope_theta", _PARTIAL, *defaults.inert) if key in old}
+    settings = {"rope_type": "default", "rope_theta": defaults.theta, _PARTIAL: defaults.rotated} | old | new
+    settings = {key: value for key, value in settings.items() if value is not None}
+    _check({key: value for key, value in settings.items() if key not in defaults.inert}, defaults.rotated is not None)
+    return settings
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -39,7 +54,7 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
     nested = config.get(key) or {}
     if not isinstance(nested, dict):
         raise UserError(f"{key} is {brief(nested)}. It must be a mapping, such as {{rope_type: yarn, factor: 4.0}}")
-    settings = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
+    settings = {key: config[key] for key in ("rope_theta", _PARTIAL) if config.get(key) is not None}
     settings |= nested
     if config.get(_ORIGINAL) is not None:
         settings[_ORIGINAL] = config[_ORIGINAL]
@@ -55,14 +70,13 @@ def both_spellings(settings: dict[str, Any], max_positions: int) -> dict[str, An
     if settings["rope_type"] in ("llama3", "yarn"):
         settings = {_ORIGINAL: max_positions} | settings
         settings = {"factor": max_positions / settings[_ORIGINAL]} | settings
-    whole = (_ORIGINAL, "rope_type", "truncate")
-    settings = {key: value if key in whole else float(value) for key, value in settings.items()}
+    settings = {key: float(x) if type(x) is int and key != _ORIGINAL else x for key, x in settings.items()}
     scaling = {key: value for key, value in settings.items() if key != "rope_theta"}
     return {
         "rope_parameters": settings,
         "rope_theta": settings["rope_theta"],
         "rope_scaling": None if settings["rope_type"] == "default" else scaling,
-    }
+    } | {key: settings[key] for key in settings.keys() & {_PARTIAL}}
 
 
 def stretched(settings: dict[str, Any], positions: int, wanted: int) -> dict[str, Any]:
@@ -78,13 +92,13 @@ def stretched(settings: dict[str, Any], positions: int, wanted: int) -> dict[str
     return {"rope_type": kind, "factor": round(settings["factor"] * wanted / positions, 3)} | more
 
 
-def check_settings(settings: dict[str, Any]) -> None:
+def _check(settings: dict[str, Any], partial: bool) -> None:
     kind = settings.get("rope_type")
     if not isinstance(kind, str) or kind not in _REQUIRED:
         raise UserError(f"the RoPE type is {brief(kind)}. The supported ones are {', '.join(_REQUIRED)}")
-    known = ("rope_theta", *_REQUIRED[kind], *_OPTIONAL.get(kind, ()), _ORIGINAL)
+    known = ("rope_theta", *_REQUIRED[kind], *_OPTIONAL.get(kind, ()), _ORIGINAL, *[_PARTIAL] * partial)
     for key, value in settings.items():
-        if key == "rope_type" or (key, value) == ("partial_rotary_factor", 1):
+        if key == "rope_type" or (key, value) == (_PARTIAL, 1):
             continue
         if key not in known:
             raise UserError(
@@ -97,6 +111,8 @@ def check_settings(settings: dict[str, Any]) -> None:
     for key in ("rope_theta", *_REQUIRED[kind]):
         if key not in settings:
             raise UserError(f"RoPE of the type {kind} needs {key}")
+    if settings.get(_PARTIAL, 1) > 1:
+        raise UserError(f"RoPE has {_PARTIAL}={settings[_PARTIAL]}. It must be 1 or less")
     if kind == "llama3" and settings["high_freq_factor"] <= settings["low_freq_factor"]:
         raise UserError(f"RoPE has high_freq_factor={settings['high_freq_factor']}. It must exceed low_freq_factor")
 

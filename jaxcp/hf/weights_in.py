@@ -1,78 +1,81 @@
 """Reading safetensors straight into each device's shard."""
 
-from functools import partial
-from typing import Any
+from collections import defaultdict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from safetensors import safe_open
 
 from jaxcp.errors import UserError
+from jaxcp.hf.families import Family
 from jaxcp.hf.hub import ADAPTER_FILES, WEIGHT_FILES, locate
-from jaxcp.hf.names import EMBEDDING, HEAD, tensor_names
+from jaxcp.hf.names import HEAD
 from jaxcp.hf.tensor_files import DTYPES, digest, index
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.lora import is_adapter
 from jaxcp.models.weights import Slot, fill, named_weights
 
+Bounds = tuple[tuple[int, int], ...]  # of a shard along a tensor's other axes, without its padding
+
 
 class Pretrained:
     """A model's tensors, or an adapter's, checked against `model` from the files' headers."""
 
-    def __init__(self, name: str, model: Decoder, adapter: bool = False) -> None:
+    def __init__(self, name: str, model: Decoder, family: type[Family], adapter: bool = False) -> None:
         self._name, self._adapter = name, adapter
         if adapter:
             self._files = index(locate("model.lora.path", name, ADAPTER_FILES), "adapter_model")
         else:
             self._files = index(locate("model.path", name, WEIGHT_FILES))
         self.digest = digest(self._files)
-        self._stored_as: dict[str, str] = {}
+        self._spelling = family.spelling.as_in(self._files)
+        others = [tensor for tensor in self._files if tensor.startswith(self._spelling.carried)]
+        self.carried = {tensor: self._files.pop(tensor) for tensor in others}
         if model.spec.tied and HEAD in self._files:
-            self._tie()
-        slots = {path: weight.slot for path, weight in named_weights(model).items() if self._has(path)}
-        shapes = {tensor: slot.shape for path, slot in slots.items() for tensor in tensor_names(path, slot)}
-        self._check_names(shapes)
-        self.dtypes = {tensor: self._check_tensor(tensor, shape) for tensor, shape in shapes.items()}
+            self._tie(self._spelling.rename(model.embedding.slot.name))
+        slots = [weight.slot for path, weight in named_weights(model).items() if self._has(path)]
+        parts = {tensor: self._spelling.parts(tensor, slot.shape) for slot in slots for tensor in slot.names}
+        self._check({part: shape for its_parts in parts.values() for part, shape in its_parts.items()})
+        self.dtypes = {tensor: DTYPES[self._files[next(iter(parts[tensor]))].dtype] for tensor in parts}
 
     def load(self, model: Decoder) -> Decoder:
         """`model` may be on any mesh, or lack the last layers. Weights that are not in these files are None."""
-
-        def value(path: str, slot: Slot) -> jax.Array | None:
-            if not self._has(path):
-                return None
-            return jax.make_array_from_callback(slot.stored_shape, slot.sharding, partial(self._shard, path, slot))
-
-        return fill(model, value)
+        return fill(model, lambda path, slot: self._array(slot) if self._has(path) else None)
 
     def _has(self, path: str) -> bool:
         return is_adapter(path) == self._adapter
 
-    def _shard(self, path: str, slot: Slot, at: Any) -> np.ndarray:
-        shard = np.zeros(slot.sharding.shard_shape(slot.stored_shape), jnp.dtype(slot.dtype))
-        layers, at = (shard[None], at) if slot.layers is None else (shard, at[1:])
-        part = tuple(slice(*bounds.indices(size)[:2]) for bounds, size in zip(at, slot.shape, strict=True))
-        if all(bounds.start < bounds.stop for bounds in part):  # else the shard is all padding
-            for layer, tensor in zip(layers, tensor_names(path, slot), strict=True):
-                values = self._open(tensor)[part[0]][:, *part[1:]]  # only slices of rows are read lazily
-                layer[tuple(map(slice, values.shape))] = values
-        return shard
+    def _array(self, slot: Slot) -> jax.Array:
+        """Only slices of rows are read lazily, so shards that have the same rows are filled together."""
+        shape, lead = slot.sharding.shard_shape(slot.stored_shape), int(slot.layers is not None)
+        groups: dict[tuple[int, int], dict[Bounds, list[jax.Device]]] = defaultdict(lambda: defaultdict(list))
+        for device, at in slot.sharding.addressable_devices_indices_map(slot.stored_shape).items():
+            rows, *rest = (part.indices(size)[:2] for part, size in zip((at or ())[lead:], slot.shape, strict=True))
+            groups[rows][tuple(rest)].append(device)
+        placed = []
+        for (start, stop), devices in groups.items():
+            shards = {bounds: np.zeros(shape, jnp.dtype(slot.dtype)) for bounds in devices}
+            for layer, tensor in enumerate(slot.names if start < stop else ()):  # else these are all padding
+                values = self._spelling.read(tensor, slot.shape, slice(start, stop), self._read)
+                for bounds, shard in shards.items():
+                    part = values[:, *(slice(*ends) for ends in bounds)]
+                    shard[(layer,) * lead + tuple(map(slice, part.shape))] = part
+            placed += [jax.device_put(shards[bounds], device) for bounds in devices for device in devices[bounds]]
+        return jax.make_array_from_single_device_arrays(slot.stored_shape, slot.sharding, placed)
 
-    def _open(self, tensor: str) -> Any:
-        """The file is mapped anew each time, so that the pages read don't pile up in the process."""
-        return safe_open(self._files[tensor], "numpy").get_slice(self._stored_as.get(tensor, tensor))
+    def _read(self, tensor: str, rows: slice) -> np.ndarray:
+        return self._files[tensor].read(rows)
 
-    def _tie(self) -> None:
-        if EMBEDDING not in self._files:
-            self._files[EMBEDDING], self._stored_as[EMBEDDING] = self._files[HEAD], HEAD
-        elif not np.array_equal(self._open(HEAD)[:], self._open(EMBEDDING)[:]):
+    def _tie(self, embedding: str) -> None:
+        head = self._files.pop(HEAD)
+        other = self._files.setdefault(embedding, head)
+        if other != head and not np.array_equal(head.read(), other.read()):
             raise UserError(
-                f"{self._name} has tie_word_embeddings, but its {HEAD} differs from its {EMBEDDING}. "
+                f"{self._name} has tie_word_embeddings, but its {HEAD} differs from its {embedding}. "
                 "Set model.config.tie_word_embeddings=false to train both."
             )
-        del self._files[HEAD]
 
-    def _check_names(self, shapes: dict[str, tuple[int, ...]]) -> None:
+    def _check(self, shapes: dict[str, tuple[int, ...]]) -> None:
         # Old checkpoints store RoPE's frequencies, which transformers too computes anew from the config.
         extra = [
             tensor for tensor in self._files if tensor not in shapes and not tensor.endswith("rotary_emb.inv_freq")
@@ -85,16 +88,12 @@ class Pretrained:
                     f"{self._name} {fault}: {', '.join(tensors[:3])}{more}. "
                     "Its weights, its config.json and model.config must describe the same model."
                 )
-
-    def _check_tensor(self, tensor: str, shape: tuple[int, ...]) -> str:
-        header = self._open(tensor)
-        if header.get_dtype() not in DTYPES:
-            raise UserError(
-                f"In {self._name}, {tensor} is {header.get_dtype()}. It must be one of {', '.join(DTYPES)}."
-            )
-        if tuple(header.get_shape()) != shape:
-            raise UserError(
-                f"In {self._name}, {tensor} has the shape {tuple(header.get_shape())}, "
-                f"and the config makes it {shape}. Check its config.json and model.config."
-            )
-        return DTYPES[header.get_dtype()]
+        for tensor, shape in shapes.items():
+            stored = self._files[tensor]
+            if stored.dtype not in DTYPES:
+                raise UserError(f"In {self._name}, {tensor} is {stored.dtype}. It must be one of {', '.join(DTYPES)}.")
+            if stored.shape != shape:
+                raise UserError(
+                    f"In {self._name}, {tensor} has the shape {stored.shape}, and the config makes it {shape}. "
+                    "Check its config.json and model.config."
+                )

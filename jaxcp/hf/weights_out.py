@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,43 +14,57 @@ from safetensors.numpy import save_file
 
 from jaxcp.errors import one_line
 from jaxcp.hf.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from jaxcp.hf.names import SWAY
+from jaxcp.hf.tensor_files import Tensors
 
 SHARD_BYTES = 2**30  # the most that is in host memory at once, unless one tensor is larger
 BASE_CONFIG = "base_config.json"  # under its own name, transformers would take the adapter for a whole model
 
-Tensors = Iterable[tuple[str, np.ndarray]]
+
+def cast(tensors: Tensors, dtype: Callable[[str], str]) -> Iterator[tuple[str, np.ndarray]]:
+    """Each tensor in `dtype(its name)`. What sways a router stays as it is, as in `transformers`."""
+    for name, values in tensors:
+        exact = name.endswith(SWAY) or not jnp.issubdtype(values.dtype, jnp.floating)
+        yield name, values if exact else values.astype(jnp.dtype(dtype(name)), copy=False)
 
 
-def write_weights(folder: Path, tensors: Tensors, dtypes: Mapping[str, str], shard_bytes: int = SHARD_BYTES) -> None:
-    """Add the weights, each in `dtypes[its name]`, to a folder that has config.json, and for an adapter its config."""
-    # safetensors writes a view's memory as it lies, so each tensor must be contiguous.
-    cast = ((name, np.ascontiguousarray(values, jnp.dtype(dtypes[name]))) for name, values in tensors)
+def write_weights(folder: Path, tensors: Tensors, shard_bytes: int = SHARD_BYTES) -> None:
+    """Add the weights to a folder that has config.json, and for an adapter its config."""
     if (folder / ADAPTER_CONFIG).exists():
         (folder / "config.json").rename(folder / BASE_CONFIG)
-        return _save(dict(cast), folder / ADAPTER_WEIGHTS)
-    dtype = Counter(dtypes.values()).most_common(1)[0][0]
-    write_json(folder / "config.json", read_json(folder / "config.json") | {"dtype": dtype, "torch_dtype": dtype})
+        return _save(dict(tensors), folder / ADAPTER_WEIGHTS)
+    dtype = write_shards(folder, "model", tensors, shard_bytes).most_common(1)[0][0]
+    fields = read_json(folder / "config.json")
+    for config in filter(None, (fields, fields.get("text_config"))):
+        config |= {"dtype": dtype, "torch_dtype": dtype}
+    write_json(folder / "config.json", fields)
+
+
+def write_shards(folder: Path, stem: str, tensors: Tensors, shard_bytes: int = SHARD_BYTES) -> Counter[str]:
+    """Returns the bytes written in each type."""
     written: list[list[str]] = []
-    total = 0
-    for shard in _shards(cast, shard_bytes):
+    sizes: Counter[str] = Counter()
+    for shard in _shards(tensors, shard_bytes):
         _save(shard, folder / f"{len(written)}.partial")
         written.append(list(shard))
-        total += sum(tensor.nbytes for tensor in shard.values())
+        for tensor in shard.values():
+            sizes[tensor.dtype.name] += tensor.nbytes
         shard.clear()
     count = len(written)
-    files = (
-        [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else ["model.safetensors"]
-    )
+    files = [f"{stem}{f'-{n + 1:05}-of-{count:05}' * (count > 1)}.safetensors" for n in range(count)]
     for n, file in enumerate(files):
         (folder / f"{n}.partial").rename(folder / file)
     if count > 1:
         places = {tensor: file for file, tensors in zip(files, written, strict=True) for tensor in tensors}
-        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
+        listing = {"metadata": {"total_size": sizes.total()}, "weight_map": places}
+        write_json(folder / f"{stem}.safetensors.index.json", listing)
+    return sizes
 
 
 def _save(tensors: dict[str, np.ndarray], path: Path) -> None:
     try:
-        save_file(tensors, path, metadata={"format": "pt"})
+        # It writes a view's memory as it lies, so each tensor must be contiguous.
+        save_file({name: np.asarray(x, order="C") for name, x in tensors.items()}, path, metadata={"format": "pt"})
     except SafetensorError as error:  # how it reports a full disk
         raise OSError(None, one_line(error)) from None
     shutil.copymode(next(path.parent.glob("*config.json")), path)  # safetensors writes for the owner alone

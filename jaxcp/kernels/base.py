@@ -1,4 +1,4 @@
-"""What every attention kernel offers."""
+"""What every attention kernel offers, and the arithmetic that all kernels share."""
 
 from typing import Protocol
 
@@ -16,6 +16,10 @@ PerQuery = Float[Array, "batch queries heads"]
 NO_KEYS = -1e30
 
 MAX_FUSED_HEAD_DIM = 256
+
+# Names of results that the backward pass may keep instead of computing them again.
+ALWAYS_KEPT = "always_kept"  # attention's `out` and `lse`, so that it runs forward only once, and the experts chosen
+PROJECTION = "projection"  # matrix products and recurrences; not under gradient checkpointing
 
 
 class Kernel(Protocol):

@@ -1,27 +1,37 @@
-"""The decoder: embedding, a scanned stack of layers, and a final norm. The head is applied by the loss."""
+"""The decoder: embedding, scanned stacks of layers, and a final norm. The head is applied by the loss."""
 
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-from jaxcp.cp.attention import ATTENTION_OUTPUT
 from jaxcp.cp.context import CPContext
-from jaxcp.kernels.mask import Ranges, causal_ranges
+from jaxcp.kernels.base import ALWAYS_KEPT, PROJECTION
 from jaxcp.models.attention import Attention
-from jaxcp.models.layers import PROJECTION, FeedForward, Hidden, RMSNorm
-from jaxcp.models.rope import Rotation
-from jaxcp.models.spec import ModelSpec
+from jaxcp.models.experts import Experts, Load, imbalance
+from jaxcp.models.layers import FeedForward, Hidden, RMSNorm
+from jaxcp.models.pattern import find_runs
+from jaxcp.models.recurrent import DeltaNet, Mamba
+from jaxcp.models.row import Row
+from jaxcp.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, MambaSpec, ModelSpec
 from jaxcp.models.weights import Shapes, Slot, Weight, fill, trained
 from jaxcp.runtime.sharding import Placement, constrain
 
+_MODULES: dict[type, Callable[..., Any]] = {
+    AttentionSpec: Attention,
+    DeltaNetSpec: DeltaNet,
+    MambaSpec: Mamba,
+    FeedForwardSpec: FeedForward,
+    ExpertsSpec: Experts,
+}
 _LAYER_INPUT = "layer_input"
 
 
@@ -39,29 +49,43 @@ class Execution:
         if self.offload:
             return jax.checkpoint_policies.save_and_offload_only_these_names(
                 names_which_can_be_saved=[],
-                names_which_can_be_offloaded=[_LAYER_INPUT, ATTENTION_OUTPUT],
+                names_which_can_be_offloaded=[_LAYER_INPUT, ALWAYS_KEPT],
                 offload_src="device",
                 offload_dst="pinned_host",
             )
-        kept = (ATTENTION_OUTPUT,) if self.checkpointing else (ATTENTION_OUTPUT, PROJECTION)
+        kept = (ALWAYS_KEPT,) if self.checkpointing else (ALWAYS_KEPT, PROJECTION)
         return jax.checkpoint_policies.save_only_these_names(*kept)
 
 
 class Layer(nnx.Module):
-    def __init__(self, shapes: Shapes, spec: ModelSpec) -> None:
-        self.mixer_norm = RMSNorm(shapes, spec.width, spec.norm_eps)
-        self.mixer = Attention(shapes, spec.width, spec.mixer, spec.norm_eps)
-        self.feed_forward_norm = RMSNorm(shapes, spec.width, spec.norm_eps)
-        self.feed_forward = FeedForward(shapes, spec.width, spec.feed_forward)
+    def __init__(self, shapes: Shapes, model: ModelSpec, spec: LayerSpec) -> None:
+        mixer, feed_forward = spec.mixer, spec.feed_forward
+        self.mixer_norm = RMSNorm(shapes, model.width, model.norm) if mixer else None
+        self.mixer = _MODULES[type(mixer)](shapes, model.width, mixer, model.norm) if mixer else None
+        self.feed_forward_norm = RMSNorm(shapes, model.width, model.norm) if feed_forward else None
+        self.feed_forward = _MODULES[type(feed_forward)](shapes, model.width, feed_forward) if feed_forward else None
+        self.numbers: range = shapes.layers or range(0)
 
-    def __call__(self, x: Hidden, rotation: Rotation, ranges: Ranges, cp: CPContext, how: Execution) -> Hidden:
-        def second_half(x: Hidden) -> Hidden:
-            return x + self.feed_forward(self.feed_forward_norm(x))
+    def __call__(self, x: Hidden, row: Row, how: Execution) -> tuple[Hidden, Load | None]:
+        x, norm, feed_forward = checkpoint_name(x, _LAYER_INPUT), self.feed_forward_norm, self.feed_forward
+        if self.mixer is not None and self.mixer_norm is not None:
+            x = x + self.mixer(self.mixer_norm(x), row)
+        if feed_forward is None or norm is None:
+            return x, None
+        if isinstance(feed_forward, Experts):  # they take their tokens in tiles anyway
+            more, load = feed_forward(norm(x), row.positions >= 0)
+            return x + more, load
 
-        x = checkpoint_name(x, _LAYER_INPUT)
-        x = x + self.mixer(self.mixer_norm(x), rotation, ranges, cp)
+        def dense(x: Hidden) -> Hidden:
+            return x + feed_forward(norm(x))
+
         # Its wide activations are computed again anyway under checkpointing, so doing that in pieces adds no work.
-        return cp.in_pieces(second_half, x, how.feed_forward_tokens) if how.checkpointing else second_half(x)
+        return row.cp.in_pieces(dense, x, how.feed_forward_tokens) if how.checkpointing else dense(x), None
+
+
+class Output(NamedTuple):
+    hidden: Hidden
+    penalty: Float[Array, " batch"] | None  # each row's weighted load-balancing loss
 
 
 class Decoder(nnx.Module):
@@ -69,10 +93,11 @@ class Decoder(nnx.Module):
 
     def __init__(self, spec: ModelSpec, placement: Placement) -> None:
         shapes, table = Shapes(placement), (("vocab", "embed"), (spec.vocab, spec.width))
-        self.spec = spec
+        runs = find_runs([layer.without_window() for layer in spec.layers])
+        self.spec, self.periods = spec, tuple(map(len, runs))
         self.embedding = shapes.weight(*table)
-        self.layers = Layer(Shapes(placement, spec.layers), spec)
-        self.norm = RMSNorm(shapes, spec.width, spec.norm_eps)
+        self.layers = nnx.List([Layer(Shapes(placement, at), spec, spec.layers[at[0]]) for run in runs for at in run])
+        self.final_norm = RMSNorm(shapes, spec.width, spec.norm)
         self.untied_head = None if spec.tied else shapes.weight(*table)
 
     @property
@@ -81,21 +106,34 @@ class Decoder(nnx.Module):
 
     def __call__(
         self, ids: Int[Array, "batch seq"], positions: Int[Array, "batch seq"], cp: CPContext, how: Execution
-    ) -> Hidden:
+    ) -> Output:
         """The last hidden states of dealt tokens."""
-        mixer = self.spec.mixer
-        rotation, index = mixer.rope.rotation(positions, mixer.head_dim), cp.index()
-        row = cp.layout.seq_len
-        windows = jnp.array([min(window or row, row) for window in self.spec.windows])
-
-        def apply(x: Hidden, scanned: tuple[Layer, Array]) -> tuple[Hidden, None]:
-            layer, window = scanned
-            return layer(x, rotation, causal_ranges(index, positions, window), cp, how), None
-
-        body = jax.checkpoint(apply, policy=how.remat_policy(), prevent_cse=False)
+        attention, stacks, loads = self.spec.attention, iter(self.layers), []
+        rotation = attention.rope.rotation(positions, attention.rotated_dim) if attention and attention.rope else None
+        row = Row(cp, cp.index(), positions, cp.to_stretches(positions), rotation)
         x = constrain(self._embed(ids).astype(how.dtype), cp.mesh, "batch", "seq", "embed")
-        x, _ = jax.lax.scan(body, x, (self.layers, windows))
-        return self.norm(x)
+        for period in self.periods:
+            x, more = self._run([next(stacks) for _ in range(period)], x, row, how)
+            loads += more
+        penalty = self.spec.balance * imbalance(jnp.concatenate(loads), (positions >= 0).sum(1)) if loads else None
+        return Output(self.final_norm(x), penalty)
+
+    def _run(self, period: list[Layer], x: Hidden, row: Row, how: Execution) -> tuple[Hidden, list[Array]]:
+        # Only a loop keeps XLA from merging the recomputation with the forward pass, and one of length 1 is unrolled.
+        @partial(jax.checkpoint, policy=how.remat_policy(), prevent_cse=len(period[0].numbers) == 1)
+        def apply(layer: Layer, x: Hidden, window: Array) -> tuple[Hidden, Load | None]:
+            return layer(x, replace(row, window=window), how)
+
+        def once(x: Hidden, scanned: list[tuple[Layer, Array]]) -> tuple[Hidden, list[Load]]:
+            loads = []
+            for layer, window in scanned:
+                x, load = apply(layer, x, window)
+                loads += [load] if load is not None and self.spec.balance else []
+            return x, loads
+
+        whole = row.cp.layout.seq_len
+        windows = [min(layer.window or whole, whole) for layer in self.spec.layers]
+        return jax.lax.scan(once, x, [(layer, jnp.array([windows[n] for n in layer.numbers])) for layer in period])
 
     def _embed(self, ids: Int[Array, "batch seq"]) -> Hidden:
         x = jnp.take(self.embedding.fetch(self.embedding.slot.dtype), ids, axis=0, mode="clip")
@@ -113,9 +151,9 @@ def initialize(model: Decoder, seed: int, zeros: bool = True) -> Decoder:
                 return None
             if slot.init == "ones" or (zeros and slot.init == "zeros"):
                 return slot.store(jnp.full(slot.full_shape, slot.init == "ones", jnp.float32))
-            own = jax.random.fold_in(key, zlib.crc32(path.encode()))
-            if slot.init == "uniform":  # torch's default for a linear layer
-                return slot.store(jax.random.uniform(own, slot.full_shape, minval=-1) * slot.shape[-1] ** -0.5)
+            own = jax.random.fold_in(key, zlib.crc32(slot.names[0].encode()))
+            if callable(slot.init):
+                return slot.store(slot.init(own, slot.full_shape))
             values = jax.random.normal(own, slot.full_shape) * model.spec.init_std
             if path == "embedding" and model.spec.pad_id is not None:
                 values = values.at[model.spec.pad_id].set(0)

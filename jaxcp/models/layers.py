@@ -9,16 +9,13 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from jaxcp.kernels.base import contract, pad_axis
-from jaxcp.models.spec import FeedForwardSpec
-from jaxcp.models.weights import Init, Shapes, Slot
+from jaxcp.kernels.base import PROJECTION, contract, pad_axis
+from jaxcp.models.spec import FeedForwardSpec, NormSpec
+from jaxcp.models.weights import Init, Shapes, Slot, Weight
 from jaxcp.runtime.sharding import constrain, spec
 
 Hidden = Float[Array, "batch seq features"]
 Axis = tuple[str | None, int]  # its logical name and its size
-
-# A remat policy that saves this name repeats no matrix product.
-PROJECTION = "projection"
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -61,6 +58,10 @@ def _weight_gradient(slot: Slot, dy: Hidden, x: Hidden) -> Array:
 _project.defvjp(_project_forward, _project_backward)
 
 
+def project(x: Hidden, weight: Weight) -> Hidden:
+    return _project(weight.slot.one_layer(), x, weight.get_value())
+
+
 class Linear(nnx.Module):
     """The weight is [out, in], as checkpoints have it."""
 
@@ -71,7 +72,7 @@ class Linear(nnx.Module):
         self.adapter: Callable[[Hidden], Hidden] | None = nnx.data(None)
 
     def __call__(self, x: Hidden) -> Hidden:
-        y = _project(self.weight.slot.one_layer(), x, self.weight.get_value())
+        y = project(x, self.weight)
         if self.adapter is not None:
             y += self.adapter(x)
         if self.bias is not None:
@@ -80,25 +81,25 @@ class Linear(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, shapes: Shapes, size: int, eps: float) -> None:
-        self.weight = shapes.weight((None,), (size,), "ones")
-        self.eps = eps
+    def __init__(self, shapes: Shapes, size: int, spec: NormSpec) -> None:
+        self.weight = shapes.weight((None,), (size,), "zeros" if spec.plus_one else "ones")
+        self.spec = spec
 
     def __call__(self, x: Float[Array, "*lead features"]) -> Float[Array, "*lead features"]:
-        wide = x.astype(jnp.float32)
-        unit = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
-        return (unit * jnp.broadcast_to(self.weight.fetch(), x.shape)).astype(x.dtype)
+        """A weight that is longer than the features spans several groups of them, along the axis before."""
+        wide, gain = x.astype(jnp.float32), self.weight.fetch().reshape(-1, x.shape[-1])
+        unit = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.spec.eps)
+        return (unit * jnp.broadcast_to(gain + 1 if self.spec.plus_one else gain, x.shape)).astype(x.dtype)
 
 
 class FeedForward(nnx.Module):
-    """SwiGLU."""
-
     def __init__(self, shapes: Shapes, width: int, spec: FeedForwardSpec) -> None:
         outer, inner = ("embed", width), ("mlp", spec.width)
-        self.gate = Linear(shapes, outer, inner, spec.bias)
+        self.gate = Linear(shapes, outer, inner, spec.bias) if spec.activation.inputs == 2 else None
         self.up = Linear(shapes, outer, inner, spec.bias)
         self.down = Linear(shapes, inner, outer, spec.bias)
+        self.activation = spec.activation
 
     def __call__(self, x: Hidden) -> Hidden:
-        gate, up = self.gate(x).astype(jnp.float32), self.up(x).astype(jnp.float32)
-        return self.down((jax.nn.silu(gate) * up).astype(x.dtype))
+        wide = (widen(x).astype(jnp.float32) for widen in (self.gate, self.up) if widen is not None)
+        return self.down(self.activation(*wide).astype(x.dtype))

@@ -1,39 +1,44 @@
 """Low-rank adapters: a projection becomes `W x + scale · B A x`, and everything but A and B is frozen."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 
 from flax import nnx
 
+from jaxcp.models.draws import Uniform
 from jaxcp.models.layers import Hidden, Linear
 from jaxcp.models.weights import Shapes, Slot, named_weights
+
+Namer = Callable[[str, str], str]  # from the name of a projection's weight, that of its half "A" or "B"
 
 
 class Adapter(nnx.Module):
     """Each half is split along the side that it shares with the projection. B starts at 0."""
 
-    def __init__(self, of: Slot, rank: int, scale: float) -> None:
+    def __init__(self, of: Slot, rank: int, scale: float, name: Namer) -> None:
         shapes, (target, source) = Shapes(of.placement, of.layers), zip(of.axes, of.shape, strict=True)
-        self.a = Linear(shapes, source, (None, rank), bias=False, init="uniform")
+        self.a = Linear(shapes, source, (None, rank), bias=False, init=Uniform())
         self.b = Linear(shapes, (None, rank), target, bias=False, init="zeros")
         self.scale = scale
+        for half, linear in (("A", self.a), ("B", self.b)):
+            linear.weight.redescribe(name=name(of.name, half))
 
     def __call__(self, x: Hidden) -> Hidden:
         return self.b(self.a(x) * self.scale)
 
 
-def projections(model: nnx.Module) -> dict[str, Linear]:
-    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, Linear)}
+def projections(model: nnx.Module) -> list[Linear]:
+    return [node for _, node in nnx.iter_graph(model) if isinstance(node, Linear)]
 
 
-def add_adapters(model: nnx.Module, targets: Iterable[Linear], rank: int, scale: float, frozen_dtype: str) -> None:
-    """For a model that has only shapes yet. Vectors are too small to be worth rounding."""
+def add_adapters(
+    model: nnx.Module, targets: Iterable[Linear], rank: int, scale: float, frozen_dtype: str, name: Namer
+) -> None:
+    """For a model that has only shapes yet. Vectors, routers and convolutions are too small to be worth rounding."""
     for weight in named_weights(model).values():
-        slot = replace(weight.slot, frozen=True, dtype=frozen_dtype if len(weight.slot.shape) > 1 else "float32")
-        weight.set_metadata(slot=slot)
-        weight.set_raw_value(slot.placeholder())
+        large = len(weight.slot.shape) > 1 and "embed" in weight.slot.axes
+        weight.redescribe(frozen=True, dtype=frozen_dtype if large else "float32")
     for linear in targets:
-        linear.adapter = nnx.data(Adapter(linear.weight.slot, rank, scale))
+        linear.adapter = nnx.data(Adapter(linear.weight.slot, rank, scale, name))
 
 
 def is_adapter(path: str) -> bool:

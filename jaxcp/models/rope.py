@@ -14,9 +14,10 @@ class Rotation(NamedTuple):
     sin: Float[Array, "batch seq 1 pairs"]
 
     def apply(self, x: Float[Array, "batch seq heads dim"]) -> Float[Array, "batch seq heads dim"]:
-        """Feature `i` pairs with `i + dim / 2`, as in Hugging Face checkpoints."""
-        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([a * self.cos - b * self.sin, b * self.cos + a * self.sin], axis=-1).astype(x.dtype)
+        """Feature `i` pairs with `i + pairs`, as in Hugging Face checkpoints. Any after those stay as they are."""
+        pairs = self.cos.shape[-1]
+        a, b, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
+        return jnp.concatenate([a * self.cos - b * self.sin, b * self.cos + a * self.sin, rest], -1).astype(x.dtype)
 
 
 @dataclass(frozen=True)

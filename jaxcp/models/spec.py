@@ -1,8 +1,15 @@
 """A model as a description, with no weights and no names from any library."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from jaxcp.models.activations import Activation, SwiGLU
 from jaxcp.models.rope import Rope
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    eps: float
+    plus_one: bool = False  # it multiplies by 1 + its weight, which starts at 0
 
 
 @dataclass(frozen=True)
@@ -10,34 +17,111 @@ class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
-    rope: Rope
+    rope: Rope | None
+    rotated: float = 1.0  # the part of each head that RoPE turns
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    gated: bool = False  # the query's projection also gives a gate for the output
+    sinks: bool = False  # each head has a learned score that takes part in the softmax, and has no value
+
+    @property
+    def rotated_dim(self) -> int:
+        return int(self.head_dim * self.rotated)
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    heads: int
+    groups: int  # of heads that share their queries and keys
+    key_dim: int
+    value_dim: int
+    taps: int  # of the short convolution
+
+    @property
+    def keys(self) -> int:
+        return self.groups * self.key_dim
+
+    @property
+    def values(self) -> int:
+        return self.heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec(RecurrentSpec):
+    pass
+
+
+@dataclass(frozen=True)
+class MambaSpec(RecurrentSpec):
+    bias: bool
+    conv_bias: bool
+    step_limits: tuple[float, float]
+    first_steps: tuple[float, float, float]  # from scratch: the least, the most, and a floor
+    first_out_scale: float | None  # from scratch: of the output projection; None draws it like any other
 
 
 @dataclass(frozen=True)
 class FeedForwardSpec:
     width: int
     bias: bool = False
+    activation: Activation = field(default_factory=SwiGLU)
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    experts: int
+    top_k: int
+    normalized: bool = True  # the chosen experts' shares add up to `scale`
+    bias: bool = False
+    sigmoid: bool = False  # in place of a softmax, and with a fixed bias for each expert that only sways the choice
+    groups: tuple[int, int] = (1, 1)  # (of how many groups of experts, the best so many are chosen from)
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    router: RouterSpec
+    expert: FeedForwardSpec
+    shared: FeedForwardSpec | None = None  # every token meets it
+    shared_gate: bool = False
+    latent: int | None = None  # the experts work in this width, between two projections
+    latent_bias: bool = False
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """Each half has a norm before it and a residual path round it."""
+
+    mixer: AttentionSpec | DeltaNetSpec | MambaSpec | None
+    feed_forward: FeedForwardSpec | ExpertsSpec | None
+    window: int | None = None  # of attention; None sees the whole document
+
+    def without_window(self) -> "LayerSpec":
+        """A window is data, so layers that differ only in it share their code."""
+        return replace(self, window=None)
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     vocab: int
     width: int
-    mixer: AttentionSpec
-    feed_forward: FeedForwardSpec
-    windows: tuple[int | None, ...]  # one for each layer; None sees the whole document
-    norm_eps: float
+    layers: tuple[LayerSpec, ...]  # those that attend all have the same `AttentionSpec`
+    norm: NormSpec
     tied: bool
     max_positions: int
     init_std: float
     pad_id: int | None  # looking this token up sends no gradient to its embedding
+    balance: float = 0.0  # the weight of the experts' load-balancing loss
 
     @property
-    def layers(self) -> int:
-        return len(self.windows)
+    def attention(self) -> AttentionSpec | None:
+        return next((layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)), None)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """One for each layer that attends."""
+        return tuple(layer.window for layer in self.layers if isinstance(layer.mixer, AttentionSpec))
 
     def first_layers(self, count: int) -> "ModelSpec":
-        return replace(self, windows=self.windows[:count])
+        return replace(self, layers=self.layers[:count])

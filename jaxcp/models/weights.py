@@ -6,7 +6,7 @@ stays 0, and it is cut off wherever a weight is used or saved.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,27 +15,34 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jaxcp.kernels.base import pad_axis
 from jaxcp.runtime.sharding import Axes, Placement, constrain
 
-Init = Literal["normal", "zeros", "ones", "uniform"]
+Init = Literal["normal", "zeros", "ones"] | Callable[[Array, tuple[int, ...]], Array]
 M = TypeVar("M", bound=nnx.Module)
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One tensor's shape and place. With `layers`, that many are stacked along a new first axis."""
+    """One tensor's shape and place. With `layers`, the tensors of those are stacked along a new first axis."""
 
     placement: Placement
-    layers: int | None
+    layers: range | None
     axes: Axes
     shape: tuple[int, ...]
     init: Init
+    buffer: bool = False  # it is no parameter: its gradient is 0, and it doesn't decay
+    name: str = ""  # Hugging Face's, with {} for the layer; `jaxcp.hf.names` sets it
     frozen: bool = False  # it has no gradient and no optimizer state
     dtype: str = "float32"  # another only if it is frozen
 
     @property
+    def names(self) -> list[str]:
+        return [self.name.format(layer) for layer in self.layers or [None]]
+
+    @property
     def full_shape(self) -> tuple[int, ...]:
-        return self.shape if self.layers is None else (self.layers, *self.shape)
+        return self.shape if self.layers is None else (len(self.layers), *self.shape)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -57,8 +64,23 @@ class Slot:
 
     def fetch(self, stored: Array, dtype: DTypeLike) -> Array:
         """One layer's tensor, ready to compute with. It is cast first, so that fsdp gathers the smaller type."""
+        return self._gather(stored, dtype)[tuple(map(slice, self.shape))]
+
+    def fetch_for_shards(self, stored: Array, dtype: DTypeLike) -> Array:
+        """For `shard_map`: the same, but with the padding left on that makes `tp` divide it."""
+        cuts = (slice(size if axis == "embed" else None) for axis, size in zip(self.axes, self.shape, strict=True))
+        return self._gather(stored, dtype)[tuple(cuts)]
+
+    def sum_gradient(self, part: Array) -> Array:
+        """Inside `shard_map`: from one device's gradient of what `fetch_for_shards` gave it, to its stored shard."""
+        if "embed" in self.axes:
+            axis = self.axes.index("embed")
+            part = pad_axis(part, axis, self.one_layer().stored_shape[axis])
+        return self.placement.sum_gradient(part, self.axes)
+
+    def _gather(self, stored: Array, dtype: DTypeLike) -> Array:
         cast = jax.lax.with_sharding_constraint(stored.astype(dtype), self.one_layer().sharding)
-        return constrain(cast, self.placement.mesh, *self.axes)[tuple(map(slice, self.shape))]
+        return constrain(cast, self.placement.mesh, *self.axes)
 
     def store(self, value: Array) -> Array:
         padding = [(0, stored - size) for stored, size in zip(self.stored_shape, value.shape, strict=True)]
@@ -71,21 +93,26 @@ class Weight(nnx.Param):
     def fetch(self, dtype: DTypeLike = jnp.float32) -> Array:
         return self.slot.fetch(self.get_value(), dtype)
 
+    def redescribe(self, **changes: Any) -> None:
+        """For a weight that has no values yet."""
+        self.set_metadata(slot=replace(self.slot, **changes))
+        self.set_raw_value(self.slot.placeholder())
+
 
 @dataclass(frozen=True)
 class Shapes:
     """Makes weights that have a shape and a place, but no values yet."""
 
     placement: Placement
-    layers: int | None = None
+    layers: range | None = None
 
-    def weight(self, axes: Axes, shape: tuple[int, ...], init: Init = "normal") -> Weight:
-        slot = Slot(self.placement, self.layers, axes, shape, init)
+    def weight(self, axes: Axes, shape: tuple[int, ...], init: Init = "normal", buffer: bool = False) -> Weight:
+        slot = Slot(self.placement, self.layers, axes, shape, init, buffer)
         return Weight(slot.placeholder(), slot=slot)
 
 
 def named_weights(model: nnx.Module) -> dict[str, Weight]:
-    """Each weight by its path, such as `layers.mixer.q.weight`."""
+    """Each weight by its path, such as `layers.0.mixer.q.weight`."""
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, Weight)}
 
 

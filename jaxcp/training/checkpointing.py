@@ -12,19 +12,30 @@ import numpy as np
 import optax
 
 from jaxcp.checkpoints.arrays import checksums, read_array
-from jaxcp.checkpoints.record import DESCRIPTION, METRICS, Origin, Progress, Record, Stack, damaged, read_record
+from jaxcp.checkpoints.record import (
+    CARRIED,
+    DESCRIPTION,
+    METRICS,
+    Origin,
+    Progress,
+    Record,
+    Stack,
+    damaged,
+    read_record,
+)
 from jaxcp.checkpoints.writer import PARTIAL, Writer
 from jaxcp.errors import DamagedError, UserError
-from jaxcp.hf.names import tensor_names
+from jaxcp.hf.tensor_files import tensors_of
+from jaxcp.hf.weights_out import write_shards
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.weights import Slot, fill, trained_weights
+from jaxcp.models.weights import fill, trained_weights
 from jaxcp.runtime.cluster import Cluster
 from jaxcp.training.folder import RunFolder
 from jaxcp.training.job import Job
 from jaxcp.training.metrics import Line
 from jaxcp.training.optimizer import TrainState, state_shardings
 from jaxcp.training.resume import none_whole
-from jaxcp.training.saving import saved_dtypes, write_description
+from jaxcp.training.saving import carried_files, saved_dtypes, write_description
 
 _PARTS = ("weights", "mu", "nu")
 _NFS_LAG_SECONDS = 65  # a client may remember for a minute that a folder isn't there
@@ -66,7 +77,7 @@ class Restored:
                     raise damaged(path, f"{name} is not what was written")
 
         def part(name: str) -> Decoder:
-            return fill(shapes, lambda path, slot: arrays.get(f"{name}.{_key(path, slot)}"))
+            return fill(shapes, lambda _, slot: arrays.get(f"{name}.{slot.names[0]}"))
 
         return [part(name) for name in parts]
 
@@ -76,16 +87,18 @@ def save_checkpoint(
 ) -> None:
     def add_files(path: Path) -> None:
         write_description(path / DESCRIPTION, job)
+        if carried := carried_files(job):
+            write_shards(path / DESCRIPTION, CARRIED, tensors_of(carried))
         shutil.copyfile(folder.metrics, path / METRICS)
 
     dtypes = saved_dtypes(job)
     stacks = {
-        _key(path, weight.slot): Stack(
-            dtypes={name: dtypes[name] for name in tensor_names(path, weight.slot)},
+        weight.slot.names[0]: Stack(
+            dtypes={name: dtypes[name] for name in weight.slot.names},
             shape=list(weight.slot.shape),
             stacked=weight.slot.layers is not None,
         )
-        for path, weight in trained_weights(state.model).items()
+        for weight in trained_weights(state.model).values()
     }
     record = Record(progress=progress, origin=origin, stacks=stacks)
     parts = dict(zip(_PARTS, (state.model, state.adam.mu, state.adam.nu), strict=True))
@@ -116,13 +129,9 @@ def require_shared(folder: RunFolder, cluster: Cluster, needed: bool) -> bool:
     return all(seen)
 
 
-def _key(path: str, slot: Slot) -> str:
-    return tensor_names(path, slot)[0]
-
-
 def _by_name(parts: dict[str, Decoder]) -> dict[str, Any]:
     return {
-        f"{part}.{_key(path, weight.slot)}": weight.get_raw_value()
+        f"{part}.{weight.slot.names[0]}": weight.get_raw_value()
         for part, model in parts.items()
-        for path, weight in trained_weights(model).items()
+        for weight in trained_weights(model).values()
     }

@@ -5,16 +5,18 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from jaxcp.checkpoints.arrays import read_weights
-from jaxcp.checkpoints.record import DESCRIPTION, RECORD, STATE, read_record
+from jaxcp.checkpoints.record import CARRIED, DESCRIPTION, RECORD, STATE, read_record
 from jaxcp.checkpoints.writer import PARTIAL, publish
 from jaxcp.errors import DamagedError, UserError
 from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, WEIGHT_FILES, locate, read_json
 from jaxcp.hf.peft import merged
-from jaxcp.hf.tensor_files import digest, dtypes_of, index, tensors_of
-from jaxcp.hf.weights_out import BASE_CONFIG, Tensors, write_weights
+from jaxcp.hf.source import published_spelling
+from jaxcp.hf.tensor_files import DTYPES, Tensors, digest, index, tensors_of
+from jaxcp.hf.weights_out import BASE_CONFIG, cast, write_weights
 from jaxcp.training.console import Console
 from jaxcp.training.folder import RunFolder
 
@@ -45,25 +47,33 @@ class Export:
                 console.warn(f"{error} Trying the one before it.")
 
     def _of_checkpoint(self, path: Path) -> None:
-        record = read_record(path)
-        dtypes = {name: kind for stack in record.stacks.values() for name, kind in stack.dtypes.items()}
-        self._write(path / DESCRIPTION, read_weights(path, record), dtypes, record.origin.weights)
+        record, description = read_record(path), path / DESCRIPTION
+        tensors: Tensors = read_weights(path, record)
+        if not self.dtype and not self.merge:
+            dtypes = {name: kind for stack in record.stacks.values() for name, kind in stack.dtypes.items()}
+            tensors = cast(tensors, dtypes.__getitem__)
+        if not (description / ADAPTER_CONFIG).exists():
+            tensors = published_spelling(read_json(description / "config.json")).write(tensors)
+        if any(description.glob(f"{CARRIED}*")):
+            tensors = chain(tensors, tensors_of(index(description, CARRIED)))
+        self._write(description, tensors, record.origin.weights)
 
     def _of_model(self, path: Path) -> None:
-        files = index(path, "adapter_model" if (path / ADAPTER_CONFIG).exists() else "model")
-        self._write(path, tensors_of(files), dtypes_of(files), None)
+        self._write(
+            path, tensors_of(index(path, "adapter_model" if (path / ADAPTER_CONFIG).exists() else "model")), None
+        )
 
-    def _write(self, description: Path, tensors: Tensors, dtypes: dict[str, str], base_digest: str | None) -> None:
+    def _write(self, description: Path, tensors: Tensors, base_digest: str | None) -> None:
         names = {name: name for name in (*DESCRIPTION_FILES, ADAPTER_CONFIG)} | {BASE_CONFIG: "config.json"}
         if self.merge:
-            tensors, dtypes = self._merged(description / names.pop(ADAPTER_CONFIG), tensors, base_digest)
+            tensors = self._merged(description / names.pop(ADAPTER_CONFIG), tensors, base_digest)
         with _appearing_whole(self.out) as partial:
             for name, copy in names.items():
                 if (description / name).is_file():
                     shutil.copyfile(description / name, partial / copy)
-            write_weights(partial, tensors, dict.fromkeys(dtypes, self.dtype) if self.dtype else dtypes)
+            write_weights(partial, cast(tensors, lambda _: str(self.dtype)) if self.dtype else tensors)
 
-    def _merged(self, config: Path, adapter: Tensors, base_digest: str | None) -> tuple[Tensors, dict[str, str]]:
+    def _merged(self, config: Path, adapter: Tensors, base_digest: str | None) -> Tensors:
         if not config.exists():
             raise UserError("--merge is for a run with model.lora, and this one trained the whole model. Leave it out.")
         settings = read_json(config)
@@ -71,7 +81,8 @@ class Export:
         files = index(locate("The base model (--base)", name, WEIGHT_FILES))
         if base_digest not in (None, digest(files)):
             raise UserError(f"{name} has other weights than the adapter was trained on. Name those with --base.")
-        return merged(tensors_of(files), adapter, settings), dtypes_of(files)
+        tensors = merged(files, adapter, settings)
+        return tensors if self.dtype else cast(tensors, lambda name: DTYPES[files[name].dtype])
 
 
 @contextmanager

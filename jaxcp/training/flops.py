@@ -5,10 +5,14 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxcp.models.decoder import Decoder
-from jaxcp.models.weights import Slot, named_weights
+from jaxcp.models.decoder import Decoder, Layer
+from jaxcp.models.experts import Experts, Router
+from jaxcp.models.layers import Linear
+from jaxcp.models.recurrent import DeltaNet, Mamba, ShortConvolution
+from jaxcp.models.weights import Weight
 
 
 class Work(NamedTuple):
@@ -22,19 +26,34 @@ class Work(NamedTuple):
 def attended_pairs(positions: Int[Array, "*rows seq"], windows: tuple[int | None, ...]) -> Float[Array, ""]:
     """Documents of 3 and 5 tokens have 6 + 15 in each layer. A float, since one long row has more than 2³¹."""
     seen = (positions + 1).astype(jnp.float32)
-    each = [layers * jnp.minimum(seen, float(window or math.inf)).sum() for window, layers in Counter(windows).items()]
-    return jnp.stack(each).sum()
+    each = (layers * jnp.minimum(seen, float(window or math.inf)).sum() for window, layers in Counter(windows).items())
+    return sum(each, jnp.zeros(()))
 
 
 def flop_rates(model: Decoder) -> Work:
     """A weight takes 6 for each token that meets it, or 4 if frozen, and a pair 12 for each feature.
 
-    Only labels meet the head.
+    Only labels meet the head, and a token meets only the experts that it chooses. A recurrence counts as it would run
+    token by token: 6 for each number of its state, for each of writing, reading, and the delta rule's look-up.
     """
 
-    def rate(slot: Slot) -> int:
-        return (4 if slot.frozen else 6) * math.prod(slot.full_shape)
+    def rate(weight: Weight) -> int:
+        return (4 if weight.slot.frozen else 6) * math.prod(weight.slot.full_shape)
 
-    slots = [weight.slot for weight in named_weights(model.layers).values()]
-    features = model.spec.mixer.heads * model.spec.mixer.head_dim
-    return Work(sum(rate(slot) for slot in slots if len(slot.shape) == 2), rate(model.head.slot), 12 * features)
+    def per_token(module: object) -> int:
+        match module:
+            case Linear() | Router() | ShortConvolution():
+                return rate(module.weight)
+            case Experts(router=router, routed=routed):
+                return (rate(routed.ups) + rate(routed.downs)) * router.spec.top_k // router.spec.experts
+            case Layer(mixer=DeltaNet() | Mamba() as mixer):
+                return (
+                    (18 if isinstance(mixer, DeltaNet) else 12)
+                    * mixer.spec.values
+                    * mixer.spec.key_dim
+                    * len(module.numbers)
+                )
+        return 0
+
+    attention, tokens = model.spec.attention, sum(per_token(module) for _, module in nnx.iter_graph(model))
+    return Work(tokens, rate(model.head), 12 * attention.heads * attention.head_dim if attention else 0)

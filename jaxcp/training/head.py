@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxcp.data.formats import IGNORE
@@ -21,11 +20,6 @@ TOKENS = spec("batch", "seq")
 # (tokens in a chunk, words in a block). A CPU wants a block's logits to stay in its cache. A GPU wants one large
 # product, with enough tokens to outweigh the traffic of adding to the head's gradient.
 _CPU_TILE, _GPU_TILE = (512, 1024), (4096, 2**20)
-
-
-def whole_head(slot: Slot, stored: Array, dtype: DTypeLike) -> Array:
-    """Gathered from fsdp's shards, and padded so that `tp` divides its words."""
-    return pad_axis(slot.fetch(stored, dtype), 0, slot.stored_shape[0])
 
 
 class Tiles:

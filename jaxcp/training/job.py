@@ -15,6 +15,7 @@ from jaxcp.models.weights import overlay
 from jaxcp.training.feed import Feed
 from jaxcp.training.inputs import Inputs, Split
 from jaxcp.training.process import Process
+from jaxcp.training.report import describe_carried
 from jaxcp.training.setup import Setup, set_up
 
 
@@ -71,8 +72,10 @@ def open_job(config: Config, mesh: Mesh, process: Process, splits: tuple[str, ..
         tokenizer = find_tokenizer(config.model, source, config.data.chat_template)
     data = Inputs(config, tokenizer, source.spec.vocab, process.console).on_every_process(process, splits)
     with process.preparing():
-        pretrained = None if source.name is None else Pretrained(source.name, setup.shapes)
-        adapter = Pretrained(lora.path, setup.shapes, adapter=True) if lora and lora.path else None
+        pretrained = None if source.name is None else Pretrained(source.name, setup.shapes, source.family)
+        adapter = Pretrained(lora.path, setup.shapes, source.family, adapter=True) if lora and lora.path else None
+    if pretrained and pretrained.carried:
+        process.console.say(describe_carried(pretrained.carried))
     facts = {f"the model's {key}": value for key, value in source.fields.items()}
     facts["the digest of the weights"] = [files.digest for files in (pretrained, adapter) if files]
     facts["the attention kernel"] = setup.step.cp.kernel.name

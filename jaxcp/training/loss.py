@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxcp.kernels.base import NO_KEYS, contract, pad_axis
+from jaxcp.kernels.base import NO_KEYS, contract
 from jaxcp.models.layers import Hidden
 from jaxcp.models.weights import Slot, Weight
 from jaxcp.runtime.sharding import spec
-from jaxcp.training.head import TOKENS, PerToken, Targets, Tiles, whole_head
+from jaxcp.training.head import TOKENS, PerToken, Targets, Tiles
 
 Scalar = Float[Array, ""]
 
@@ -41,7 +41,7 @@ def _forward(slot: Slot, hidden: Hidden, stored: Array, targets: Targets, scale:
         in_specs=(TOKENS, spec("vocab"), TOKENS, spec("batch")),
         out_specs=(spec(), TOKENS, slot.sharding.spec),
         check_vma=False,
-    )(hidden, whole_head(slot, stored, hidden.dtype), targets, scale)
+    )(hidden, slot.fetch_for_shards(stored, hidden.dtype), targets, scale)
     return loss, gradients
 
 
@@ -79,8 +79,7 @@ def _on_device(slot: Slot, hidden: Hidden, head: Array, targets: Targets, scale:
     zeros = jnp.zeros(()), jnp.zeros((blocks, tiles.chunk_size, block)), jnp.zeros_like(tiles.x), dhead
     loss, _, dx, dhead = jax.lax.fori_loop(0, tiles.chunks, one_chunk, zeros)
     if dhead is not None:
-        dhead = pad_axis(dhead.mT.reshape(blocks * block, -1)[: len(head)], 1, slot.stored_shape[1])
-        dhead = slot.placement.sum_gradient(dhead, slot.axes)
+        dhead = slot.sum_gradient(dhead.mT.reshape(blocks * block, -1)[: len(head)])
     return jax.lax.psum(loss, ("dp", "cp")), dx.reshape(hidden.shape), dhead
 
 

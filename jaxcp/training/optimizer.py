@@ -11,7 +11,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jaxcp.config.training import TrainConfig
-from jaxcp.hf.names import tensor_names
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.weights import fill, trained
 
@@ -48,7 +47,7 @@ class AdamW:
             shrink = jnp.minimum(self.config.max_grad_norm / (norm + 1e-6), 1)  # the 1e-6 is torch's
             grads = jax.tree.map(lambda grad: grad * shrink, grads)
         directions, adam = self._adam.update(grads, state.adam)
-        decay = fill(state.model, lambda path, slot: self.config.weight_decay * decays(tensor_names(path, slot)[0]))
+        decay = fill(state.model, lambda _, slot: self.config.weight_decay * (decays(slot.name) and not slot.buffer))
         model = jax.tree.map(
             lambda w, direction, d: w - rate * (direction + d * w), state.model, directions, trained(decay)
         )

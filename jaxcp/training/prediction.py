@@ -76,7 +76,9 @@ def _weights(job: Job, folder: RunFolder) -> Decoder:
         origin, model = asked.path or "random, from the seed", job.first_weights()
     elif candidates == [folder.model]:
         with process.preparing():
-            saved = Pretrained(str(folder.model), job.setup.shapes, adapter=asked.lora is not None)
+            saved = Pretrained(
+                str(folder.model), job.setup.shapes, job.setup.source.family, adapter=asked.lora is not None
+            )
         origin, model = str(folder.model), job.whole(job.load(saved))
     else:
         restored = Restored(job, candidates, parts=("weights",))

@@ -2,7 +2,7 @@
 
 import json
 import signal
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import jax
@@ -35,7 +35,7 @@ def describe_setup(setup: Setup) -> Iterator[str]:
     source, config, mesh, cp = setup.source, setup.config, setup.mesh, setup.step.cp
     yield (
         f"model      {source.name or 'from scratch'}: {source.fields['model_type']}, "
-        f"{amount(source.spec.layers, 'layer')}, {amount(setup.parameters, 'parameter')}, {config.model.dtype}"
+        f"{amount(len(source.spec.layers), 'layer')}, {amount(setup.parameters, 'parameter')}, {config.model.dtype}"
     )
     if lora := config.model.lora:
         yield (
@@ -53,6 +53,14 @@ def describe_setup(setup: Setup) -> Iterator[str]:
     yield f"mesh       {sizes}{fsdp} on {devices}{processes}"
     share = amount(cp.layout.local_len, "token")
     yield f"attention  {cp.style}, {cp.kernel.name} kernel, {share} of each row on a device"
+
+
+def describe_carried(names: Collection[str]) -> str:
+    parts = sorted({".".join(name.split(".")[: 1 + name.startswith("model.")]) for name in names})
+    return (
+        f"carried    {amount(len(names), 'tensor')} of {' and '.join(parts)}, unchanged: "
+        "only the language model is trained, on the next token"
+    )
 
 
 def describe_rows(split: str, rows: Rows, policy: str) -> Iterator[str]:
@@ -84,12 +92,15 @@ def describe_schedule(setup: Setup, schedule: Schedule) -> str:
 
 def warnings(setup: Setup) -> Iterator[str]:
     seq_len, positions = setup.config.data.seq_len, setup.source.spec.max_positions
-    if seq_len > positions:
-        rope = setup.source.fields["rope_parameters"]
+    beyond = f"data.seq_len={seq_len} is beyond the model's max_position_embeddings={positions}"
+    remedy = f"For documents that long, set model.config.max_position_embeddings={seq_len}"
+    if seq_len > positions and setup.source.family.rope is None:
+        yield f"{beyond}. {remedy}; it has no RoPE to scale."
+    elif seq_len > positions:
+        rope = setup.source.language_fields["rope_parameters"]
         scaling = json.dumps(stretched(rope, positions, seq_len)).replace('"', "")
         yield (
-            f"data.seq_len={seq_len} is beyond the model's max_position_embeddings={positions}, with RoPE of the type "
-            f"{rope['rope_type']}. For documents that long, set model.config.max_position_embeddings={seq_len} and "
+            f"{beyond}, with RoPE of the type {rope['rope_type']}. {remedy} and "
             f"scale RoPE, such as with model.config.rope_scaling='{scaling}'."
         )
     if any_device(setup.mesh).platform != "cpu" and (idle := jax.device_count() - setup.mesh.size) > 0:

@@ -14,7 +14,7 @@ from jaxcp.config.schema import Config
 from jaxcp.config.training import TrainConfig
 from jaxcp.errors import DamagedError, UserError, brief
 from jaxcp.hf.hub import read_json
-from jaxcp.hf.source import ModelSource, describe
+from jaxcp.hf.source import ModelSource, describe, language_fields
 from jaxcp.training.folder import RunFolder
 
 Warn = Callable[[str], None]
@@ -112,9 +112,8 @@ def require_same_run(path: Path, record: Record, now: Origin, source: ModelSourc
     changes += _changed(_SHAPE_THE_ADAPTER, then.config, now.config)
     fields, spec = describe(read_json(path / DESCRIPTION / "config.json"), {})
     if spec != source.spec:
-        changes += [
-            f"the model's {change}" for change in _changed(sorted(fields | source.fields), fields, source.fields)
-        ]
+        old, new = language_fields(fields), source.language_fields
+        changes += [f"the model's {change}" for change in _changed(sorted(old | new), old, new)]
     elif then.weights != now.weights:
         changes.append(f"model.path ({_was('model.path', then, now)}) has other weights")
     if changes:

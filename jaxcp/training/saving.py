@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import jax
@@ -11,11 +12,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcp.config.fields import listed
 from jaxcp.data.chat import Template
-from jaxcp.hf.hub import ADAPTER_CONFIG, read_json
-from jaxcp.hf.names import tensor_names
+from jaxcp.hf.hub import ADAPTER_CONFIG, PASSED_ON, read_json
 from jaxcp.hf.peft import adapter_config
+from jaxcp.hf.source import published_spelling
+from jaxcp.hf.tensor_files import Files, Tensors, tensors_of
 from jaxcp.hf.tokenizer import Tokenizer
-from jaxcp.hf.weights_out import write_json, write_weights
+from jaxcp.hf.weights_out import cast, write_json, write_weights
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.weights import trained_weights
 from jaxcp.training.folder import RunFolder
@@ -30,18 +32,25 @@ def save_trained(folder: RunFolder, model: Decoder, job: Job) -> None:
             if cluster.leads:
                 with folder.writing_model() as path:
                     write_description(path, job)
-                    write_weights(path, tensors, saved_dtypes(job))
+                    write_weights(path, _as_published(tensors, job))
                 _check_tokenizer(folder.model, job)
         finally:
             for _ in tensors if cluster.count > 1 else ():  # the others gather to the end, even if writing failed
                 pass
 
 
+def _as_published(tensors: Tensors, job: Job) -> Tensors:
+    tensors = cast(tensors, saved_dtypes(job).__getitem__)
+    if job.setup.config.model.lora:
+        return tensors
+    return chain(published_spelling(job.setup.source.fields).write(tensors), tensors_of(carried_files(job)))
+
+
 def gathered_tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
-    for path, weight in trained_weights(model).items():
+    for weight in trained_weights(model).values():
         slot = weight.slot
         everywhere = NamedSharding(slot.placement.mesh, PartitionSpec())
-        for layer, name in enumerate(tensor_names(path, slot)):
+        for layer, name in enumerate(slot.names):
             padded = _whole(weight.get_value(), None if slot.layers is None else layer, everywhere)
             yield name, np.asarray(padded)[tuple(map(slice, slot.shape))]
 
@@ -56,8 +65,13 @@ def saved_dtypes(job: Job) -> dict[str, str]:
     asked, weights = job.setup.config.model.save_dtype, trained_weights(job.setup.shapes)
     if asked == "auto" and job.pretrained and not job.setup.config.model.lora:
         return job.pretrained.dtypes
-    names = (name for path, weight in weights.items() for name in tensor_names(path, weight.slot))
+    names = (name for weight in weights.values() for name in weight.slot.names)
     return dict.fromkeys(names, "float32" if asked == "auto" else asked)
+
+
+def carried_files(job: Job) -> Files:
+    """An adapter leaves them in its base model."""
+    return job.pretrained.carried if job.pretrained and not job.setup.config.model.lora else {}
 
 
 def write_description(folder: Path, job: Job) -> None:
@@ -67,8 +81,9 @@ def write_description(folder: Path, job: Job) -> None:
         fields = tokenizer.special_ids() | fields
     folder.mkdir(exist_ok=True)
     write_json(folder / "config.json", fields)
-    if source.folder is not None and (generation := source.folder / "generation_config.json").exists():
-        shutil.copyfile(generation, folder / generation.name)
+    for name in PASSED_ON:
+        if source.folder is not None and (source.folder / name).exists():
+            shutil.copyfile(source.folder / name, folder / name)
     if tokenizer:
         tokenizer.save(folder)
     if tokenizer and tokenizer.template:

@@ -11,7 +11,7 @@ from jaxcp.kernels.base import NO_KEYS
 from jaxcp.models.layers import Hidden
 from jaxcp.models.weights import Slot, Weight
 from jaxcp.runtime.sharding import spec
-from jaxcp.training.head import TOKENS, Targets, Tiles, whole_head
+from jaxcp.training.head import TOKENS, Targets, Tiles
 
 
 class Scores(NamedTuple):
@@ -30,7 +30,7 @@ def head_scores(hidden: Hidden, head: Weight, targets: Targets) -> tuple[Array, 
         in_specs=(TOKENS, spec("vocab"), TOKENS),
         out_specs=TOKENS,
         check_vma=False,
-    )(hidden, whole_head(head.slot, head.get_value(), hidden.dtype), targets)
+    )(hidden, head.slot.fetch_for_shards(head.get_value(), hidden.dtype), targets)
 
 
 def _on_device(slot: Slot, hidden: Hidden, head: Array, targets: Targets) -> tuple[Array, Array]:

@@ -11,10 +11,11 @@ from jax.sharding import Mesh
 from jaxcp.config.schema import Config
 from jaxcp.cp.context import make_context
 from jaxcp.errors import UserError
+from jaxcp.hf.names import name_weights
 from jaxcp.hf.peft import attach_lora
 from jaxcp.hf.source import ModelSource
 from jaxcp.models.decoder import Decoder, Execution
-from jaxcp.models.weights import named_weights, trained
+from jaxcp.models.weights import Weight, named_weights, trained, trained_weights
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import Placement
 from jaxcp.training.flops import Work, flop_rates
@@ -56,12 +57,11 @@ class Setup:
 
     @property
     def trained_parameters(self) -> int:
-        slots = (weight.slot for weight in named_weights(self.shapes).values())
-        return sum(math.prod(slot.full_shape) for slot in slots if not slot.frozen)
+        return _parameters(trained_weights(self.shapes))
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(weight.slot.full_shape) for weight in named_weights(self.shapes).values())
+        return _parameters(named_weights(self.shapes))
 
     @property
     def non_embedding_parameters(self) -> int:
@@ -79,13 +79,17 @@ class Setup:
         return self.step.compile(self.shapes, self.batch_size, tune)
 
 
+def _parameters(weights: dict[str, Weight]) -> int:
+    return sum(math.prod(weight.slot.full_shape) for weight in weights.values() if not weight.slot.buffer)
+
+
 def _bytes_per_device(shapes: Decoder) -> int:
     return sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(shapes))
 
 
 def set_up(config: Config, source: ModelSource, mesh: Mesh) -> Setup:
-    heads, tp = source.spec.mixer.heads, mesh.shape["tp"]
-    if heads % tp:
+    attention, tp = source.spec.attention, mesh.shape["tp"]
+    if attention and (heads := attention.heads) % tp:
         fits = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
         raise UserError(f"mesh.tp is {tp}, which does not divide the model's {heads} query heads. These do: {fits}.")
     batch_size = _global_batch_size(config, mesh.shape["dp"])
@@ -93,6 +97,7 @@ def set_up(config: Config, source: ModelSource, mesh: Mesh) -> Setup:
     if dtype == "auto":
         dtype = "float32" if any_device(mesh).platform == "cpu" else "bfloat16"
     shapes = Decoder(source.spec, Placement(mesh, config.mesh.fsdp))
+    name_weights(shapes, source.family.names)
     lora = config.model.lora and attach_lora(shapes, config.model.lora, source, dtype)
     sizes = {"global_batch_size": batch_size, "per_device_train_batch_size": None}
     resolved = config.changed(model={"dtype": dtype, "lora": lora}, mesh={"dp": mesh.shape["dp"]}, train=sizes)
@@ -101,7 +106,7 @@ def set_up(config: Config, source: ModelSource, mesh: Mesh) -> Setup:
         config.data.seq_len,
         style=config.mesh.cp_style,
         attention=config.model.attention,
-        head_dim=source.spec.mixer.head_dim,
+        head_dim=attention.head_dim if attention else 128,
         dtype=dtype,
     )
     offload = config.train.offload_activations

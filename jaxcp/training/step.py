@@ -86,7 +86,7 @@ class Step:
     def evaluate(self, model: Decoder, batch: Batch) -> Scores:
         """In dealt order, and whole on every device."""
         dealt = self._deal(batch)
-        found = head_scores(model(dealt.ids, dealt.positions, self.cp, self.how), model.head, dealt.targets)
+        found = head_scores(model(dealt.ids, dealt.positions, self.cp, self.how).hidden, model.head, dealt.targets)
         return Scores(*(constrain(x, self.cp.mesh) for x in (*found, dealt.targets, dealt.positions)))
 
     def count(self, batch: Batch) -> Counts:
@@ -106,7 +106,12 @@ class Step:
 
         def loss_of(part: Decoder, dealt: Batch) -> Scalar:
             whole = overlay(model, part)
-            return head_loss(whole(dealt.ids, dealt.positions, self.cp, self.how), whole.head, dealt.targets, scale)
+            hidden, penalty = whole(dealt.ids, dealt.positions, self.cp, self.how)
+            loss = head_loss(hidden, whole.head, dealt.targets, scale)
+            if penalty is None:
+                return loss
+            labels = (dealt.targets != IGNORE).sum(1)  # each bears its row's penalty
+            return loss + ((labels * penalty).reshape(len(scale), -1) * scale[:, None]).sum()
 
         def one(microbatch: Batch) -> tuple[Scalar, Decoder]:
             loss, grads = jax.value_and_grad(loss_of)(trained(model), microbatch)

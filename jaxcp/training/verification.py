@@ -80,7 +80,7 @@ def run_verification(config: Config, steps: int) -> Verdict:
             job = replace(job, splits=inputs.on_every_process(process, ("train",)))
         traces = [_trace(replace(job, setup=setup), steps) for setup in (sharded, alone)]
     differences = list(_compare(traces[0], traces[1], TOLERANCES[alone.config.model.dtype]))
-    verdict = Verdict(differences, alone.source.spec.layers, alone.config.data.seq_len)
+    verdict = Verdict(differences, len(alone.source.spec.layers), alone.config.data.seq_len)
     _describe(console, verdict, alone.config.model.dtype)
     return verdict
 
@@ -89,6 +89,8 @@ def _cut_to_fit(job: Job, one: Mesh) -> tuple[Setup, Setup]:
     """Both sides, with as much of the model as one device holds. Depth goes first, since length is what `cp` splits."""
     config, source, process = job.setup.config, job.setup.source, job.process
     simplest = {"gradient_accumulation_steps": job.setup.batch_size, "gradient_checkpointing": True}
+    kinds = [layer.without_window() for layer in source.spec.layers]
+    fewest = max(_FEWEST_LAYERS, *(kinds.index(kind) + 1 for kind in set(kinds)))  # one of each kind stays
     while True:
         with process.preparing():
             alone = set_up(config.changed(train=simplest, mesh={"cp": 1, "tp": 1, "fsdp": False}), source, one)
@@ -96,17 +98,17 @@ def _cut_to_fit(job: Job, one: Mesh) -> tuple[Setup, Setup]:
             too_large = not _fits(alone) or not _fits(sharded)
         if not process.cluster.highest(too_large)[0]:
             break
-        if source.spec.layers > _FEWEST_LAYERS:
-            source = replace(source, spec=source.spec.first_layers(max(source.spec.layers // 2, _FEWEST_LAYERS)))
+        if len(source.spec.layers) > fewest:
+            source = replace(source, spec=source.spec.first_layers(max(len(source.spec.layers) // 2, fewest)))
         elif config.data.seq_len >= 2 * _SHORTEST_ROW:
             config = config.changed(data={"seq_len": config.data.seq_len // 2, "overlong": "split"})
         else:
             with process.cluster.together():
-                raise UserError("One device can't hold even two layers of this model, on the shortest rows.")
+                raise UserError(f"One device can't hold even {fewest} layers of this model, on the shortest rows.")
     if (source.spec, config.data) != (job.setup.source.spec, job.setup.config.data):
         process.console.say(
-            f"cut        to {amount(source.spec.layers, 'layer')} and rows of {config.data.seq_len:,}, on both sides: "
-            "the whole run doesn't fit one device"
+            f"cut        to {amount(len(source.spec.layers), 'layer')} and rows of {config.data.seq_len:,}, "
+            "on both sides: the whole run doesn't fit one device"
         )
     return sharded, alone
 

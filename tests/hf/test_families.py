@@ -1,16 +1,12 @@
 """Each family against transformers: loss, every gradient, and the saved folder."""
 
-import json
-
 import jax
-import numpy as np
 import pytest
 
-from jaxcp.hf.names import tensor_names
+from jaxcp.hf.tensor_files import index
 from jaxcp.hf.weights_in import Pretrained
-from jaxcp.models.weights import named_weights
+from jaxcp.training.saving import gathered_tensors
 from tests.support import (
-    TINY,
     batch_of,
     load_reference_model,
     random_documents,
@@ -19,7 +15,7 @@ from tests.support import (
     save_model,
     save_reference_model,
     setup_for,
-    unpadded,
+    tiny,
 )
 
 YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}}
@@ -32,18 +28,26 @@ FAMILIES = {
     ),
     "qwen3": ({"head_dim": 16, "attention_bias": True} | YARN, "mesh.cp=2 mesh.tp=2"),
     "mistral": ({"sliding_window": 17, "head_dim": 6}, "mesh.cp=5 mesh.fsdp=true"),
+    "qwen3_moe": ({"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 30}, "mesh.cp=2 mesh.tp=2"),
+    "gpt_oss": ({}, "mesh.cp=3 mesh.tp=2 mesh.fsdp=true"),
+    "qwen3_5_text": (YARN | {"attention_bias": True, "tie_word_embeddings": True}, "mesh.cp=4 mesh.cp_style=allgather"),
+    "qwen3_5_moe_text": ({"pad_token_id": 3}, "mesh.dp=2 mesh.cp=2 mesh.tp=2 mesh.fsdp=true"),
+    "nemotron_h": (
+        {"moe_latent_size": 10, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "pad_token_id": 3}
+        | {"mlp_bias": True, "use_bias": True, "time_step_limit": [0.01, 0.2]},
+        "mesh.cp=2 mesh.tp=2 mesh.fsdp=true mesh.cp_style=ulysses train.gradient_checkpointing=true",
+    ),
 }
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_gradients_and_saved_model_are_those_of_transformers(family, tmp_path):
     options, mesh = FAMILIES[family]
-    fields = TINY | {"model_type": family} | options
-    folder = str(save_reference_model(tmp_path / "source", fields, max_shard_size="20KB"))
+    folder = str(save_reference_model(tmp_path / "source", tiny(family, **options), max_shard_size="20KB"))
     documents = random_documents([90, 41, 1, 120])
     documents[0]["input_ids"][40:44] = [3] * 4  # the pad id, as a real token
     setup = setup_for(mesh, model={"path": folder}, seq_len=133)
-    pretrained, step = Pretrained(folder, setup.shapes), setup.step
+    pretrained, step = Pretrained(folder, setup.shapes, setup.source.family), setup.step
     model, batch = pretrained.load(setup.shapes), step.place_microbatches(batch_of([documents[:3], documents[3:]], 133))
 
     loss, grads = jax.jit(lambda model, batch: step.gradients(model, batch, step.count(batch).scale))(model, batch)
@@ -55,12 +59,14 @@ def test_loss_gradients_and_saved_model_are_those_of_transformers(family, tmp_pa
     assert float(loss) == pytest.approx(want.item(), rel=2e-6)
     assert setup.non_embedding_parameters == reference.num_parameters(exclude_embeddings=True)
     parameters = dict(reference.named_parameters())
-    for path, values in unpadded(grads).items():
-        names = tensor_names(path, named_weights(grads)[path].slot)
-        stacked = np.stack([parameters.pop(name).grad for name in names]).reshape(values.shape)
-        assert relative_error(values, stacked) < 2e-5, path
+    in_memory = setup.source.family.spelling.as_in(parameters)
+    for name, values in in_memory.write(gathered_tensors(grads)):
+        if name.endswith("e_score_correction_bias"):
+            assert not values.any()
+        else:
+            assert relative_error(values, parameters.pop(name).grad) < 2e-5, name
     assert not parameters
 
     assert reference_loss(load_reference_model(tmp_path / "saved"), documents).item() == want.item()
-    index = json.loads((tmp_path / "saved/model.safetensors.index.json").read_text())
-    assert set(index["weight_map"]) == set(dict(reference.named_parameters()))  # a tied head stands once
+    if family != "qwen3_5_moe_text":  # it is published with its experts fused, and transformers saves them apart
+        assert index(tmp_path / "saved").keys() == index(tmp_path / "source").keys()  # a tied head stands once

@@ -86,7 +86,7 @@ def test_each_layer_has_its_window_and_keeps_it_when_saved(fields, windows):
     ],
 )
 def test_a_rope_override_in_either_spelling_changes_only_what_it_names(source, overrides, rope):
-    assert describe(TINY | source, overrides)[1].mixer.rope == rope
+    assert describe(TINY | source, overrides)[1].attention.rope == rope
 
 
 def test_a_folder_that_is_missing_or_has_no_config_is_named(tmp_path):

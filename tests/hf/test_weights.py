@@ -7,11 +7,11 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from jaxcp import UserError
-from jaxcp.hf.names import EMBEDDING, HEAD
+from jaxcp.hf.families import Llama
 from jaxcp.hf.weights_in import Pretrained
 from tests.support import TINY, save_model, save_reference_model, setup_for, unpadded
 
-NORM = "model.norm.weight"
+EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +29,12 @@ def open_edited(folder, edit):
     edit(tensors)
     save_file(tensors, folder / "model.safetensors")
     shapes = setup_for(model={"path": folder}).shapes
-    return Pretrained(str(folder), shapes).load(shapes)
+    return Pretrained(str(folder), shapes, Llama).load(shapes)
 
 
 def test_weights_come_back_bit_for_bit_from_padded_shards(original, tmp_path):
     setup = setup_for("mesh.dp=1 mesh.cp=7 mesh.fsdp=true", model={"path": original})  # the last shard is all padding
-    pretrained = Pretrained(str(original), setup.shapes)
+    pretrained = Pretrained(str(original), setup.shapes, Llama)
 
     save_model(tmp_path, pretrained.load(setup.shapes), setup.source, pretrained.dtypes)
 
@@ -77,7 +77,7 @@ def test_damaged_and_pickled_weights_are_refused(folder):
     weights, shapes = folder / "model.safetensors", setup_for(model={"path": folder}).shapes
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(UserError, match=r"Can't read.*model\.safetensors"):
-        Pretrained(str(folder), shapes)
+        Pretrained(str(folder), shapes, Llama)
     weights.rename(folder / "pytorch_model.bin")
     with pytest.raises(UserError, match="no pickle"):
-        Pretrained(str(folder), shapes)
+        Pretrained(str(folder), shapes, Llama)

@@ -17,7 +17,7 @@ def hidden_states():
     @jax.jit
     def run(batch):
         ids, _, positions = map(cp.take_own, batch, PADDING)
-        return cp.collect(model(ids, positions, cp, setup.step.how))
+        return cp.collect(model(ids, positions, cp, setup.step.how).hidden)
 
     return lambda documents: np.asarray(run(batch_of([documents], 171))[0])
 
@@ -51,8 +51,8 @@ def test_weights_from_scratch_start_as_in_transformers():
 
     weights = unpadded(initialize(setup_for(model={"config": fields}).shapes, 0))
 
-    assert weights["layers.feed_forward.up.weight"].std() == pytest.approx(0.2, rel=0.1)
-    assert (weights["layers.feed_forward.up.weight"] != weights["layers.feed_forward.gate.weight"]).all()
-    assert (weights["norm.weight"] == 1).all()
-    assert not weights["layers.mixer.q.bias"].any()
+    assert weights["layers.0.feed_forward.up.weight"].std() == pytest.approx(0.2, rel=0.1)
+    assert (weights["layers.0.feed_forward.up.weight"] != weights["layers.0.feed_forward.gate.weight"]).all()
+    assert (weights["final_norm.weight"] == 1).all()
+    assert not weights["layers.0.mixer.q.bias"].any()
     assert np.flatnonzero(~weights["embedding"].any(-1)).tolist() == [5]

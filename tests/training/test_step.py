@@ -103,7 +103,7 @@ def test_a_step_with_no_labels_has_loss_0_and_no_gradient():
 def test_a_step_that_is_not_finite_leaves_the_state_as_it_was():
     step, state, program = compiled("mesh.cp=4")
     broken = jax.tree.map(jnp.copy, state)
-    broken.model.norm.weight.set_value(broken.model.norm.weight.get_value() * 1e38)
+    broken.model.final_norm.weight.set_value(broken.model.final_norm.weight.get_value() * 1e38)
     before = jax.tree.map(np.array, broken)
 
     after, result = program(broken, step.place_microbatches(BATCH), np.float32(0.01))
@@ -122,7 +122,7 @@ def test_state_is_sharded_and_donated_and_rows_lie_on_dp_alone():
     assert {shard.data.shape for shard in batch.ids.addressable_shards} == {(2, 1, SEQ)}
     for model in (after.model, after.adam.mu, after.adam.nu):
         assert model.embedding.get_value().addressable_shards[0].data.shape == (98 // 2, 24 // 4)
-        assert model.layers.feed_forward.down.weight.get_value().addressable_shards[0].data.shape == (
+        assert model.layers[0].feed_forward.down.weight.get_value().addressable_shards[0].data.shape == (
             2,
             24 // 4,
             38 // 2,

@@ -1,0 +1,82 @@
+"""Recurrent layers under `cp`. They take rows in stretches: rank 0 has the first tokens, rank 1 the next, and so on.
+
+    each rank runs its stretch from a state of 0        all at once: nobody waits
+    all-gather what each stretch does to a state        one small matrix pair for each head
+    each rank works out the state that it starts from, and adds that state's part to its outputs
+
+The short convolution gets the last few tokens of the stretches before it in the same way.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxcp.cp.context import CPContext
+from jaxcp.cp.ulysses import share_heads
+from jaxcp.kernels.base import contract, pad_axis
+from jaxcp.kernels.recurrence import State, Steps, Values, run_recurrence
+from jaxcp.runtime.mesh import any_device
+from jaxcp.runtime.sharding import spec
+
+Channels = Float[Array, "batch seq channels"]
+
+_HEADS, _TOKENS = spec("batch", "seq", "heads"), spec("batch", "seq")
+# Tokens at a time. A CPU wants their work to stay in its cache. A GPU wants few, large launches.
+_CPU_SPAN, _GPU_SPAN = 128, 2048
+
+
+def recur(cp: CPContext, steps: Steps) -> Values:
+    """Where `tp` doesn't divide the groups, they are repeated, and then empty heads are added until it does."""
+    heads = steps.v.shape[2]
+    copies, padded, groups = share_heads(heads, steps.k.shape[2], cp.mesh.shape["tp"])
+    q, k = (pad_axis(jnp.repeat(x, copies, axis=2), 2, groups) for x in steps[:2])
+    v, log_decay, beta = jax.tree.map(lambda x: pad_axis(x, 2, padded), steps[2:5])
+    local = partial(
+        run_recurrence,
+        span=_CPU_SPAN if any_device(cp.mesh).platform == "cpu" else _GPU_SPAN,
+        incoming=partial(_incoming, cp.axis) if cp.layout.ranks > 1 else None,
+    )
+    specs = Steps(*[_HEADS] * 5, _TOKENS)  # type: ignore[call-arg, arg-type]
+    on_mesh = jax.shard_map(local, mesh=cp.mesh, in_specs=(specs,), out_specs=_HEADS, check_vma=False)
+    return on_mesh(Steps(q, k, v, log_decay, beta, steps.starts))[:, :, :heads]
+
+
+def _incoming(axis: str, kept: Array, added: State) -> State:
+    def through(state: State, stretch: tuple[Array, ...]) -> tuple[State, None]:
+        earlier, kept, added = stretch
+        return jnp.where(earlier, contract("bgred,bgrdf->bgref", state, kept) + added, state), None
+
+    earlier = jnp.arange(jax.lax.axis_size(axis)) < jax.lax.axis_index(axis)
+    return jax.lax.scan(through, jnp.zeros_like(added), (earlier, *jax.lax.all_gather((kept, added), axis)))[0]
+
+
+def convolve(
+    cp: CPContext, x: Channels, weight: Float[Array, "channels taps"], positions: Int[Array, "batch seq"]
+) -> Channels:
+    """A causal convolution of each channel within each document, in float32. The last tap is the token's own."""
+    channels, reach = x.shape[2], weight.shape[1] - 1
+
+    def local(x: Channels, weight: Array, positions: Array) -> Channels:
+        longer = jnp.concatenate([_before(cp, x, reach), x], axis=1)
+
+        def tap(number: int) -> Channels:
+            seen = jnp.where(positions[..., None] >= reach - number, longer[:, number : number + x.shape[1]], 0)
+            return seen.astype(jnp.float32) * weight[None, None, number]
+
+        return sum(map(tap, range(reach)), tap(reach))
+
+    size, specs = channels + -channels % cp.mesh.shape["tp"], (_HEADS, spec(None, "heads"), _TOKENS)
+    on_mesh = jax.shard_map(local, mesh=cp.mesh, in_specs=specs, out_specs=_HEADS, check_vma=False)
+    return on_mesh(pad_axis(x, 2, size), pad_axis(weight.T, 1, size), positions)[..., :channels]
+
+
+def _before(cp: CPContext, x: Channels, count: int) -> Channels:
+    """The `count` tokens before this rank's. They may lie on several ranks, or before the row."""
+    nothing = jnp.zeros((len(x), count, x.shape[2]), x.dtype)
+    if cp.layout.ranks == 1 or count == 0:
+        return nothing
+    last = x[:, -count:]
+    ends = jnp.concatenate([nothing, jax.lax.all_gather(last, cp.axis, axis=1, tiled=True)], axis=1)
+    return jax.lax.dynamic_slice_in_dim(ends, jax.lax.axis_index(cp.axis) * last.shape[1], count, axis=1)

@@ -1,0 +1,22 @@
+"""The model families: what each one's `config.json` may say, and the `ModelSpec` that it means."""
+
+from jaxcp.hf.families.base import Family
+from jaxcp.hf.families.gpt_oss import GptOss
+from jaxcp.hf.families.llama import Llama
+from jaxcp.hf.families.mistral import Mistral
+from jaxcp.hf.families.nemotron_h import NemotronH
+from jaxcp.hf.families.qwen import Qwen2, Qwen3
+from jaxcp.hf.families.qwen3_5 import Qwen35, Qwen35Moe
+from jaxcp.hf.families.qwen3_moe import Qwen3Moe
+
+FAMILIES: dict[str, type[Family]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "gpt_oss": GptOss,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "nemotron_h": NemotronH,
+}

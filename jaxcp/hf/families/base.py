@@ -1,0 +1,142 @@
+"""What the families have in common. Fields and their defaults are those of the config classes in `transformers`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from jaxcp.config.fields import Count, Whole
+from jaxcp.hf.rope import RopeDefaults
+from jaxcp.hf.spelling import Spelling
+from jaxcp.models.rope import Rope
+from jaxcp.models.spec import AttentionSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, ModelSpec, NormSpec, RouterSpec
+
+MOST_LAYERS = 4096
+Layers = Annotated[Count, Field(le=MOST_LAYERS)]
+Positive = Annotated[float, Field(gt=0)]
+Zero = Annotated[float | None, Field(ge=0, le=0)]
+WindowTypes = list[Literal["full_attention", "sliding_attention"]] | None
+
+
+class Family(BaseModel):
+    """The methods raise `ValueError` for fields that contradict each other."""
+
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
+
+    architecture: ClassVar[str]
+    wrapper: ClassVar[tuple[str, str] | None] = None  # the type and architecture that have it as their `text_config`
+    aliases: ClassVar[dict[str, str]] = {}  # other names of fields
+    inert: ClassVar[tuple[str, ...]] = ()  # fields that can't change a training step
+    dropped: ClassVar[tuple[str, ...]] = ()  # fields that are not true of the saved model
+    rope: ClassVar[RopeDefaults | None] = RopeDefaults()
+    names: ClassVar[dict[str, str]] = {}  # of modules, where they are not those in `jaxcp.hf.names`
+    spelling: ClassVar[Spelling] = Spelling()
+    lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")  # PEFT's default
+    lora_refused: ClassVar[tuple[str, ...]] = ()  # by PEFT
+
+    vocab_size: Count = 32000
+    hidden_size: Count = 4096
+    intermediate_size: Count
+    num_hidden_layers: Layers = 32
+    num_attention_heads: Count = 32
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Count
+    initializer_range: float = Field(0.02, ge=0, le=1)
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+    pad_token_id: Whole | None = None
+    hidden_act: Literal["silu", "swish"] = "silu"
+    attention_dropout: Zero = 0.0
+
+    @classmethod
+    def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Each field under its own name. An alias wins, as in `transformers`."""
+        own = {key: value for key, value in fields.items() if key not in cls.aliases}
+        return own | {name: fields[alias] for alias, name in cls.aliases.items() if fields.get(alias) is not None}
+
+    def attention_options(self) -> dict[str, bool]:
+        return {}
+
+    def feed_forward(self, layer: int) -> FeedForwardSpec | ExpertsSpec:
+        return FeedForwardSpec(self.intermediate_size)
+
+    def window(self, layer: int) -> int | None:
+        return None
+
+    def layer(self, number: int, attention: AttentionSpec) -> LayerSpec:
+        return LayerSpec(attention, self.feed_forward(number), self.window(number))
+
+    def norm(self) -> NormSpec:
+        return NormSpec(self.rms_norm_eps)
+
+    def balance(self) -> float:
+        return 0.0
+
+    def spec(self, rope: Rope | None, rotated: float) -> ModelSpec:
+        if not -self.vocab_size <= (self.pad_token_id or 0) < self.vocab_size:
+            raise ValueError(f"pad_token_id is {self.pad_token_id}. It must be below vocab_size, {self.vocab_size}")
+        attention = self._attention(rope, rotated)
+        return ModelSpec(
+            vocab=self.vocab_size,
+            width=self.hidden_size,
+            layers=tuple(self.layer(number, attention) for number in range(self.num_hidden_layers)),
+            norm=self.norm(),
+            tied=self.tie_word_embeddings,
+            max_positions=self.max_position_embeddings,
+            init_std=self.initializer_range,
+            pad_id=None if self.pad_token_id is None else self.pad_token_id % self.vocab_size,  # -1 is the last token
+            balance=self.balance(),
+        )
+
+    def resolved(self) -> dict[str, Any]:
+        """Fields for which some classes in `transformers` take no null."""
+        return {
+            "head_dim": self.head_dim or self.hidden_size // self.num_attention_heads,
+            "num_key_value_heads": self.num_key_value_heads or self.num_attention_heads,
+            "attention_dropout": 0.0,
+        }
+
+    def _attention(self, rope: Rope | None, rotated: float) -> AttentionSpec:
+        kv_heads, dim = (self.resolved()[key] for key in ("num_key_value_heads", "head_dim"))
+        self.require_divides("num_key_value_heads", "num_attention_heads")
+        attention = AttentionSpec(self.num_attention_heads, kv_heads, dim, rope, rotated, **self.attention_options())
+        if not attention.rotated_dim or (rope and attention.rotated_dim % 2):
+            part = "" if rotated == 1 else " × partial_rotary_factor"
+            raise ValueError(
+                f"head_dim (or hidden_size ÷ num_attention_heads){part} is {attention.rotated_dim}. "
+                "RoPE needs 2, 4, 6, …"
+            )
+        return attention
+
+    def require_divides(self, part: str, whole: str) -> None:
+        if getattr(self, whole) % (getattr(self, part) or 1):
+            raise ValueError(f"{part} is {getattr(self, part)}. It must divide {whole}, {getattr(self, whole)}")
+
+    def type_of(self, layer: int, types: Sequence[str]) -> str:
+        if len(types) != self.num_hidden_layers:
+            raise ValueError(
+                f"layer_types has {len(types)} entries. It needs num_hidden_layers, {self.num_hidden_layers}"
+            )
+        return types[layer]
+
+    def window_by_type(self, layer: int, types: Sequence[str], window: int | None) -> int | None:
+        if self.type_of(layer, types) != "sliding_attention":
+            return None
+        if window is None:
+            raise ValueError("layer_types has sliding_attention, but no sliding_window is set and in use")
+        return window
+
+
+class ExpertsFamily(Family):
+    num_experts_per_tok: Count
+    output_router_logits: bool = False  # it switches the load-balancing loss on
+    router_aux_loss_coef: float = Field(0.001, ge=0)
+
+    def router(self, experts: int, **options: Any) -> RouterSpec:
+        if self.num_experts_per_tok > experts:
+            raise ValueError(f"num_experts_per_tok is {self.num_experts_per_tok}, and there are {experts} experts")
+        return RouterSpec(experts, self.num_experts_per_tok, **options)
+
+    def balance(self) -> float:
+        return self.router_aux_loss_coef * self.output_router_logits

@@ -1,0 +1,61 @@
+"""gpt-oss: attention sinks, a window in every other layer, and experts with biases and a clamped activation."""
+
+from typing import Any, ClassVar
+
+from pydantic import field_validator
+
+from jaxcp.config.fields import Count
+from jaxcp.hf.families.base import ExpertsFamily, Layers, Positive, WindowTypes
+from jaxcp.hf.rope import RopeDefaults
+from jaxcp.hf.spelling import Spelling
+from jaxcp.models.activations import ClampedSwiGLU
+from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec
+
+_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
+
+class GptOss(ExpertsFamily):
+    architecture = "GptOssForCausalLM"
+    aliases: ClassVar[dict[str, str]] = {"num_experts": "num_local_experts"}
+    inert = ("experts_per_token", "initial_context_length")
+    dropped = ("quantization_config",)
+    rope = RopeDefaults(150000.0, _YARN)
+    names: ClassVar[dict[str, str]] = {"router": "router"}
+    spelling = Spelling(experts="interleaved")
+
+    vocab_size: Count = 201088
+    hidden_size: Count = 2880
+    intermediate_size: Count = 2880
+    num_hidden_layers: Layers = 36
+    num_attention_heads: Count = 64
+    num_key_value_heads: Count | None = 8
+    head_dim: Count | None = 64
+    max_position_embeddings: Count = 131072
+    rms_norm_eps: Positive = 1e-5
+    attention_bias: bool = True
+    sliding_window: Count | None = 128
+    layer_types: WindowTypes = None
+    num_local_experts: Count = 128
+    num_experts_per_tok: Count = 4
+    swiglu_alpha: Positive = 1.702
+    swiglu_limit: Positive = 7.0
+    quantization_config: dict[str, Any] | None = None
+
+    @field_validator("quantization_config")
+    @classmethod
+    def _only_mxfp4(cls, settings: dict[str, Any] | None) -> dict[str, Any] | None:
+        if settings and settings.get("quant_method") != "mxfp4":
+            raise ValueError("It must have the quant_method mxfp4")
+        return settings
+
+    def attention_options(self) -> dict[str, bool]:
+        return {"qkv_bias": self.attention_bias, "out_bias": self.attention_bias, "sinks": True}
+
+    def feed_forward(self, layer: int) -> ExpertsSpec:
+        expert = FeedForwardSpec(self.intermediate_size, True, ClampedSwiGLU(self.swiglu_alpha, self.swiglu_limit))
+        return ExpertsSpec(self.router(self.num_local_experts, bias=True), expert)
+
+    def window(self, layer: int) -> int | None:
+        if self.layer_types is None:
+            return None if layer % 2 else self.sliding_window
+        return self.window_by_type(layer, self.layer_types, self.sliding_window)

@@ -1,0 +1,78 @@
+"""Qwen3.5's language model: Gated DeltaNet in most layers, and gated attention with partial RoPE in the rest."""
+
+from typing import Literal
+
+from jaxcp.config.fields import Count
+from jaxcp.hf.families.base import ExpertsFamily, Family, Layers
+from jaxcp.hf.rope import RopeDefaults
+from jaxcp.hf.spelling import Spelling
+from jaxcp.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, NormSpec
+
+
+class Qwen35(Family):
+    architecture = "Qwen3_5ForCausalLM"
+    wrapper = ("qwen3_5", "Qwen3_5ForConditionalGeneration")
+    inert = (  # transformers reads none of these
+        *("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
+        *("mlp_only_layers", "norm_topk_prob", "decoder_sparse_step"),
+    )
+    # Text has the same position along all of M-RoPE's axes, so its sections change nothing.
+    rope = RopeDefaults(rotated=0.25, inert=("mrope_section", "mrope_interleaved"))
+    spelling = Spelling(experts="fused", carried=("model.visual.", "mtp."))
+
+    vocab_size: Count = 248320
+    intermediate_size: Count = 12288
+    num_attention_heads: Count = 16
+    num_key_value_heads: Count | None = 4
+    head_dim: Count | None = 256
+    max_position_embeddings: Count = 32768
+    attention_bias: bool = False
+    attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["silu", "swish"] = "silu"
+    layer_types: list[Literal["full_attention", "linear_attention"]] | None = None
+    full_attention_interval: Count = 4
+    linear_conv_kernel_dim: Count = 4
+    linear_key_head_dim: Count = 128
+    linear_value_head_dim: Count = 128
+    linear_num_key_heads: Count = 16
+    linear_num_value_heads: Count = 32
+
+    def attention_options(self) -> dict[str, bool]:
+        return {"qkv_bias": self.attention_bias, "out_bias": self.attention_bias, "qk_norm": True, "gated": True}
+
+    def norm(self) -> NormSpec:
+        return NormSpec(self.rms_norm_eps, plus_one=True)
+
+    def layer(self, number: int, attention: AttentionSpec) -> LayerSpec:
+        if self.layer_types is None:
+            attends = (number + 1) % self.full_attention_interval == 0
+        else:
+            attends = self.type_of(number, self.layer_types) == "full_attention"
+        return LayerSpec(attention if attends else self._delta_net(), self.feed_forward(number))
+
+    def _delta_net(self) -> DeltaNetSpec:
+        self.require_divides("linear_num_key_heads", "linear_num_value_heads")
+        return DeltaNetSpec(
+            heads=self.linear_num_value_heads,
+            groups=self.linear_num_key_heads,
+            key_dim=self.linear_key_head_dim,
+            value_dim=self.linear_value_head_dim,
+            taps=self.linear_conv_kernel_dim,
+        )
+
+
+class Qwen35Moe(Qwen35, ExpertsFamily):
+    architecture = "Qwen3_5MoeForCausalLM"
+    wrapper = ("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration")
+
+    hidden_size: Count = 2048
+    num_hidden_layers: Layers = 40
+    num_key_value_heads: Count | None = 2
+    num_experts: Count = 256
+    num_experts_per_tok: Count = 8
+    moe_intermediate_size: Count = 512
+    shared_expert_intermediate_size: Count = 512
+
+    def feed_forward(self, layer: int) -> ExpertsSpec:
+        expert, shared = map(FeedForwardSpec, (self.moe_intermediate_size, self.shared_expert_intermediate_size))
+        return ExpertsSpec(self.router(self.num_experts), expert, shared, shared_gate=True)

@@ -1,0 +1,82 @@
+"""How files spell a model's tensors: under which prefix, and with the experts in which arrangement.
+
+A model holds a layer's experts as [expert, input of the activation, inner, width] and [expert, width, inner]. Files:
+
+    apart         a matrix for each expert and projection    experts.7.gate_proj.weight
+    fused         gate above up, for all experts             experts.gate_up_proj    [expert, 2 · inner, width]
+    interleaved   gate and up in turns, and transposed       experts.gate_up_proj    [expert, width, 2 · inner]
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from jaxcp.hf.names import PEFT_PREFIX
+from jaxcp.hf.tensor_files import Tensors
+
+WRAPPED = "model.language_model."
+_OWN = "model."
+_PREFIXES = (WRAPPED, "backbone.", _OWN)
+_EXPERTS = re.compile(r"(.*\.experts\.)((?:gate_up|up|down)_proj)(_bias)?")
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    prefix: str = _OWN
+    experts: Literal["apart", "fused", "interleaved"] = "apart"
+    carried: tuple[str, ...] = ()  # how the names start of tensors that are no part of the language model
+
+    def as_in(self, tensors: Collection[str]) -> "Spelling":
+        """That of files which have these tensors. A family is published in one spelling, and saved in several."""
+        names = [name.removeprefix(PEFT_PREFIX) for name in tensors if not name.startswith(self.carried)]
+        prefix = next((prefix for prefix in _PREFIXES if any(name.startswith(prefix) for name in names)), self.prefix)
+        if self.experts == "interleaved":
+            return replace(self, prefix=prefix)
+        return replace(self, prefix=prefix, experts="fused" if any(map(_EXPERTS.fullmatch, names)) else "apart")
+
+    def rename(self, name: str) -> str:
+        outer = PEFT_PREFIX if name.startswith(PEFT_PREFIX) else ""
+        return outer + self.prefix + name.removeprefix(outer + _OWN) if name.startswith(outer + _OWN) else name
+
+    def parts(self, name: str, shape: Shape) -> dict[str, Shape]:
+        """The files' tensors that hold this one of the model's."""
+        return {part: values.shape for part, values in self._split(name, np.broadcast_to(False, shape))}
+
+    def write(self, tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
+        return (part for name, values in tensors for part in self._split(name, values))
+
+    def read(self, name: str, shape: Shape, rows: slice, read: Callable[[str, slice], np.ndarray]) -> np.ndarray:
+        """Part of the model's tensor, from `read`, which gives part of a file's. Both cut along the first axis."""
+        name = self.rename(name)
+        if not (found := _EXPERTS.fullmatch(name)):
+            return read(name, rows)
+        if self.experts == "apart":
+            values = np.stack([read(part, slice(None)) for part in _apart(found, range(shape[0])[rows])])
+        else:
+            values = read(name, rows)
+        if self.experts == "interleaved":
+            values = values if found[3] else values.swapaxes(1, 2)
+            if found[2] == "gate_up_proj":
+                values = values.reshape(len(values), -1, 2, *values.shape[2:]).swapaxes(1, 2)
+        return values.reshape(-1, *shape[1:])
+
+    def _split(self, name: str, values: np.ndarray) -> Tensors:
+        name = self.rename(name)
+        if not (found := _EXPERTS.fullmatch(name)):
+            return [(name, values)]
+        if self.experts == "apart":
+            return zip(_apart(found, range(len(values))), values.reshape(-1, *values.shape[-2:]), strict=True)
+        if found[2] != "down_proj":
+            values = values.swapaxes(1, 2) if self.experts == "interleaved" else values
+            values = values.reshape(len(values), -1, *values.shape[3:])
+        return [(name, values.swapaxes(1, 2) if self.experts == "interleaved" and not found[3] else values)]
+
+
+def _apart(fused: re.Match[str], experts: range) -> list[str]:
+    projections = fused[2].removesuffix("_proj").split("_")
+    return [f"{fused[1]}{expert}.{projection}_proj.weight" for expert in experts for projection in projections]

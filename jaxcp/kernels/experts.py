@@ -1,0 +1,126 @@
+"""Grouped matrix products for one device's tokens: no token is dropped, and none meets an expert that it didn't choose.
+
+    sort the choices by expert
+    for each expert:
+        for each tile of its tokens:      large tiles first, then small ones for the rest
+            gather → up → activation → down → add to the tokens' sums
+
+The inner loops' lengths come from the routing. Nothing is kept for the backward pass, which repeats the first product.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxcp.kernels.base import contract, pad_axis
+
+Tokens = Float[Array, "tokens width"]
+Shares = Float[Array, "tokens experts"]
+Choices = Int[Array, "tokens top_k"]  # a number past the last expert chooses none
+T = TypeVar("T")
+
+
+class Bank(NamedTuple):
+    """The experts' weights, or their gradients or slots. An activation has 1 or 2 inputs."""
+
+    up: Any  # [experts, inputs, inner, width]
+    up_bias: Any  # [experts, inputs, inner], or None
+    down: Any  # [experts, width, inner]
+
+
+@dataclass(frozen=True)
+class GroupedProducts:
+    activation: Callable[..., Array]
+    tiles: tuple[int, ...]  # their sizes, from the largest down
+
+    def forward(self, x: Tokens, shares: Shares, choices: Choices, bank: Bank) -> Tokens:
+        """Each token's sum of its experts' outputs times their shares, in float32."""
+        tokens, bounds = self._sort(choices, len(bank.up))
+
+        def one_expert(y: Tokens, own: tuple[Bank, Array, Array]) -> tuple[Tokens, None]:
+            expert, share, bounds = own
+
+            def one_tile(at: Array, y: Tokens) -> Tokens:
+                inner = self._inner(expert, _up(_take(x, at), expert), _take(share, at)).astype(x.dtype)
+                return _add(y, at, contract("ti,wi->tw", inner, expert.down))
+
+            return self._walk(tokens, bounds, len(x), one_tile, y), None
+
+        return jax.lax.scan(one_expert, jnp.zeros(x.shape), (bank, shares.T, bounds))[0]
+
+    def backward(
+        self, x: Tokens, shares: Shares, choices: Choices, bank: Bank, dy: Tokens, frozen: bool
+    ) -> tuple[Tokens, Shares, Bank | None]:
+        """The float32 gradients of `x`, of `shares` and, unless they are frozen, of the weights."""
+        tokens, bounds = self._sort(choices, len(bank.up))
+
+        def one_expert(dx: Tokens, own: tuple[Bank, Array, Array]) -> tuple[Tokens, Any]:
+            expert, share, bounds = own
+
+            def one_tile(at: Array, sums: tuple[Tokens, Array, Bank | None]) -> tuple[Tokens, Array, Bank | None]:
+                (dx, dshare, dexpert), rows, dout = sums, _take(x, at), _take(dy, at)
+                inner, pullback = jax.vjp(partial(self._inner, expert), _up(rows, expert), _take(share, at))
+                dwide, its_dshare = pullback(contract("tw,wi->ti", dout, expert.down))
+                rounded = dwide.astype(x.dtype)
+                if dexpert is not None:
+                    more = Bank(
+                        contract("to,tw->ow", rounded, rows).reshape(expert.up.shape),
+                        None if expert.up_bias is None else dwide.sum(0).reshape(expert.up_bias.shape),
+                        contract("tw,ti->wi", dout, inner.astype(x.dtype)),
+                    )
+                    dexpert = jax.tree.map(jnp.add, dexpert, more)
+                drows = contract("to,ow->tw", rounded, expert.up.reshape(-1, x.shape[1]))
+                return _add(dx, at, drows), _add(dshare, at, its_dshare), dexpert
+
+            nothing = None if frozen else jax.tree.map(lambda weight: jnp.zeros(weight.shape), expert)
+            dx, dshare, dexpert = self._walk(tokens, bounds, len(x), one_tile, (dx, jnp.zeros(len(x)), nothing))
+            return dx, (dshare, dexpert)
+
+        dx, (dshares, dbank) = jax.lax.scan(one_expert, jnp.zeros(x.shape), (bank, shares.T, bounds))
+        return dx, dshares.T, dbank
+
+    def _inner(self, expert: Bank, wide: Array, share: Float[Array, " tile"]) -> Array:
+        return self.activation(*jnp.split(wide, len(expert.up), axis=1)) * share[:, None]
+
+    def _sort(self, choices: Choices, experts: int) -> tuple[Int[Array, " choices"], Int[Array, "experts 2"]]:
+        """The tokens, expert after expert, and where each expert's start and end."""
+        chosen, tokens = jax.lax.sort_key_val(choices.ravel(), jnp.arange(choices.size) // choices.shape[1])
+        borders = jnp.searchsorted(chosen, jnp.arange(experts + 1))
+        return pad_axis(tokens, 0, choices.size + self.tiles[0]), jnp.stack([borders[:-1], borders[1:]], 1)
+
+    def _walk(self, tokens: Array, bounds: Array, nowhere: int, step: Callable[[Array, T], T], sums: T) -> T:
+        first, end = bounds
+        for size in self.tiles:
+
+            def one_tile(number: Array, sums: T, first: Array = first, size: int = size) -> T:
+                start = first + number * size
+                at = jax.lax.dynamic_slice_in_dim(tokens, start, size)
+                return step(jnp.where(start + jnp.arange(size) < end, at, nowhere), sums)
+
+            count = (end - first + (size - 1) * (size == self.tiles[-1])) // size
+            sums, first = jax.lax.fori_loop(0, count, one_tile, sums), first + count * size
+        return sums
+
+
+def tiles_for(platform: str, tokens_per_expert: int) -> tuple[int, ...]:
+    """Large tiles use the weights well, and a small last one wastes little. A GPU pays for every launch."""
+    large, small = (512, 128) if platform == "cpu" else (4096, 512)
+    return (large, small) if tokens_per_expert >= large // 2 else (min(small, max(2 * tokens_per_expert, 8)),)
+
+
+def _up(rows: Array, expert: Bank) -> Float[Array, "tile inputs*inner"]:
+    wide = contract("tw,ow->to", rows, expert.up.reshape(-1, rows.shape[1]))
+    return wide if expert.up_bias is None else wide + expert.up_bias.reshape(1, -1).astype(jnp.float32)
+
+
+def _take(x: Array, at: Array) -> Array:
+    return x.at[at].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _add(x: Array, at: Array, more: Array) -> Array:
+    return x.at[at].add(more, mode="drop", wrap_negative_indices=False)

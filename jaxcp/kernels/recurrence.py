@@ -1,0 +1,151 @@
+"""The linear recurrence of Mamba-2 and Gated DeltaNet, in chunks. Each head has a state S, at first 0:
+
+    S ← decay · S
+    S ← S + u kᵀ        u = v in Mamba-2; u = β (v − S k) under the delta rule
+    out = S q
+
+Within a chunk this is a masked attention, and under the delta rule one triangular system for the chunk's u. Only S goes
+from chunk to chunk. Chunks are taken a span at a time, and the backward pass keeps one state for each span.
+
+Letters: n chunk, b row, g group of heads that share q and k, r head in it, i and j token, d key and e value feature.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Bool, Float
+
+from jaxcp.kernels.base import PROJECTION, contract, even_parts, pad_axis
+
+State = Float[Array, "batch groups in_group value key"]
+Values = Float[Array, "batch seq heads value"]
+
+# Given that these tokens turn a state S into `S @ kept + added`, the state that they start from.
+Incoming = Callable[[Float[Array, "batch groups in_group key key"], State], State]
+
+_CHUNK = 64
+
+
+class Steps(NamedTuple):
+    q: Float[Array, "batch seq groups key"]
+    k: Float[Array, "batch seq groups key"]
+    v: Values
+    log_decay: Float[Array, "batch seq heads"]
+    beta: Float[Array, "batch seq heads"] | None  # None without the delta rule
+    starts: Bool[Array, "batch seq"]  # of documents
+
+
+def run_recurrence(steps: Steps, span: int, incoming: Incoming | None = None) -> Values:
+    """With `incoming`, these tokens go on from a state that is not known yet.
+
+    All is linear in that state. So they start from 0, and what the state adds to each output is put in afterwards.
+    """
+    (batch, _, groups, keys), (*_, heads, values), dtype = steps.k.shape, steps.v.shape, steps.v.dtype
+    zero = jnp.zeros((batch, groups, heads // groups, values, keys))
+    if incoming is None:
+        return _scan(zero, steps, span)[1]
+    identity = jnp.broadcast_to(jnp.eye(keys), (*zero.shape[:3], keys, keys))
+    if steps.beta is None:  # the state only fades
+        added, out = _scan(zero, steps, span)
+        reach = jnp.where(jnp.cumsum(steps.starts, 1)[..., None] == 0, jnp.exp(jnp.cumsum(steps.log_decay, 1)), 0)
+        state = incoming(reach[:, -1].reshape(batch, groups, -1, 1, 1) * identity, added)
+        more = contract("bigd,bgred->bigre", steps.q, state.astype(dtype)).reshape(out.shape) * reach[..., None]
+    else:  # extra value features, which start as the identity, record what becomes of a state
+        wider = steps._replace(v=pad_axis(steps.v, 3, values + keys))
+        end, out = _scan(jnp.concatenate([zero, identity], 3), wider, span)
+        state = incoming(end[..., values:, :], end[..., :values, :]).reshape(batch, heads, values, keys)
+        out, more = out[..., :values], contract("bihd,bhed->bihe", out[..., values:], state.astype(dtype))
+    return (out.astype(jnp.float32) + more).astype(dtype)
+
+
+def _scan(state: State, steps: Steps, span: int) -> tuple[State, Values]:
+    """The zeros that fill the last span leave the state as it is."""
+    batch, tokens = steps.starts.shape
+    spans, chunks = even_parts(-(-tokens // _CHUNK), span // _CHUNK)
+
+    def cut(x: Array) -> Array:
+        padded = pad_axis(x, 1, spans * chunks * _CHUNK)
+        return jnp.moveaxis(padded.reshape(batch, spans, chunks, _CHUNK, *x.shape[2:]), 0, 2)
+
+    def one_span(state: State, steps: Steps) -> tuple[State, Array]:
+        return jax.checkpoint(_span, prevent_cse=False)(checkpoint_name(state, PROJECTION), steps)
+
+    state, out = jax.lax.scan(one_span, state, jax.tree.map(cut, steps))
+    out = jnp.moveaxis(out, 2, 0).reshape(batch, -1, *steps.v.shape[2:])[:, :tokens]
+    return checkpoint_name(state, PROJECTION), checkpoint_name(out, PROJECTION)
+
+
+def _span(state: State, steps: Steps) -> tuple[State, Array]:
+    """Each array of `steps` is [chunk, batch, token, …]."""
+    groups, dtype = steps.k.shape[3], steps.v.dtype
+
+    def by_head(x: Array) -> Array:
+        return jnp.moveaxis(x.reshape(*x.shape[:3], groups, -1, *x.shape[4:]), 2, -1)
+
+    q, k, v = steps.q.swapaxes(2, 3), steps.k.swapaxes(2, 3), by_head(steps.v)
+    between, from_start, to_end = _decays(by_head(steps.log_decay), steps.starts)
+    solver = None if steps.beta is None else _solver(k, between, by_head(steps.beta)).astype(dtype)
+
+    def one_chunk(state: State, chunk: tuple[Any, ...]) -> tuple[State, Any]:
+        k, u, from_start, to_end, solver = chunk
+        before = state.astype(dtype)
+        if solver is not None:
+            news = u.astype(jnp.float32) - contract("bgred,bgjd->bgrej", before, k) * from_start
+            u = contract("bgrej,bgrij->bgrei", news.astype(dtype), solver).astype(dtype)
+        added = contract("bgrej,bgjd->bgred", (u.astype(jnp.float32) * to_end).astype(dtype), k)
+        return state * from_start[..., -1:] + added, (before, u)
+
+    state, (before, u) = jax.lax.scan(one_chunk, state, (k, v, from_start, to_end, solver))
+    weights = (contract("nbgid,nbgjd->nbgij", q, k)[:, :, :, None] * between).astype(dtype)
+    out = contract("nbgred,nbgid->nbgrei", before, q) * from_start + contract("nbgrej,nbgrij->nbgrei", u, weights)
+    return state, jnp.moveaxis(out.astype(dtype), -1, 2).reshape(steps.v.shape)
+
+
+def _decays(log_decay: Float[Array, "n b g r i"], starts: Bool[Array, "n b i"]) -> tuple[Array, Array, Array]:
+    """What is left of token j at token i, of the chunk's first state at i, and of j at the chunk's end.
+
+    Across the start of a document it is exactly 0. The last two are [n, b, g, r, 1, token].
+    """
+    document = jnp.cumsum(starts, -1)
+    sees = jnp.tril(document[..., :, None] == document[..., None, :])
+    total = contract("nbgrj,nbij->nbgri", log_decay, sees.astype(jnp.float32))[..., None, :]
+    sees, first = sees[:, :, None, None], (document == 0)[:, :, None, None, None]
+    between = jnp.exp(jnp.where(sees, total.mT - total, -jnp.inf))
+    from_start = jnp.exp(jnp.where(first, total, -jnp.inf))
+    return between, from_start, between[..., -1:, :]
+
+
+def _solver(k: Array, between: Array, beta: Float[Array, "n b g r i"]) -> Float[Array, "n b g r i j"]:
+    """Turns `v − S k`, for the state before the chunk, into u: each token also corrects for those before it."""
+    overlap = contract("nbgid,nbgjd->nbgij", k, k)[:, :, :, None] * between * beta[..., None]
+    return _invert(overlap) * beta[..., None, :]
+
+
+@jax.custom_jvp
+def _invert(lower: Array) -> Array:
+    """The inverse of the identity plus what lies below the diagonal.
+
+    Not by `triangular_solve`: on a CPU it waits for the thread pool that it runs in, and emulated devices deadlock.
+    """
+    return _by_halves(lower)
+
+
+def _by_halves(lower: Array) -> Array:
+    if (half := lower.shape[-1] // 2) == 0:
+        return jnp.ones_like(lower)
+    first, second = _by_halves(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
+    corner = -_product(_product(second, lower[..., half:, :half]), first)
+    return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
+
+
+def _product(a: Array, b: Array) -> Array:
+    return contract("...ij,...jk->...ik", a, b)
+
+
+@_invert.defjvp
+def _invert_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _invert(*primals)
+    return inverse, -_product(_product(inverse, jnp.tril(tangents[0], -1)), inverse)

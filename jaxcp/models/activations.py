@@ -1,0 +1,38 @@
+"""What lies between a feed-forward's projections. Each takes float32, and gives 0 for 0: weights are padded with 0."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+
+@dataclass(frozen=True)
+class SwiGLU:
+    inputs: ClassVar[int] = 2
+
+    def __call__(self, gate: Array, up: Array) -> Array:
+        return jax.nn.silu(gate) * up
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    inputs: ClassVar[int] = 2
+    sharpness: float
+    limit: float
+
+    def __call__(self, gate: Array, up: Array) -> Array:
+        gate = jnp.minimum(gate, self.limit)
+        return gate * jax.nn.sigmoid(self.sharpness * gate) * (jnp.clip(up, -self.limit, self.limit) + 1)
+
+
+@dataclass(frozen=True)
+class SquaredReLU:
+    inputs: ClassVar[int] = 1
+
+    def __call__(self, up: Array) -> Array:
+        return jnp.square(jax.nn.relu(up))
+
+
+Activation = SwiGLU | ClampedSwiGLU | SquaredReLU

@@ -1,0 +1,81 @@
+"""Experts on the mesh. Tokens stay where they are, and each `tp` rank has its part of every expert's inner width."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from jaxcp.kernels.experts import Bank, GroupedProducts, tiles_for
+from jaxcp.models.layers import Hidden
+from jaxcp.runtime.mesh import any_device
+from jaxcp.runtime.sharding import spec
+
+Shares = Float[Array, "batch seq experts"]
+Choices = Int[Array, "batch seq top_k"]
+Saved = tuple[Hidden, Shares, Choices, Bank]
+Gradients = tuple[Hidden, Shares, Bank | None]
+
+_TOKENS = spec("batch", "seq")
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def mix_experts(
+    slots: Bank, activation: Callable[..., Array], x: Hidden, shares: Shares, choices: Choices, stored: Bank
+) -> Hidden:
+    """As in a projection, the weights' gradients are float32 before they are summed across devices."""
+
+    def local(x: Hidden, shares: Shares, choices: Choices, bank: Bank) -> Hidden:
+        y = _products(slots, activation, choices).forward(_flat(x), _flat(shares), _flat(choices), bank)
+        return jax.lax.psum(y, "tp").astype(x.dtype).reshape(x.shape)
+
+    specs = (_TOKENS, _TOKENS, _TOKENS, _in_use(slots))
+    on_mesh = jax.shard_map(local, mesh=slots.up.placement.mesh, in_specs=specs, out_specs=_TOKENS, check_vma=False)
+    return on_mesh(x, shares, choices, _fetch(slots, stored, x))
+
+
+def _forward(slots: Bank, activation: Callable[..., Array], *saved: *Saved) -> tuple[Hidden, Saved]:
+    return mix_experts(slots, activation, *saved), saved
+
+
+def _backward(
+    slots: Bank, activation: Callable[..., Array], saved: Saved, dy: Hidden
+) -> tuple[Hidden, Shares, None, Bank | None]:
+    (x, shares, choices, stored), frozen = saved, slots.up.frozen
+
+    def local(x: Hidden, shares: Shares, choices: Choices, bank: Bank, dy: Hidden) -> Gradients:
+        products = _products(slots, activation, choices)
+        dx, dshares, dbank = products.backward(_flat(x), _flat(shares), _flat(choices), bank, _flat(dy), frozen)
+        dx, dshares = jax.lax.psum((dx, dshares), "tp")
+        summed = None if frozen else jax.tree.map(lambda slot, part: slot.sum_gradient(part), slots, dbank)
+        return dx.astype(x.dtype).reshape(x.shape), dshares.reshape(shares.shape), summed
+
+    dx, dshares, dstored = jax.shard_map(
+        local,
+        mesh=slots.up.placement.mesh,
+        in_specs=(_TOKENS, _TOKENS, _TOKENS, _in_use(slots), _TOKENS),
+        out_specs=(_TOKENS, _TOKENS, None if frozen else jax.tree.map(lambda slot: slot.sharding.spec, slots)),
+        check_vma=False,
+    )(x, shares, choices, _fetch(slots, stored, x), dy)
+    dx, dstored = jax.lax.optimization_barrier((dx, dstored))
+    return dx, dshares, None, dstored
+
+
+mix_experts.defvjp(_forward, _backward)
+
+
+def _products(slots: Bank, activation: Callable[..., Array], choices: Choices) -> GroupedProducts:
+    platform = any_device(slots.up.placement.mesh).platform
+    return GroupedProducts(activation, tiles_for(platform, choices.size // slots.up.shape[0]))
+
+
+def _fetch(slots: Bank, stored: Bank, like: Array) -> Bank:
+    return jax.tree.map(lambda slot, values: slot.fetch_for_shards(values, like.dtype), slots, stored)
+
+
+def _in_use(slots: Bank) -> Bank:
+    return jax.tree.map(lambda slot: spec(*slot.axes), slots)
+
+
+def _flat(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])

@@ -1,0 +1,18 @@
+"""What a layer knows of the rows, besides their hidden states."""
+
+from dataclasses import dataclass
+
+from jaxtyping import Array, Int
+
+from jaxcp.cp.context import CPContext
+from jaxcp.models.rope import Rotation
+
+
+@dataclass(frozen=True)
+class Row:
+    cp: CPContext
+    index: Int[Array, "1 seq"]  # of each dealt token in its row
+    positions: Int[Array, "batch seq"]  # of each dealt token in its document; -1 for padding
+    positions_in_stretches: Int[Array, "batch seq"]
+    rotation: Rotation | None
+    window: Int[Array, ""] | None = None  # this layer's
