@@ -1,7 +1,6 @@
 """Stopping and continuing in one process, and what can go wrong in between."""
 
 import json
-import os
 import resource
 import shutil
 import signal
@@ -9,6 +8,7 @@ from contextlib import chdir
 
 import numpy as np
 import pytest
+import tensorstore
 from safetensors.numpy import load_file, save_file
 
 from jaxcp import UserError
@@ -78,10 +78,12 @@ def checkpoints(run):
 
 
 def flip_a_byte(checkpoint):
-    file = max((path for path in (checkpoint / "state").rglob("*") if path.is_file()), key=os.path.getsize)
-    content = bytearray(file.read_bytes())
+    """Through the store, since its files also hold superseded parts that nothing reads."""
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": f"file://{checkpoint.absolute()}/state/"}).result()
+    key = max((key for key in store.list().result() if key.startswith(b"weights.")), key=lambda key: len(store[key]))
+    content = bytearray(store[key])
     content[len(content) // 2] ^= 1
-    file.write_bytes(content)
+    store[key] = bytes(content)
 
 
 def test_signals_mid_epoch_and_at_an_evaluation_lose_nothing_on_any_mesh(run, finished, monkeypatch):
