@@ -1,20 +1,24 @@
 """Memory against the length of a row, read from compiled steps. Nothing runs, so no GPU is needed.
 
     python benchmarks/memory.py cpu        temporary memory of the race's model, at 2,048 and 20,480 tokens
+    python benchmarks/memory.py families   activations of each family's small model at 65,536 tokens, with cp of 1 and 8
     python benchmarks/memory.py plot       docs/memory.svg: memory on an H100 for each cp (needs matplotlib)
     python benchmarks/memory.py longest    the longest rows that fit on H100s
 
 The last two need the extra `plan`.
 """
 
+import itertools
 import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jax
-from race import MODEL
+from models import FAMILIES
+from models import MODELS as SMALL
 
+from jaxcp import make_mesh
 from jaxcp.config.load import load_config
 from jaxcp.hf.source import open_source
 from jaxcp.planning.estimate import Plan, Target, estimate
@@ -24,7 +28,7 @@ from jaxcp.runtime.memory import OFFLOAD_FRACTION
 ROOT = Path(__file__).parents[1]
 QWEN3_8B = load_config(ROOT / "configs/qwen3-8b-1m.yaml").model.config
 SMALLER = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16}
-MODELS = {"race": MODEL, "Qwen3-8B": QWEN3_8B, "Qwen3-1.7B": QWEN3_8B | SMALLER | {"tie_word_embeddings": True}}
+MODELS = SMALL | {"Qwen3-8B": QWEN3_8B, "Qwen3-1.7B": QWEN3_8B | SMALLER | {"tie_word_embeddings": True}}
 STRIDE = 2**16
 
 
@@ -33,14 +37,23 @@ def compiled(model: str, seq_len: int, cp: int, **train: Any) -> Plan:
     sections = {"model": {"config": MODELS[model]}, "data": {"train": "unused", "seq_len": seq_len}}
     sections |= {"mesh": {"cp": cp, "fsdp": True}, "train": {"global_batch_size": 1} | train}
     config = load_config({"output_dir": "unused"} | sections)
-    target = Target(None if model == "race" else GPUS["h100"], None, host_memory=10**12)
+    target = Target(None if model in SMALL else GPUS["h100"], None, host_memory=10**12)
     return estimate(config, open_source(config.model), target)[0]
 
 
 def cpu() -> None:
     for seq_len in (2048, 20480):
-        kinds = compiled("race", seq_len, 1).bytes_by_kind
+        kinds = compiled("llama", seq_len, 1).bytes_by_kind
         print(f"{seq_len:>6} tokens: {(kinds['gradients'] + kinds['activations']) / 1e9:.2f} GB temporary")
+
+
+def families() -> None:
+    print("| Family | Checkpointing | `cp=1` | `cp=8` | Share |\n|---|---|---|---|---|")
+    for family, checkpointing in itertools.product(FAMILIES, (False, True)):
+        plans = (compiled(family, STRIDE, cp, gradient_checkpointing=checkpointing) for cp in (1, 8))
+        whole, part = (plan.bytes_by_kind["activations"] / 1e9 for plan in plans)
+        on = "on" if checkpointing else "off"
+        print(f"| `{family}` | {on} | {whole:.2f} GB | {part:.2f} GB | {part / whole:.3f} |", flush=True)
 
 
 def plot() -> None:
@@ -93,8 +106,9 @@ def longest() -> None:
 
 
 if __name__ == "__main__":
-    commands = {"cpu": cpu, "plot": plot, "longest": longest}
+    commands = {"cpu": cpu, "families": families, "plot": plot, "longest": longest}
     if len(sys.argv) != 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     jax.config.update("jax_platforms", "cpu")
+    make_mesh(cp=8)  # the emulated devices are counted once
     commands[sys.argv[1]]()

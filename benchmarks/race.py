@@ -22,27 +22,14 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from models import FAMILIES, MODELS
 
 from jaxcp import make_mesh
 from jaxcp.hf.source import describe
 from jaxcp.models.decoder import Decoder
 from jaxcp.runtime.sharding import Placement
-from jaxcp.training.flops import Work, flop_rates
+from jaxcp.training.flops import Work, attended_pairs, flop_rates
 
-# SmolLM2-135M's widths, with 4 of its 30 layers.
-MODEL = {
-    "model_type": "llama",
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "max_position_embeddings": 8192,
-    "rope_theta": 100000.0,
-    "rms_norm_eps": 1e-5,
-    "tie_word_embeddings": True,
-}
 TRAINER_SIDE = Path(__file__).with_name("trainer_side.py")
 
 
@@ -51,17 +38,19 @@ class Workload:
     seq_len: int
     packed: bool = False
     cp: tuple[int, ...] = (1,)
+    model: str = "llama"
 
     def row(self, random: np.random.Generator) -> dict[str, list[int]]:
         """Packed lengths are log-normal, with median 512 and σ 1. The last document is cut to fill the row."""
         positions = [] if self.packed else list(range(self.seq_len))
         while len(positions) < self.seq_len:
             positions += range(max(2, round(random.lognormal(np.log(512), 1))))
-        ids = random.integers(MODEL["vocab_size"], size=self.seq_len)
+        ids = random.integers(MODELS[self.model]["vocab_size"], size=self.seq_len)
         return {"input_ids": ids.tolist(), "position_ids": positions[: self.seq_len]}
 
 
 WORKLOADS = {"2048": Workload(2048), "8192": Workload(8192, cp=(1, 2)), "packed-4096": Workload(4096, packed=True)}
+WORKLOADS |= {family: Workload(4096, model=family) for family in FAMILIES}
 
 
 class Contestant:
@@ -105,15 +94,17 @@ def product_rate() -> float:
     return 2 * a.size * b.shape[1] / np.median(seconds)
 
 
-def step_flops(row: dict[str, list[int]]) -> float:
-    tokens, pairs = len(row["input_ids"]), sum(row["position_ids"]) + len(row["input_ids"])
-    shapes = Decoder(describe(MODEL, {})[1], Placement(make_mesh()))
-    return np.dot(flop_rates(shapes), Work(tokens, tokens, pairs * MODEL["num_hidden_layers"]))
+def step_flops(model: str, row: dict[str, list[int]]) -> float:
+    spec, tokens = describe(MODELS[model], {})[1], len(row["input_ids"])
+    pairs = float(attended_pairs(jnp.array(row["position_ids"]), spec.windows))
+    return np.dot(flop_rates(Decoder(spec, Placement(make_mesh()))), Work(tokens, tokens, pairs))
 
 
 def race(name: str, steps: int, scratch: Path) -> None:
     workload, random = WORKLOADS[name], np.random.default_rng(0)
-    model, data, config = scratch / "model", scratch / f"{name}.jsonl", scratch / f"{name}.yaml"
+    model, data, config = scratch / workload.model, scratch / f"{name}.jsonl", scratch / f"{name}.yaml"
+    if not model.exists():
+        subprocess.run([sys.executable, TRAINER_SIDE, "create", model, json.dumps(MODELS[workload.model])], check=True)
     rows, rates = [workload.row(random) for _ in range(steps)], []
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = {
@@ -139,7 +130,7 @@ def race(name: str, steps: int, scratch: Path) -> None:
             contestant.process.kill()
     for contestant, peak in zip(field, peaks, strict=True):
         seconds = np.array(contestant.seconds[1:])
-        busy = np.median([step_flops(row) for row in rows[1:]] / seconds) / np.median(rates)
+        busy = np.median([step_flops(workload.model, row) for row in rows[1:]] / seconds) / np.median(rates)
         lead = field[0].seconds[1:] / seconds
         gap = np.abs(np.divide(contestant.losses(), field[0].losses()) - 1).max()
         print(
@@ -160,7 +151,6 @@ def main() -> None:
     print("|---" * 8 + "|")
     jax.config.update("jax_platforms", "cpu")
     with tempfile.TemporaryDirectory() as scratch:
-        subprocess.run([sys.executable, TRAINER_SIDE, "create", f"{scratch}/model", json.dumps(MODEL)], check=True)
         for name in args.only:
             race(name, args.steps, Path(scratch))
 

@@ -38,7 +38,7 @@ def example(line: str) -> dict[str, torch.Tensor]:
 
 def train(folder: str, data: str, out: str) -> None:
     rows = [example(line) for line in Path(data).read_text().splitlines()]
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="sdpa")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)  # SDPA, if it has that
     args = transformers.TrainingArguments(
         out,
         per_device_train_batch_size=1,

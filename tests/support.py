@@ -213,7 +213,7 @@ def reference_loss(model, documents):
     total, count = 0, 0
     for document in documents:
         ids, labels = torch.tensor([document["input_ids"]]), torch.tensor(document["labels"][1:], dtype=torch.long)
-        total += torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], labels, reduction="sum")
+        total += torch.nn.functional.cross_entropy(model(ids, use_cache=False).logits[0, :-1], labels, reduction="sum")
         count += int((labels != -100).sum())
     return total / count
 

@@ -98,6 +98,8 @@ def _describe_wrapped(own: dict[str, Any], overrides: dict[str, Any]) -> tuple[d
     tied = {"tie_word_embeddings": True} if own.get("tie_word_embeddings") else {}
     text = text | tied | {"model_type": kind, "architectures": None}
     text.setdefault("quantization_config", outer.pop("quantization_config", None))
+    if overrides.get("model_type") == own["model_type"]:
+        overrides = overrides | {"model_type": kind}
     fields, spec = _describe_language(text, overrides | nested | {_TEXT: None})
     del fields["architectures"]
     return outer | {_TEXT: fields, "tie_word_embeddings": spec.tied, "architectures": [architecture]}, spec

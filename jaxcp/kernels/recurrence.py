@@ -111,10 +111,13 @@ def _decays(log_decay: Float[Array, "n b g r i"], starts: Bool[Array, "n b i"]) 
     """
     document = jnp.cumsum(starts, -1)
     sees = jnp.tril(document[..., :, None] == document[..., None, :])
-    total = contract("nbgrj,nbij->nbgri", log_decay, sees.astype(jnp.float32))[..., None, :]
+    # Differences of long sums would be rounded by where the chunk starts, and so by the mesh. Sixteenths add exactly.
+    coarse = jax.lax.stop_gradient(jnp.round(log_decay * 16) / 16)
+    sums = contract("pnbgrj,nbij->pnbgri", jnp.stack([coarse, log_decay - coarse]), sees.astype(jnp.float32))
+    coarse, fine = sums[..., None, :]
     sees, first = sees[:, :, None, None], (document == 0)[:, :, None, None, None]
-    between = jnp.exp(jnp.where(sees, total.mT - total, -jnp.inf))
-    from_start = jnp.exp(jnp.where(first, total, -jnp.inf))
+    between = jnp.exp(jnp.where(sees, (coarse.mT - coarse) + (fine.mT - fine), -jnp.inf))
+    from_start = jnp.exp(jnp.where(first, coarse + fine, -jnp.inf))
     return between, from_start, between[..., -1:, :]
 
 

@@ -1,8 +1,10 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from jaxcp import UserError
+from jaxcp.config.load import load_config
 from jaxcp.config.schema import ModelConfig
 from jaxcp.hf.families import FAMILIES
 from jaxcp.hf.source import describe, open_source
@@ -42,6 +44,14 @@ def test_defaults_are_those_of_transformers_and_all_that_it_writes_is_understood
         ({"model_type": "qwen2", "layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types has 1"),
         ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "sliding_window"),
+        ({"model_type": "qwen3_moe", "num_local_experts": 4}, "num_experts_per_tok is 8, and there are 4"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "awq"}}, "awq.*mxfp4"),
+        ({"model_type": "qwen3_5"}, "From scratch, use qwen3_5_text"),
+        ({"model_type": "qwen3_5_text", "head_dim": 12}, "partial_rotary_factor is 3"),
+        ({"model_type": "qwen3_5_text", "linear_num_key_heads": 5}, "linear_num_key_heads is 5"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "MX"}, "hybrid_override_pattern is 'MX'"),
+        ({"model_type": "nemotron_h", "layers_block_type": ["conv"]}, "conv.*linear_attention"),
+        ({"model_type": "nemotron_h"}, "num_hidden_layers is 2.*pattern"),
     ],
 )
 def test_what_is_not_understood_is_refused_by_name(change, words):
@@ -94,3 +104,18 @@ def test_a_folder_that_is_missing_or_has_no_config_is_named(tmp_path):
         open_source(ModelConfig(path=str(tmp_path / "absent")))
     with pytest.raises(UserError, match=r"config\.json"):
         open_source(ModelConfig(path=str(tmp_path)))
+
+
+def test_an_override_wins_whichever_of_a_fields_names_it_uses():
+    experts = describe(TINY | {"model_type": "qwen3_moe", "num_local_experts": 9}, {"num_experts": 11})[1]
+    listed = TINY | {"model_type": "nemotron_h", "layers_block_type": ["mamba", "attention"]}
+
+    assert experts.layers[0].feed_forward.router.experts == 11
+    assert describe(listed, {})[0]["hybrid_override_pattern"] == "M*"
+    assert len(describe(listed, {"hybrid_override_pattern": "M-M"})[1].layers) == 3
+
+
+@pytest.mark.parametrize("recipe", sorted(Path(__file__).parents[2].glob("configs/*.yaml")), ids=lambda path: path.stem)
+def test_a_recipes_shapes_mean_the_same_once_saved(recipe):
+    fields, spec = describe({"model_type": "llama"} | load_config(recipe).model.config, {})
+    assert describe(json.loads(json.dumps(fields)), {}) == (fields, spec)

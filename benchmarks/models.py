@@ -1,0 +1,26 @@
+"""The small models that the benchmarks share: SmolLM2-135M's width and vocabulary, with a few layers of each family."""
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "rope_theta": 100000.0,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
+_SHARED = {key: value for key, value in LLAMA.items() if key not in ("rope_theta", "rms_norm_eps")} | {"head_dim": 64}
+_EXPERTS = {"num_local_experts": 16, "num_experts_per_tok": 4}
+FAMILIES = {
+    "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 384, "norm_topk_prob": True},
+    "gpt_oss": _EXPERTS | {"intermediate_size": 384},
+    "qwen3_5_text": {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
+    "nemotron_h": _EXPERTS
+    | {"hybrid_override_pattern": "MEM-M*", "num_hidden_layers": 6, "tie_word_embeddings": False}
+    | {"mamba_num_heads": 16, "n_groups": 2, "moe_intermediate_size": 384, "moe_shared_expert_intermediate_size": 768},
+}
+MODELS = {"llama": LLAMA} | {kind: _SHARED | {"model_type": kind} | fields for kind, fields in FAMILIES.items()}

@@ -1,0 +1,44 @@
+import jax
+import pytest
+
+from jaxcp.hf.weights_in import Pretrained
+from jaxcp.training.flops import Work
+from jaxcp.training.saving import gathered_tensors
+from tests.support import (
+    batch_of,
+    load_reference_model,
+    random_documents,
+    reference_libraries,
+    relative_error,
+    save_reference_model,
+    setup_for,
+    tiny,
+)
+
+
+def test_the_balancing_loss_is_that_of_transformers_row_by_row_and_padding_is_no_part_of_it(tmp_path):
+    torch, _ = reference_libraries()
+    folder = str(save_reference_model(tmp_path, tiny("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.7)))
+    documents = random_documents([30, 4, 17])
+    mesh = "mesh.dp=2 mesh.cp=2 train.gradient_accumulation_steps=2"
+    setup = setup_for(mesh, model={"path": folder}, rows=4)
+    model, step = Pretrained(folder, setup.shapes, setup.source.family).load(setup.shapes), setup.step
+    batch = step.place_microbatches(batch_of([*([document] for document in documents), []], 32))
+
+    loss, grads = jax.jit(lambda model, batch: step.gradients(model, batch, step.count(batch).scale))(model, batch)
+
+    reference, labels = load_reference_model(folder), [sum(y != -100 for y in row["labels"][1:]) for row in documents]
+    losses = [reference(**{key: torch.tensor([values]) for key, values in row.items()}).loss for row in documents]
+    want = sum(count * loss for count, loss in zip(labels, losses, strict=True)) / sum(labels)
+    want.backward()
+    assert float(loss) == pytest.approx(want.item(), rel=2e-6)
+    router = "model.layers.0.mlp.gate.weight"
+    assert relative_error(dict(gathered_tensors(grads))[router], reference.get_parameter(router).grad) < 2e-5
+
+
+def test_flops_count_the_experts_that_a_token_meets():
+    def per_token(**options):
+        return setup_for(model={"config": tiny("qwen3_moe", **options)}).model_flops(Work(1, 0, 0))
+
+    assert per_token(num_experts=50) - per_token(num_experts=5) == 6 * 2 * 45 * 24  # the routers alone
+    assert per_token(num_experts_per_tok=3) - per_token(num_experts_per_tok=2) == 6 * 2 * 3 * 11 * 24

@@ -1,0 +1,142 @@
+"""Whole runs from the newer families' files, spelled as they are published."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from jaxcp import UserError
+from jaxcp.export import export
+from jaxcp.hf.tensor_files import index
+from jaxcp.predict import predict
+from jaxcp.train import train
+from tests.support import (
+    assert_same_steps,
+    load_reference_model,
+    logged,
+    random_documents,
+    reference_libraries,
+    reference_loss,
+    save_reference_model,
+    tiny,
+    tiny_config,
+    write_jsonl,
+)
+
+HELD_OUT = random_documents([30, 4, 17], seed=1)
+
+
+def config_for(folder, model):
+    config = tiny_config(folder, random_documents([32, 5, 30, 17]), model=model, max_steps=2, learning_rate=1e-2)
+    config["data"]["eval"] = write_jsonl(folder / "eval.jsonl", HELD_OUT)
+    config["train"] |= {"logging_steps": 1, "weight_decay": 0.5}
+    return config
+
+
+def assert_gives(model, eval_loss):
+    assert reference_loss(model, HELD_OUT).item() == pytest.approx(eval_loss, rel=1e-5)
+
+
+def edit_files(folder, tensors, **fields):
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+
+
+@pytest.fixture(scope="module")
+def with_vision(tmp_path_factory):
+    """Its experts are fused, and it has a head for predicting further tokens."""
+    torch, transformers = reference_libraries()
+    folder = tmp_path_factory.mktemp("vision")
+    text = tiny("qwen3_5_moe_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    text["rope_parameters"] = {"rope_type": "default", "mrope_section": [1, 1, 0], "mrope_interleaved": True}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 24}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("qwen3_5_moe", text_config=text, vision_config=vision)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.save_pretrained(folder)
+    tensors = {name: values.numpy() for name, values in model.state_dict().items()}
+    edit_files(folder, tensors | {"mtp.fc.weight": np.ones((24, 48), np.float16)})
+    return folder
+
+
+def test_a_vision_tower_is_carried_through_checkpoints_to_the_export(with_vision, tmp_path, capsys):
+    _, transformers = reference_libraries()
+    config = config_for(tmp_path, with_vision)
+
+    result = train(config, "model.config.max_position_embeddings=64")
+    exported = export(result.output_dir / "checkpoint-2", tmp_path / "exported")
+
+    assert "model.visual and mtp, unchanged" in capsys.readouterr().out
+    source, saved, again = (load_file(path / "model.safetensors") for path in (with_vision, result.model_dir, exported))
+    np.testing.assert_equal(again, saved)
+    assert {name: x.shape for name, x in saved.items()} == {name: x.shape for name, x in source.items()}
+    unchanged = {name for name in source if source[name].tobytes() == saved[name].tobytes()}
+    assert unchanged == {name for name in source if name.startswith(("model.visual.", "mtp."))}
+    assert_gives(load_reference_model(exported), result.eval_loss)
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(exported, experts_implementation="eager")
+    assert_gives(whole, result.eval_loss)
+    assert whole.config.text_config.max_position_embeddings == 64
+
+
+def test_mxfp4_is_read_as_transformers_reads_it_and_an_adapter_merges_into_it(tmp_path):
+    torch, _ = reference_libraries()
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    source, random = save_reference_model(tmp_path / "source", tiny("gpt_oss")), np.random.default_rng(0)
+    tensors, want = load_file(source / "model.safetensors"), {}
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = tensors[f"{name}_blocks"] = random.integers(256, size=(experts, outputs, inputs // 32, 16), dtype="u1")
+        scales = tensors[f"{name}_scales"] = random.integers(120, 125, size=blocks.shape[:3], dtype="u1")
+        want[name] = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales)).float().numpy()
+    edit_files(source, tensors, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
+
+    result = train(config_for(tmp_path, source), "model.lora.target_modules=all-linear", "mesh.tp=2")
+    merged = export(result.output_dir, tmp_path / "merged", merge=True)
+
+    for name, values in want.items():
+        np.testing.assert_array_equal(np.float32(index(merged)[name].read()), values)
+    assert "quantization_config" not in json.loads((merged / "config.json").read_text())
+    assert_gives(load_reference_model(merged), result.eval_loss)
+    del tensors["model.layers.0.mlp.experts.down_proj_scales"]
+    edit_files(source, tensors)
+    with pytest.raises(UserError, match=r"down_proj_blocks .* is not MXFP4"):
+        index(source)
+
+
+def test_a_hybrid_continues_on_another_mesh_and_its_routers_bias_never_moves(tmp_path):
+    source = save_reference_model(tmp_path / "source", tiny("nemotron_h", hybrid_override_pattern="MEME"))
+    config = config_for(tmp_path, source)
+
+    result = train(config, "train.save_steps=1")
+    elsewhere = f"output_dir={tmp_path}/again", "mesh={cp: 2, tp: 2, fsdp: true}"
+    again = train(config, *elsewhere, f"train.resume_from_checkpoint={result.output_dir}/checkpoint-1")
+
+    assert_same_steps(logged(again.output_dir), logged(result.output_dir))
+    assert_gives(load_reference_model(export(again.output_dir, tmp_path / "exported")), again.eval_loss)
+    assert predict(config).metrics["eval_loss"] == pytest.approx(result.eval_loss)
+    rounded, sway = export(result.output_dir, tmp_path / "rounded", dtype="bfloat16"), "e_score_correction_bias"
+    before, after = (index(path)[f"backbone.layers.1.mixer.gate.{sway}"].read() for path in (source, rounded))
+    np.testing.assert_array_equal(after, before)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        tiny("qwen3_moe", mlp_only_layers=[0]),
+        tiny("nemotron_h", hybrid_override_pattern="ME-", moe_latent_size=8),
+        None,
+    ],
+    ids=["qwen3_moe", "nemotron_h", "qwen3_5_moe"],
+)
+def test_peft_loads_an_adapter_of_every_dense_projection(fields, with_vision, tmp_path):
+    peft = pytest.importorskip("peft")
+    source = save_reference_model(tmp_path / "source", fields) if fields else with_vision
+
+    result = train(config_for(tmp_path, source), "model.lora.target_modules=all-linear")
+
+    model = peft.PeftModel.from_pretrained(load_reference_model(source), result.model_dir)
+    assert sum(".lora_" in name for name in model.state_dict()) == len(index(result.model_dir, "adapter_model"))
+    assert_gives(model, result.eval_loss)
+    assert_gives(load_reference_model(export(result.output_dir, tmp_path / "merged", merge=True)), result.eval_loss)
