@@ -12,7 +12,7 @@ import numpy as np
 from models import MODELS
 
 from jaxcp import make_mesh
-from jaxcp.hf.source import describe
+from jaxcp.hf.description import describe
 from jaxcp.models.experts import Experts
 from jaxcp.models.weights import Shapes, fill
 from jaxcp.runtime.sharding import Placement

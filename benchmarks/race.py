@@ -25,7 +25,7 @@ import numpy as np
 from models import FAMILIES, MODELS
 
 from jaxcp import make_mesh
-from jaxcp.hf.source import describe
+from jaxcp.hf.description import describe
 from jaxcp.models.decoder import Decoder
 from jaxcp.runtime.sharding import Placement
 from jaxcp.training.flops import Work, attended_pairs, flop_rates

@@ -14,6 +14,7 @@ model:
     mamba_num_heads: 64
     n_routed_experts: 128
     num_experts_per_tok: 6
+    routed_scaling_factor: 2.5
     moe_intermediate_size: 1856
     moe_shared_expert_intermediate_size: 3712
     max_position_embeddings: 262144

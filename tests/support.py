@@ -12,8 +12,8 @@ import pytest
 from jaxcp import make_mesh
 from jaxcp.config.load import load_config
 from jaxcp.data.rows import Batch
-from jaxcp.hf.source import open_source, published_spelling
-from jaxcp.hf.weights_out import cast, write_json, write_weights
+from jaxcp.hf.source import open_source
+from jaxcp.hf.weights_out import as_published, cast, write_json, write_weights
 from jaxcp.training.saving import gathered_tensors
 from jaxcp.training.setup import set_up
 
@@ -34,6 +34,7 @@ _QWEN3_5 = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "linear_attention", "full_attention"],
     "head_dim": 16,
+    "rms_norm_eps": 1e-3,  # heads this small often give nearly 0, and the norm would magnify the rounding in that
     "linear_num_key_heads": 3,
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 8,
@@ -150,7 +151,7 @@ def unpadded(model):
 def save_model(folder, model, source, dtypes, **options):
     folder.mkdir(exist_ok=True)
     write_json(folder / "config.json", source.fields)
-    write_weights(folder, published_spelling(source.fields).write(cast(gathered_tensors(model), dtypes.get)), **options)
+    write_weights(folder, as_published(folder, cast(gathered_tensors(model), dtypes.get), {}), **options)
 
 
 def logged(run, key="loss"):

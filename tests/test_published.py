@@ -64,7 +64,7 @@ def test_a_vision_tower_is_carried_through_checkpoints_to_the_export(with_vision
     _, transformers = reference_libraries()
     config = config_for(tmp_path, with_vision)
 
-    result = train(config, "model.config.max_position_embeddings=64")
+    result = train(config, "model.config={max_position_embeddings: 64, output_router_logits: true}")
     exported = export(result.output_dir / "checkpoint-2", tmp_path / "exported")
 
     assert "model.visual and mtp, unchanged" in capsys.readouterr().out
@@ -77,6 +77,7 @@ def test_a_vision_tower_is_carried_through_checkpoints_to_the_export(with_vision
     whole = transformers.AutoModelForImageTextToText.from_pretrained(exported, experts_implementation="eager")
     assert_gives(whole, result.eval_loss)
     assert whole.config.text_config.max_position_embeddings == 64
+    assert not whole.config.text_config.output_router_logits
 
 
 def test_mxfp4_is_read_as_transformers_reads_it_and_an_adapter_merges_into_it(tmp_path):

@@ -11,10 +11,7 @@ from jaxtyping import Array, Float
 from jaxcp.cp.context import CPContext
 from jaxcp.kernels.base import ALWAYS_KEPT, Keys, PerQuery, Queries
 from jaxcp.kernels.mask import Ranges
-from jaxcp.runtime.sharding import spec
-
-_HEADS = spec("batch", "seq", "heads")
-_TOKENS = spec("batch", "seq")
+from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN
 
 Sinks = Float[Array, " heads"] | None
 Saved = tuple[Queries, Keys, Keys, Ranges, Sinks, Queries, PerQuery]
@@ -37,9 +34,9 @@ def _attend(cp: CPContext, scale: float, q: Queries, k: Keys, v: Keys, ranges: R
 def _forward(
     cp: CPContext, scale: float, q: Queries, k: Keys, v: Keys, ranges: Ranges, sinks: Sinks
 ) -> tuple[Queries, Saved]:
-    specs = (_HEADS, _HEADS, _HEADS, _TOKENS)
+    specs = (BY_HEAD, BY_HEAD, BY_HEAD, BY_TOKEN)
     out, lse = jax.shard_map(
-        cp.on_device(scale).forward, mesh=cp.mesh, in_specs=specs, out_specs=_HEADS, check_vma=False
+        cp.on_device(scale).forward, mesh=cp.mesh, in_specs=specs, out_specs=BY_HEAD, check_vma=False
     )(q, k, v, ranges)
     if sinks is not None:  # a key whose value is 0, which joins once, after all the others
         out = out.astype(jnp.float32) * jax.nn.sigmoid(lse - sinks[None, None])[..., None]
@@ -51,9 +48,9 @@ def _forward(
 def _backward(cp: CPContext, scale: float, saved: Saved, dout: Queries) -> tuple[Array, Array, Array, None, Sinks]:
     q, k, v, ranges, sinks, out, lse = saved
     delta = (dout.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1)
-    specs = (_HEADS, _HEADS, _HEADS, _TOKENS, _HEADS, _HEADS, _HEADS)
+    specs = (BY_HEAD, BY_HEAD, BY_HEAD, BY_TOKEN, BY_HEAD, BY_HEAD, BY_HEAD)
     dq, dk, dv = jax.shard_map(
-        cp.on_device(scale).backward, mesh=cp.mesh, in_specs=specs, out_specs=_HEADS, check_vma=False
+        cp.on_device(scale).backward, mesh=cp.mesh, in_specs=specs, out_specs=BY_HEAD, check_vma=False
     )(q, k, v, ranges, dout, lse, delta)
     dsinks = None if sinks is None else -(jnp.exp(sinks[None, None] - lse) * delta).sum((0, 1))
     return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None, dsinks

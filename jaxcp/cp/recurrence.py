@@ -18,11 +18,10 @@ from jaxcp.cp.ulysses import share_heads
 from jaxcp.kernels.base import contract, pad_axis
 from jaxcp.kernels.recurrence import State, Steps, Values, run_recurrence
 from jaxcp.runtime.mesh import any_device
-from jaxcp.runtime.sharding import spec
+from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, spec
 
 Channels = Float[Array, "batch seq channels"]
 
-_HEADS, _TOKENS = spec("batch", "seq", "heads"), spec("batch", "seq")
 # Tokens at a time. A CPU wants their work to stay in its cache. A GPU wants few, large launches.
 _CPU_SPAN, _GPU_SPAN = 128, 2048
 
@@ -38,8 +37,8 @@ def recur(cp: CPContext, steps: Steps) -> Values:
         span=_CPU_SPAN if any_device(cp.mesh).platform == "cpu" else _GPU_SPAN,
         incoming=partial(_incoming, cp.axis) if cp.layout.ranks > 1 else None,
     )
-    specs = Steps(*[_HEADS] * 5, _TOKENS)  # type: ignore[call-arg, arg-type]
-    on_mesh = jax.shard_map(local, mesh=cp.mesh, in_specs=(specs,), out_specs=_HEADS, check_vma=False)
+    specs = Steps(*[BY_HEAD] * 5, BY_TOKEN)  # type: ignore[call-arg, arg-type]
+    on_mesh = jax.shard_map(local, mesh=cp.mesh, in_specs=(specs,), out_specs=BY_HEAD, check_vma=False)
     return on_mesh(Steps(q, k, v, log_decay, beta, steps.starts))[:, :, :heads]
 
 
@@ -63,12 +62,13 @@ def convolve(
 
         def tap(number: int) -> Channels:
             seen = jnp.where(positions[..., None] >= reach - number, longer[:, number : number + x.shape[1]], 0)
-            return seen.astype(jnp.float32) * weight[None, None, number]
+            # So that the gradient is one sum: in jax 0.10, one that keeps an axis of 1 is slow on a CPU.
+            return seen.astype(jnp.float32) * jax.lax.broadcast(weight[number], x.shape[:2])
 
         return sum(map(tap, range(reach)), tap(reach))
 
-    size, specs = channels + -channels % cp.mesh.shape["tp"], (_HEADS, spec(None, "heads"), _TOKENS)
-    on_mesh = jax.shard_map(local, mesh=cp.mesh, in_specs=specs, out_specs=_HEADS, check_vma=False)
+    size, specs = channels + -channels % cp.mesh.shape["tp"], (BY_HEAD, spec(None, "heads"), BY_TOKEN)
+    on_mesh = jax.shard_map(local, mesh=cp.mesh, in_specs=specs, out_specs=BY_HEAD, check_vma=False)
     return on_mesh(pad_axis(x, 2, size), pad_axis(weight.T, 1, size), positions)[..., :channels]
 
 

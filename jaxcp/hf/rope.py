@@ -42,8 +42,10 @@ def merge_settings(source: dict[str, Any], overrides: dict[str, Any], defaults: 
         old |= defaults.scaling
     if "rope_type" in new and new["rope_type"] != old.get("rope_type"):  # another type's settings don't carry over
         old = {key: old[key] for key in ("rope_theta", _PARTIAL, *defaults.inert) if key in old}
-    settings = {"rope_type": "default", "rope_theta": defaults.theta, _PARTIAL: defaults.rotated} | old | new
+    settings = {"rope_type": "default", "rope_theta": defaults.theta} | old | new
     settings = {key: value for key, value in settings.items() if value is not None}
+    if defaults.rotated is not None:
+        settings.setdefault(_PARTIAL, defaults.rotated)
     _check({key: value for key, value in settings.items() if key not in defaults.inert}, defaults.rotated is not None)
     return settings
 

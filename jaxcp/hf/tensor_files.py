@@ -17,8 +17,26 @@ from jaxcp.hf.mxfp4 import BLOCK_BYTES, BLOCKS, SCALES, dequantize
 
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _SAMPLE = 2**15  # values from each end of a tensor that its digest covers
+_MAPPED_BYTES = 2**27
 
 Tensors = Iterable[tuple[str, np.ndarray]]
+
+
+class _Reader:
+    """Keeps one file mapped for a while. Its header is slow to parse, and the pages read pile up in the process."""
+
+    def __init__(self) -> None:
+        self._file: Path | None = None
+
+    def read(self, file: Path, name: str, rows: slice) -> np.ndarray:
+        if file != self._file:
+            self._opened, self._file, self._bytes = safe_open(file, "numpy"), file, 0
+        values = self._opened.get_tensor(name) if rows == slice(None) else self._opened.get_slice(name)[rows]
+        self._bytes += values.nbytes
+        if self._bytes > _MAPPED_BYTES:
+            self._file = None
+            del self._opened
+        return values
 
 
 @dataclass(frozen=True)
@@ -29,11 +47,10 @@ class Stored:
     name: str
     shape: tuple[int, ...]
     dtype: str  # as safetensors writes it
+    reader: _Reader
 
     def read(self, rows: slice = slice(None)) -> np.ndarray:
-        """The file is mapped anew each time, so that the pages read don't pile up in the process."""
-        opened = safe_open(self.file, "numpy")
-        return opened.get_tensor(self.name) if rows == slice(None) else opened.get_slice(self.name)[rows]
+        return self.reader.read(self.file, self.name, rows)
 
     def samples(self) -> Iterator[np.ndarray]:
         if self.dtype in (*DTYPES, "U8") and self.shape and all(self.shape):
@@ -80,6 +97,7 @@ def tensors_of(files: Files) -> Iterator[tuple[str, np.ndarray]]:
 
 def index(folder: Path, stem: str = "model") -> Files:
     found: dict[str, Stored] = {}
+    reader = _Reader()
     for file in _shards(folder, stem):
         try:
             opened = safe_open(file, "numpy")
@@ -89,7 +107,7 @@ def index(folder: Path, stem: str = "model") -> Files:
             if name in found:
                 raise UserError(f"{name} is in both {found[name].file} and {file}. It must be in one.")
             header = opened.get_slice(name)
-            found[name] = Stored(file, name, tuple(header.get_shape()), header.get_dtype())
+            found[name] = Stored(file, name, tuple(header.get_shape()), header.get_dtype(), reader)
     return _with_quantized(found)
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,27 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from jaxcp.errors import one_line
+from jaxcp.hf.description import language_fields, published_spelling
 from jaxcp.hf.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from jaxcp.hf.names import SWAY
-from jaxcp.hf.tensor_files import Tensors
+from jaxcp.hf.tensor_files import Files, Tensors, tensors_of
 
 SHARD_BYTES = 2**30  # the most that is in host memory at once, unless one tensor is larger
 BASE_CONFIG = "base_config.json"  # under its own name, transformers would take the adapter for a whole model
 
 
 def cast(tensors: Tensors, dtype: Callable[[str], str]) -> Iterator[tuple[str, np.ndarray]]:
-    """Each tensor in `dtype(its name)`. What sways a router stays as it is, as in `transformers`."""
+    """Each tensor in `dtype(its name)`. What sways a router stays as it is: rounded, it would choose other experts."""
     for name, values in tensors:
         exact = name.endswith(SWAY) or not jnp.issubdtype(values.dtype, jnp.floating)
         yield name, values if exact else values.astype(jnp.dtype(dtype(name)), copy=False)
+
+
+def as_published(description: Path, tensors: Tensors, carried: Files) -> Tensors:
+    """From a model's own tensors to those of its files. `description` is a folder as for `write_weights`."""
+    if (description / ADAPTER_CONFIG).exists():
+        return tensors
+    return chain(published_spelling(read_json(description / "config.json")).write(tensors), tensors_of(carried))
 
 
 def write_weights(folder: Path, tensors: Tensors, shard_bytes: int = SHARD_BYTES) -> None:
@@ -35,8 +44,10 @@ def write_weights(folder: Path, tensors: Tensors, shard_bytes: int = SHARD_BYTES
         return _save(dict(tensors), folder / ADAPTER_WEIGHTS)
     dtype = write_shards(folder, "model", tensors, shard_bytes).most_common(1)[0][0]
     fields = read_json(folder / "config.json")
-    for config in filter(None, (fields, fields.get("text_config"))):
+    for config in (fields, language_fields(fields)):
         config |= {"dtype": dtype, "torch_dtype": dtype}
+        if config.get("output_router_logits"):  # transformers would add the balancing loss in evaluation too
+            config["output_router_logits"] = False
     write_json(folder / "config.json", fields)
 
 

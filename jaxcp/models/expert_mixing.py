@@ -9,14 +9,12 @@ from jaxtyping import Array, Float, Int
 from jaxcp.kernels.experts import Bank, GroupedProducts, tiles_for
 from jaxcp.models.layers import Hidden
 from jaxcp.runtime.mesh import any_device
-from jaxcp.runtime.sharding import spec
+from jaxcp.runtime.sharding import BY_TOKEN, spec
 
 Shares = Float[Array, "batch seq experts"]
 Choices = Int[Array, "batch seq top_k"]
 Saved = tuple[Hidden, Shares, Choices, Bank]
 Gradients = tuple[Hidden, Shares, Bank | None]
-
-_TOKENS = spec("batch", "seq")
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -29,8 +27,8 @@ def mix_experts(
         y = _products(slots, activation, choices).forward(_flat(x), _flat(shares), _flat(choices), bank)
         return jax.lax.psum(y, "tp").astype(x.dtype).reshape(x.shape)
 
-    specs = (_TOKENS, _TOKENS, _TOKENS, _in_use(slots))
-    on_mesh = jax.shard_map(local, mesh=slots.up.placement.mesh, in_specs=specs, out_specs=_TOKENS, check_vma=False)
+    specs = (BY_TOKEN, BY_TOKEN, BY_TOKEN, _in_use(slots))
+    on_mesh = jax.shard_map(local, mesh=slots.up.placement.mesh, in_specs=specs, out_specs=BY_TOKEN, check_vma=False)
     return on_mesh(x, shares, choices, _fetch(slots, stored, x))
 
 
@@ -53,8 +51,8 @@ def _backward(
     dx, dshares, dstored = jax.shard_map(
         local,
         mesh=slots.up.placement.mesh,
-        in_specs=(_TOKENS, _TOKENS, _TOKENS, _in_use(slots), _TOKENS),
-        out_specs=(_TOKENS, _TOKENS, None if frozen else jax.tree.map(lambda slot: slot.sharding.spec, slots)),
+        in_specs=(BY_TOKEN, BY_TOKEN, BY_TOKEN, _in_use(slots), BY_TOKEN),
+        out_specs=(BY_TOKEN, BY_TOKEN, None if frozen else jax.tree.map(lambda slot: slot.sharding.spec, slots)),
         check_vma=False,
     )(x, shares, choices, _fetch(slots, stored, x), dy)
     dx, dstored = jax.lax.optimization_barrier((dx, dstored))

@@ -12,7 +12,7 @@ from jaxcp.models.expert_mixing import Choices, Shares, mix_experts
 from jaxcp.models.layers import FeedForward, Hidden, Linear, project
 from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec, RouterSpec
 from jaxcp.models.weights import Shapes
-from jaxcp.runtime.sharding import spec as sharded
+from jaxcp.runtime.sharding import BY_TOKEN
 
 # Summed over a row's tokens: whether each expert was chosen, and its score.
 Load = Float[Array, "2 batch experts"]
@@ -34,8 +34,10 @@ class Router(nnx.Module):
             logits += self.bias.fetch()[None, None]
         scores = jax.nn.sigmoid(logits) if self.spec.sigmoid else jax.nn.softmax(logits)
         merits = logits if self.sway is None else scores + self.sway.fetch()[None, None]
-        tokens, mesh = sharded("batch", "seq"), self.weight.slot.placement.mesh
-        best = jax.shard_map(self._best, mesh=mesh, in_specs=tokens, out_specs=tokens)(jax.lax.stop_gradient(merits))
+        mesh = self.weight.slot.placement.mesh
+        best = jax.shard_map(self._best, mesh=mesh, in_specs=BY_TOKEN, out_specs=BY_TOKEN)(
+            jax.lax.stop_gradient(merits)
+        )
         # Kept, so that the backward pass can't choose differently.
         choices = checkpoint_name(jnp.where(real[..., None], best, self.spec.experts), ALWAYS_KEPT)
         chosen = _marked(choices, self.spec.experts)

@@ -27,6 +27,9 @@ def spec(*axes: str | None) -> PartitionSpec:
     return PartitionSpec(*(_MESH_AXES[axis] or None for axis in axes))
 
 
+BY_TOKEN, BY_HEAD = spec("batch", "seq"), spec("batch", "seq", "heads")
+
+
 def constrain(x: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec(*axes)))
 

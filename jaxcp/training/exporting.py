@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 from jaxcp.checkpoints.arrays import read_weights
@@ -14,9 +13,8 @@ from jaxcp.checkpoints.writer import PARTIAL, publish
 from jaxcp.errors import DamagedError, UserError
 from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, WEIGHT_FILES, locate, read_json
 from jaxcp.hf.peft import merged
-from jaxcp.hf.source import published_spelling
 from jaxcp.hf.tensor_files import DTYPES, Tensors, digest, index, tensors_of
-from jaxcp.hf.weights_out import BASE_CONFIG, cast, write_weights
+from jaxcp.hf.weights_out import BASE_CONFIG, as_published, cast, write_weights
 from jaxcp.training.console import Console
 from jaxcp.training.folder import RunFolder
 
@@ -52,11 +50,8 @@ class Export:
         if not self.dtype and not self.merge:
             dtypes = {name: kind for stack in record.stacks.values() for name, kind in stack.dtypes.items()}
             tensors = cast(tensors, dtypes.__getitem__)
-        if not (description / ADAPTER_CONFIG).exists():
-            tensors = published_spelling(read_json(description / "config.json")).write(tensors)
-        if any(description.glob(f"{CARRIED}*")):
-            tensors = chain(tensors, tensors_of(index(description, CARRIED)))
-        self._write(description, tensors, record.origin.weights)
+        carried = index(description, CARRIED) if any(description.glob(f"{CARRIED}*")) else {}
+        self._write(description, as_published(description, tensors, carried), record.origin.weights)
 
     def _of_model(self, path: Path) -> None:
         self._write(

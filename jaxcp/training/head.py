@@ -10,12 +10,9 @@ from jaxcp.kernels.base import contract, even_parts, pad_axis
 from jaxcp.models.layers import Hidden
 from jaxcp.models.weights import Slot
 from jaxcp.runtime.mesh import any_device
-from jaxcp.runtime.sharding import spec
 
 Targets = Int[Array, "batch seq"]
 PerToken = Float[Array, "tokens 1"]
-
-TOKENS = spec("batch", "seq")
 
 # (tokens in a chunk, words in a block). A CPU wants a block's logits to stay in its cache. A GPU wants one large
 # product, with enough tokens to outweigh the traffic of adding to the head's gradient.

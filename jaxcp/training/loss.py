@@ -18,8 +18,8 @@ from jaxtyping import Array, Float, Int
 from jaxcp.kernels.base import NO_KEYS, contract
 from jaxcp.models.layers import Hidden
 from jaxcp.models.weights import Slot, Weight
-from jaxcp.runtime.sharding import spec
-from jaxcp.training.head import TOKENS, PerToken, Targets, Tiles
+from jaxcp.runtime.sharding import BY_TOKEN, spec
+from jaxcp.training.head import PerToken, Targets, Tiles
 
 Scalar = Float[Array, ""]
 
@@ -38,8 +38,8 @@ def _forward(slot: Slot, hidden: Hidden, stored: Array, targets: Targets, scale:
     loss, *gradients = jax.shard_map(
         partial(_on_device, slot),
         mesh=slot.placement.mesh,
-        in_specs=(TOKENS, spec("vocab"), TOKENS, spec("batch")),
-        out_specs=(spec(), TOKENS, slot.sharding.spec),
+        in_specs=(BY_TOKEN, spec("vocab"), BY_TOKEN, spec("batch")),
+        out_specs=(spec(), BY_TOKEN, slot.sharding.spec),
         check_vma=False,
     )(hidden, slot.fetch_for_shards(stored, hidden.dtype), targets, scale)
     return loss, gradients

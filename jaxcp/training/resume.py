@@ -13,8 +13,9 @@ from jaxcp.checkpoints.writer import set_aside
 from jaxcp.config.schema import Config
 from jaxcp.config.training import TrainConfig
 from jaxcp.errors import DamagedError, UserError, brief
+from jaxcp.hf.description import describe, language_fields
 from jaxcp.hf.hub import read_json
-from jaxcp.hf.source import ModelSource, describe, language_fields
+from jaxcp.hf.source import ModelSource
 from jaxcp.training.folder import RunFolder
 
 Warn = Callable[[str], None]

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import jax
@@ -12,12 +11,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcp.config.fields import listed
 from jaxcp.data.chat import Template
+from jaxcp.hf.description import is_wrapped
 from jaxcp.hf.hub import ADAPTER_CONFIG, PASSED_ON, read_json
 from jaxcp.hf.peft import adapter_config
-from jaxcp.hf.source import published_spelling
-from jaxcp.hf.tensor_files import Files, Tensors, tensors_of
+from jaxcp.hf.tensor_files import Files
 from jaxcp.hf.tokenizer import Tokenizer
-from jaxcp.hf.weights_out import cast, write_json, write_weights
+from jaxcp.hf.weights_out import as_published, cast, write_json, write_weights
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.weights import trained_weights
 from jaxcp.training.folder import RunFolder
@@ -32,18 +31,12 @@ def save_trained(folder: RunFolder, model: Decoder, job: Job) -> None:
             if cluster.leads:
                 with folder.writing_model() as path:
                     write_description(path, job)
-                    write_weights(path, _as_published(tensors, job))
-                _check_tokenizer(folder.model, job)
+                    typed = cast(tensors, saved_dtypes(job).__getitem__)
+                    write_weights(path, as_published(path, typed, carried_files(job)))
+                _warn_of_loading(folder.model, job)
         finally:
             for _ in tensors if cluster.count > 1 else ():  # the others gather to the end, even if writing failed
                 pass
-
-
-def _as_published(tensors: Tensors, job: Job) -> Tensors:
-    tensors = cast(tensors, saved_dtypes(job).__getitem__)
-    if job.setup.config.model.lora:
-        return tensors
-    return chain(published_spelling(job.setup.source.fields).write(tensors), tensors_of(carried_files(job)))
 
 
 def gathered_tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
@@ -100,7 +93,12 @@ def _stop_at_end_of_turn(path: Path, tokenizer: Tokenizer) -> None:
         write_json(path, settings | {"eos_token_id": [end, *(stop for stop in stops if stop is not None)]})
 
 
-def _check_tokenizer(folder: Path, job: Job) -> None:
+def _warn_of_loading(folder: Path, job: Job) -> None:
+    if job.setup.config.model.lora and is_wrapped(job.setup.source.fields):
+        job.process.console.warn(
+            "The adapter fits the language model alone, as AutoModelForCausalLM loads it: on the model with its "
+            "vision tower, PEFT would apply none of it. For that one, use jaxcp export --merge."
+        )
     named = job.setup.config.model.tokenizer
     if job.tokenizer and named and not job.tokenizer.reads_like(Tokenizer("the saved model", folder)):
         job.process.console.warn(

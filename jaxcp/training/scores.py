@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int
 from jaxcp.kernels.base import NO_KEYS
 from jaxcp.models.layers import Hidden
 from jaxcp.models.weights import Slot, Weight
-from jaxcp.runtime.sharding import spec
-from jaxcp.training.head import TOKENS, Targets, Tiles
+from jaxcp.runtime.sharding import BY_TOKEN, spec
+from jaxcp.training.head import Targets, Tiles
 
 
 class Scores(NamedTuple):
@@ -27,8 +27,8 @@ def head_scores(hidden: Hidden, head: Weight, targets: Targets) -> tuple[Array, 
     return jax.shard_map(
         partial(_on_device, head.slot),
         mesh=head.slot.placement.mesh,
-        in_specs=(TOKENS, spec("vocab"), TOKENS),
-        out_specs=TOKENS,
+        in_specs=(BY_TOKEN, spec("vocab"), BY_TOKEN),
+        out_specs=BY_TOKEN,
         check_vma=False,
     )(hidden, head.slot.fetch_for_shards(head.get_value(), hidden.dtype), targets)
 

@@ -35,7 +35,7 @@ def delta_net(w, x, state, window):
     news = (v.reshape(6, 6) - jnp.einsum("hvk,hk->hv", state, k)) * jax.nn.sigmoid(w["beta.weight"] @ x)[:, None]
     state = state + news[:, :, None] * k[:, None, :]
     out = jnp.einsum("hvk,hk->hv", state, q) / 8**0.5
-    out = out / jnp.sqrt((out * out).mean(1, keepdims=True) + 1e-6) * w["norm.weight"][None]
+    out = out / jnp.sqrt((out * out).mean(1, keepdims=True) + 1e-3) * w["norm.weight"][None]
     return w["out.weight"] @ (out.ravel() * jax.nn.silu(w["out_gate.weight"] @ x)), state, window
 
 

@@ -6,8 +6,9 @@ import pytest
 from jaxcp import UserError
 from jaxcp.config.load import load_config
 from jaxcp.config.schema import ModelConfig
+from jaxcp.hf.description import describe
 from jaxcp.hf.families import FAMILIES
-from jaxcp.hf.source import describe, open_source
+from jaxcp.hf.source import open_source
 from jaxcp.models.rope import LinearRope, Rope
 from tests.support import TINY, reference_libraries
 
@@ -104,6 +105,11 @@ def test_a_folder_that_is_missing_or_has_no_config_is_named(tmp_path):
         open_source(ModelConfig(path=str(tmp_path / "absent")))
     with pytest.raises(UserError, match=r"config\.json"):
         open_source(ModelConfig(path=str(tmp_path)))
+
+
+def test_a_null_leaves_the_familys_default_as_transformers_will_read_it():
+    overrides = {"rope_parameters": {"partial_rotary_factor": None}}
+    assert describe({"model_type": "qwen3_5_text"}, overrides)[1].attention.rotated_dim == 64
 
 
 def test_an_override_wins_whichever_of_a_fields_names_it_uses():

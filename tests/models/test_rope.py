@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcp.hf.source import describe
+from jaxcp.hf.description import describe
 from jaxcp.models.rope import Rope
 from tests.support import TINY, reference_libraries
 

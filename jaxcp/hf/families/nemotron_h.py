@@ -36,7 +36,7 @@ class NemotronH(ExpertsFamily):
         *("mamba_ssm_cache_dtype", "residual_in_fp32", "norm_eps", "time_step_rank", "attention_head_dim"),
         *("attention_bias", "sliding_window", "rope_theta", "partial_rotary_factor", "num_logits_to_keep"),
         *("moe_shared_expert_overlap", "num_nextn_predict_layers", "mtp_layers_block_type"),
-        "mtp_hybrid_override_pattern",
+        *("mtp_hybrid_override_pattern", "mamba_num_groups", "mamba_state_dim", "num_query_groups"),
     )
     dropped = ("auto_map",)  # the code that it names is neither run nor copied
     rope = None

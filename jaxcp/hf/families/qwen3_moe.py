@@ -1,6 +1,6 @@
 """Qwen3-MoE: Qwen3's attention, with experts."""
 
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from jaxcp.config.fields import Count, Whole
 from jaxcp.hf.families.base import ExpertsFamily, Layers
@@ -25,6 +25,8 @@ class Qwen3Moe(ExpertsFamily, Qwen3):
     norm_topk_prob: bool = False
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[Whole] | None = None
+    use_qk_norm: Literal[True] = True  # Qwen3-Coder states these two
+    shared_expert_intermediate_size: Literal[0] = 0
 
     def feed_forward(self, layer: int) -> FeedForwardSpec | ExpertsSpec:
         if layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step:

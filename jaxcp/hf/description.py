@@ -1,0 +1,126 @@
+"""What a `config.json` means under overrides, and the one to save. Whatever is not understood is refused."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from jaxcp.errors import UserError, brief, did_you_mean
+from jaxcp.hf.families import FAMILIES, Family
+from jaxcp.hf.rope import ROPE_KEYS, both_spellings, build_rope, merge_settings
+from jaxcp.hf.spelling import WRAPPED, Spelling
+from jaxcp.models.spec import ModelSpec
+
+# Fields that can't change a training step: bookkeeping, settings for generation, and notes left by other tools.
+_INERT = re.compile(
+    r"""_.* | .*_version | .*_token_id | unsloth.* | transformers\.js_config | is_llama_config | name_or_path
+    | model_type | architectures | (torch_)?dtype | pretraining_tp | gradient_checkpointing | attn_implementation
+    | use_cache | return_dict | output_(attentions|hidden_states|scores|past) | chunk_size_feed_forward
+    | id2label | label2id | num_labels | problem_type | finetuning_task | task_specific_params | tokenizer_class
+    | prefix | tie_encoder_decoder | is_decoder | max_sequence_length | model_max_length | cache_implementation
+    | (max|min)_(length|new_tokens) | do_sample | temperature | top_[kp] | typical_p | early_stopping
+    | num_(beams|beam_groups|return_sequences) | (length|repetition|diversity)_penalty | (encoder_)?no_repeat_ngram_size
+    | bad_words_ids | (begin_)?suppress_tokens""",
+    re.VERBOSE,
+)
+_TEXT = "text_config"
+_WRAPPERS = {family.wrapper[0]: (kind, family.wrapper[1]) for kind, family in FAMILIES.items() if family.wrapper}
+
+
+def language_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Of a saved config.json, the part that describes the language model."""
+    return fields.get(_TEXT) or fields
+
+
+def is_wrapped(fields: dict[str, Any]) -> bool:
+    """Whether the language model is part of one that also sees."""
+    return language_fields(fields) is not fields
+
+
+def published_spelling(fields: dict[str, Any]) -> Spelling:
+    """That of the tensors which go with a saved config.json."""
+    spelling = FAMILIES[language_fields(fields)["model_type"]].spelling
+    return replace(spelling, prefix=WRAPPED) if is_wrapped(fields) else spelling
+
+
+def describe(own: dict[str, Any] | None, overrides: dict[str, Any]) -> tuple[dict[str, Any], ModelSpec]:
+    """The config.json to save, and its meaning. A model from scratch has no config of its `own`."""
+    if own is None:
+        if (kind := str(overrides.get("model_type"))) in _WRAPPERS:
+            raise UserError(f"model_type is {kind}, which has a vision tower. From scratch, use {_WRAPPERS[kind][0]}")
+        own, overrides = overrides, {}
+    try:
+        wrapped = str(own.get("model_type")) in _WRAPPERS
+        return _describe_wrapped(own, overrides) if wrapped else _describe_language(own, overrides)
+    except ValidationError as error:
+        first = error.errors()[0]
+        need = re.sub(r"^(Input|String|List) should", "It must", first["msg"].removeprefix("Value error, "))
+        key = first["loc"][0]
+        raise UserError(f"{key} is {brief(first['input'])}. {need}: to override it, set model.config.{key}") from None
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def _describe_wrapped(own: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str, Any], ModelSpec]:
+    """Overrides are the language model's. The rest of the config stays as it is, like the rest of the weights."""
+    (kind, architecture), outer = _WRAPPERS[own["model_type"]], dict(own)
+    _require_architecture(own, architecture)
+    text, nested = own.get(_TEXT) or {}, overrides.get(_TEXT) or {}
+    if not isinstance(text, dict) or not isinstance(nested, dict):
+        raise UserError(f"{_TEXT} is {brief(nested if isinstance(text, dict) else text)}. It must be a mapping")
+    tied = {"tie_word_embeddings": True} if own.get("tie_word_embeddings") else {}
+    text = text | tied | {"model_type": kind, "architectures": None}
+    text.setdefault("quantization_config", outer.pop("quantization_config", None))
+    if overrides.get("model_type") == own["model_type"]:
+        overrides = overrides | {"model_type": kind}
+    fields, spec = _describe_language(text, overrides | nested | {_TEXT: None})
+    del fields["architectures"]
+    return outer | {_TEXT: fields, "tie_word_embeddings": spec.tied, "architectures": [architecture]}, spec
+
+
+def _describe_language(own: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str, Any], ModelSpec]:
+    family = _family(own | overrides)
+    fields = family.respell(own) | family.respell(overrides)
+    if family.rope:
+        fields = {key: value for key, value in fields.items() if key not in ROPE_KEYS}
+    _refuse_unknown(fields, family)
+    parsed = family.model_validate(fields)
+    # A null that only switches an option off is left out: transformers acts on some keys by their mere presence.
+    fields = {key: value for key, value in fields.items() if value is not None or key.endswith("_token_id")}
+    fields |= parsed.model_dump(exclude_unset=True) | parsed.resolved() | {"architectures": [family.architecture]}
+    for key in (*family.dropped, *["layer_types"] * (fields.get("layer_types") is None)):
+        fields.pop(key, None)
+    if family.rope is None:
+        return fields, parsed.spec(None, 1)
+    fields |= both_spellings(merge_settings(own, overrides, family.rope), parsed.max_position_embeddings)
+    return fields, parsed.spec(build_rope(fields["rope_parameters"]), fields.get("partial_rotary_factor", 1))
+
+
+def _family(fields: dict[str, Any]) -> type[Family]:
+    kind = fields.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        named = f" ({brief(fields['architectures'])})" if fields.get("architectures") else ""
+        supported = ", ".join([*FAMILIES, *_WRAPPERS])
+        raise UserError(f"model_type is {brief(kind)}{named}. The supported ones are {supported}")
+    _require_architecture(fields, FAMILIES[kind].architecture)
+    return FAMILIES[kind]
+
+
+def _require_architecture(fields: dict[str, Any], architecture: str) -> None:
+    if fields.get("architectures") not in (None, [], [architecture]):
+        raise UserError(
+            f"architectures is {brief(fields['architectures'])}. Of {fields['model_type']}, only {architecture} trains"
+        )
+
+
+def _refuse_unknown(fields: dict[str, Any], family: type[Family]) -> None:
+    known = {*family.model_fields, *family.inert, *family.dropped}
+    for key, value in fields.items():
+        switched_off = value is None or value is False or value == {}
+        if key not in known and not _INERT.fullmatch(key) and not switched_off:
+            near = did_you_mean(key, [*family.model_fields, *(ROPE_KEYS if family.rope else ())])
+            raise UserError(
+                f"{key} is {brief(value)}, and jaxcp knows no such option of {family.architecture}.{near} "
+                f"If the model is the same without it, set model.config.{key}=null"
+            )
