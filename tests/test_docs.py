@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import jaxcp
+from jaxcp.hf.families import FAMILIES
+from tests.hf import test_families
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,6 +24,16 @@ def test_the_python_page_runs_and_names_all_that_is_public():
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
 
     assert [name for name in jaxcp.__all__ if name not in page or not getattr(jaxcp, name)] == []
+
+
+def test_the_page_on_adding_a_family_gives_one_that_agrees_with_transformers(tmp_path, monkeypatch):
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/new-family.md").read_text(), re.DOTALL)[1], names)
+    monkeypatch.setitem(FAMILIES, "seed_oss", names["SeedOss"])
+    options = {"head_dim": 8, "attention_dropout": 0.0, "residual_dropout": 0.0}
+    monkeypatch.setitem(test_families.FAMILIES, "seed_oss", (options, "mesh.cp=2"))
+
+    test_families.test_loss_gradients_and_saved_model_are_those_of_transformers("seed_oss", tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
