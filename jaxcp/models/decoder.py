@@ -119,8 +119,8 @@ class Decoder(nnx.Module):
         return Output(self.final_norm(x), penalty)
 
     def _run(self, period: list[Layer], x: Hidden, row: Row, how: Execution) -> tuple[Hidden, list[Array]]:
-        # Only a loop keeps XLA from merging the recomputation with the forward pass, and one of length 1 is unrolled.
-        @partial(jax.checkpoint, policy=how.remat_policy(), prevent_cse=len(period[0].numbers) == 1)
+        # Unless a layer is the whole body of a loop, XLA would recompute it early, or keep what the forward pass made.
+        @partial(jax.checkpoint, policy=how.remat_policy(), prevent_cse=len(period) > 1 or len(period[0].numbers) == 1)
         def apply(layer: Layer, x: Hidden, window: Array) -> tuple[Hidden, Load | None]:
             return layer(x, replace(row, window=window), how)
 
