@@ -151,7 +151,7 @@ def initialize(model: Decoder, seed: int, zeros: bool = True) -> Decoder:
                 return None
             if slot.init == "ones" or (zeros and slot.init == "zeros"):
                 return slot.store(jnp.full(slot.full_shape, slot.init == "ones", jnp.float32))
-            own = jax.random.fold_in(key, zlib.crc32(slot.names[0].encode()))
+            own = jax.random.fold_in(key, _stream(path))
             if callable(slot.init):
                 return slot.store(slot.init(own, slot.full_shape))
             values = jax.random.normal(own, slot.full_shape) * model.spec.init_std
@@ -162,3 +162,8 @@ def initialize(model: Decoder, seed: int, zeros: bool = True) -> Decoder:
         return fill(model, value)
 
     return jax.jit(make, out_shardings=trained(fill(model, lambda _, slot: slot.sharding)))(jax.random.key(seed))
+
+
+def _stream(path: str) -> int:
+    """A weight's own random numbers. The spelling is fixed, so that a seed gives the same model in every release."""
+    return zlib.crc32(path.replace("layers.0.", "layers.").replace(".o.", ".out.").encode())
