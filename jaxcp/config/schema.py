@@ -86,8 +86,8 @@ class ModelConfig(Section):
     """The attention kernel. On a GPU, `auto` checks `cudnn` and `pallas`, times them, and takes the faster; on a CPU it
     is `xla`. A named one that can't run is an error."""
     layer_kernels: Literal["auto", "xla", "pallas"] = "auto"
-    """The kernels for experts and recurrent layers. `auto` is the fused `pallas` on a GPU where it passes a check, and
-    otherwise `xla`. A named one that can't run is an error."""
+    """The kernels for experts, recurrent layers and sparse attention. `auto` is the fused `pallas` on a GPU where it
+    passes a check, and otherwise `xla`. A named one that can't run is an error."""
     lora: LoraConfig | None = None
 
     def conflicts(self) -> Iterator[str]:
@@ -108,6 +108,9 @@ class MeshConfig(Section):
     fsdp: Literal[False, True, "cp"] = False
     """`true` shards weights, gradients and optimizer state over `dp` and `cp` too. `cp` shards them over that axis
     alone, so that weights need not cross hosts."""
+    expert_parallel: bool = False
+    """Each routed expert stays on one of the `dp` × `cp` ranks, and tokens travel to it. No token is dropped, and the
+    ranks need not divide the experts."""
     cp_style: Literal["ring", "ulysses", "hybrid", "allgather"] = "ring"
     """How attention crosses the `cp` devices. `hybrid` is Ulysses inside groups of devices, and a ring between them."""
     ulysses: Count | None = None

@@ -77,7 +77,7 @@ class CPContext:
         whole, sharded = partition_spec(*lead, "batch", None), partition_spec(*lead, "batch", "seq")
         return jax.shard_map(local, mesh=self.mesh, in_specs=whole, out_specs=sharded, check_vma=False)(x)
 
-    def unshard_replicated(self, x: Shaped[Array, "batch padded"]) -> Shaped[Array, "batch seq"]:
+    def unshard_replicated(self, x: Shaped[Array, "batch padded ..."]) -> Shaped[Array, "batch seq ..."]:
         """The inverse of `shard_replicated`: every rank gets the whole rows."""
         whole = self.layout.in_text_order(constrain(x, self.mesh, "batch", None))
         return constrain(whole[:, : self.layout.seq_len], self.mesh, "batch", None)

@@ -53,7 +53,7 @@ def convolve(
     channels, reach = x.shape[2], weight.shape[1] - 1
 
     def local(x: Channels, weight: Array, offsets: Array) -> Channels:
-        longer = jnp.concatenate([_before(cp, x, reach), x], axis=1)
+        longer = jnp.concatenate([tokens_before(cp, x, reach), x], axis=1)
 
         def term(number: int) -> Channels:
             seen = jnp.where(offsets[..., None] >= reach - number, longer[:, number : number + x.shape[1]], 0)
@@ -70,7 +70,7 @@ def convolve(
     return on_mesh(pad_axis(x, 2, size), pad_axis(weight.T, 1, size), offsets)[..., :channels]
 
 
-def _before(cp: CPContext, x: Channels, count: int) -> Channels:
+def tokens_before(cp: CPContext, x: Channels, count: int) -> Channels:
     """The `count` tokens before this rank's. They may lie on several ranks, or before the row."""
     nothing = jnp.zeros((len(x), count, x.shape[2]), x.dtype)
     if cp.layout.ranks == 1 or count == 0:

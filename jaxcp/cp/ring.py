@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike
 
 from jaxcp.cp.layout import Layout
 from jaxcp.cp.style import LayerAttention
-from jaxcp.kernels.attention.interface import NO_SUMS, Gradients, Keys, Partial, PerQuery, Queries, Sums, nothing_seen
+from jaxcp.kernels.attention.interface import NO_SUMS, Gradients, Keys, Partial, PerQuery, Queries, Sums
 from jaxcp.kernels.attention.mask import Mask, Ranges
 
 Arrays = list[Array]
@@ -45,7 +45,7 @@ class Ring:
         if self.layout.ranks == 1:
             return attend(0, [k, v], None)
         block, _ = self._pass_on([k, v], None, steps=route[0])
-        return attend(route[-1], *jax.lax.fori_loop(route[0], route[-1], one_hop, (block, nothing_seen(q, v))))
+        return attend(route[-1], *jax.lax.fori_loop(route[0], route[-1], one_hop, (block, kernel.nothing_seen(q, v))))
 
     def backward(
         self, q: Queries, k: Keys, v: Keys, ranges: Mask, dout: Queries, lse: PerQuery, delta: PerQuery

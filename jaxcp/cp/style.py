@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import jax
+
 from jaxcp.errors import UserError
 from jaxcp.kernels.attention.interface import Gradients, Kernel, Keys, Partial, PerQuery, Problem, Queries
+from jaxcp.kernels.attention.latent import ExpandingKernel, LatentQueries, expand
 from jaxcp.kernels.attention.mask import Mask
 from jaxcp.kernels.attention.masked import MaskedKernel
 
@@ -13,6 +16,7 @@ class Style(Protocol):
     """Attention as one device runs it inside `shard_map`: its own tokens in, and its own results out.
 
     `ranges` count in the order of the text. Sums are float32, and the caller rounds each result to its type once.
+    `q` may be `LatentQueries`, and then `k` and `v` are the latents and the rotated keys.
     """
 
     def forward(self, q: Queries, k: Keys, v: Keys, ranges: Mask) -> Partial: ...
@@ -31,7 +35,10 @@ class LayerAttention:
     window: int | None
 
     def kernel(self, q: Queries, k: Keys, v: Keys, ring: int = 1) -> MaskedKernel:
-        return MaskedKernel(kernel_for(self.kernels, Problem.of(q, k, v, self.window, ring)))
+        kind = MaskedKernel
+        if isinstance(q, LatentQueries):
+            kind, (k, v) = ExpandingKernel, jax.eval_shape(expand, q, k, v)
+        return kind(kernel_for(self.kernels, Problem.of(q, k, v, self.window, ring)))
 
 
 def kernel_for(kernels: tuple[Kernel, ...], problem: Problem) -> Kernel:

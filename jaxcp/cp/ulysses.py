@@ -10,6 +10,7 @@ does.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jaxtyping import Array
 from jaxcp.cp.layout import Layout
 from jaxcp.cp.style import Style
 from jaxcp.kernels.attention.interface import Gradients, Keys, Partial, PerQuery, Queries
+from jaxcp.kernels.attention.latent import LatentQueries
 from jaxcp.kernels.attention.mask import Mask
 from jaxcp.kernels.base import pad_axis
 
@@ -58,11 +60,24 @@ class Ulysses:
 
         k, v, q, dout, lse, delta = self._spread(k, v, q, dout, lse, delta)
         dq, dk, dv = self.inner.backward(q, k, v, self._of_group(ranges), dout, lse, delta)
-        return self._bring_home(dq.astype(q.dtype), heads), sum_copies(dk), sum_copies(dv)
+        return self._query_gradient(dq, q.dtype, heads), sum_copies(dk), sum_copies(dv)
 
-    def _spread(self, k: Keys, v: Keys, q: Queries, *like_q: Array) -> list[Array]:
+    def _query_gradient(self, dq: Any, dtype: Any, heads: int) -> Any:
+        if not isinstance(dq, LatentQueries):
+            return self._bring_home(dq.astype(dtype), heads)
+        owned = len(dq.up)
+        dup = jnp.zeros((self.layout.ranks * owned, *dq.up.shape[1:]))
+        dup = jax.lax.dynamic_update_slice_in_dim(dup, dq.up, self._rank * owned, 0)
+        return LatentQueries(self._query_gradient(dq.q, dtype, heads), dup[:heads])
+
+    def _spread(self, k: Keys, v: Keys, q: Any, *like_q: Array) -> list[Any]:
         """Each with the group's tokens and this rank's heads."""
         copies, heads, kv_heads = share_heads(q.shape[2], k.shape[2], self.layout.ranks)
+        if isinstance(q, LatentQueries):
+            owned = heads // self.layout.ranks
+            up = jax.lax.dynamic_slice_in_dim(pad_axis(q.up, 0, heads), self._rank * owned, owned)
+            k, v, q, *rest = self._spread(k, v, q.q, *like_q)
+            return [k, v, LatentQueries(q, up), *rest]
         keys = [pad_axis(jnp.repeat(x, copies, axis=2), 2, kv_heads) for x in (k, v)]
         padded = [*keys, *(pad_axis(x, 2, heads) for x in (q, *like_q))]
         return [self.layout.in_text_order(self._trade(x, 2, 1)) for x in padded]
@@ -76,6 +91,11 @@ class Ulysses:
     def _of_group(self, ranges: Mask) -> Mask:
         gathered = jax.lax.all_gather(ranges, self.axis, axis_index_groups=self._groups(), axis=1, tiled=True)
         return jax.tree.map(self.layout.in_text_order, gathered)
+
+    @property
+    def _rank(self) -> Array:
+        """In its group."""
+        return jax.lax.axis_index(self.axis) % self.layout.ranks
 
     def _groups(self) -> list[list[int]]:
         return np.arange(jax.lax.axis_size(self.axis)).reshape(-1, self.layout.ranks).tolist()

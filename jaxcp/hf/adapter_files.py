@@ -82,7 +82,8 @@ def merged(base: Files, adapter: Tensors, config: dict[str, Any], fields: dict[s
     rename, tables = family_of(fields).checkpoint_layout.as_in(base).rename, _stored_tables(base, fields)
     left = {PEFT_PREFIX + rename(own_name(name)): values.astype(np.float32) for name, values in adapter}
     scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
-    rows = dict(zip(tables, token_ids(config.get("trainable_token_indices"), tables[0].split(".")[-2]), strict=True))
+    embedding = embedding_name(family_of(fields).names).split(".")[-2]
+    rows = dict(zip(tables, token_ids(config.get("trainable_token_indices"), embedding), strict=True))
     for name, tensor in base.items():
         a, b, whole = (
             left.pop(key, None) for key in (adapter_name(name, "A"), adapter_name(name, "B"), PEFT_PREFIX + name)

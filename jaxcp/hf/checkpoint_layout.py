@@ -32,12 +32,14 @@ class CheckpointLayout:
     experts: Literal["apart", "fused", "interleaved"] = "apart"
     pass_through: tuple[str, ...] = ()  # how the names start of tensors that are no part of the language model
     modules: tuple[tuple[str, str], ...] = ()  # (a module's name in the model, its name in the files)
+    variants: tuple[tuple[str, str], ...] = ()  # more of those, which some files have, but not the published ones
 
     def as_in(self, tensors: Collection[str]) -> "CheckpointLayout":
         """That of files which have these tensors. A family is published in one layout, and saved in several."""
         names = [name.removeprefix(PEFT_PREFIX) for name in tensors if not name.startswith(self.pass_through)]
         prefix = next((prefix for prefix in _PREFIXES if any(name.startswith(prefix) for name in names)), self.prefix)
-        modules = tuple(pair for pair in self.modules if any(f".{pair[1]}." in name for name in names))
+        pairs = (*self.modules, *self.variants)
+        modules = tuple(pair for pair in pairs if any(f".{pair[1]}." in f".{name}." for name in names))
         if self.experts == "interleaved":
             return replace(self, prefix=prefix)
         fused = any(map(_EXPERTS.fullmatch, names))
@@ -89,9 +91,10 @@ class CheckpointLayout:
         return list(map(self._rename_modules, names))
 
     def _rename_modules(self, name: str) -> str:
+        name = f".{name}" if _EXPERTS.fullmatch(name) else f".{name}."  # fused experts keep the last part
         for own, theirs in self.modules:
             name = name.replace(f".{own}.", f".{theirs}.")
-        return name
+        return name.strip(".")
 
 
 def own_name(name: str) -> str:

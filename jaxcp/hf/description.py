@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from jaxcp.errors import UserError, brief, did_you_mean
 from jaxcp.hf.checkpoint_layout import CheckpointLayout
 from jaxcp.hf.families import FAMILIES, Family
-from jaxcp.hf.rope import Ropes, resolve_rope
+from jaxcp.hf.rope import Ropes
 from jaxcp.models.spec import ModelSpec
 
 # Fields that can't change a training step: bookkeeping, settings for generation, and notes left by other tools.
@@ -126,7 +126,7 @@ def _describe_language(own: dict[str, Any], overrides: dict[str, Any]) -> tuple[
         fields.pop("layer_types", None)
     if family.rope is None:
         return fields, parsed.spec(Ropes())
-    rope_fields, ropes = resolve_rope(own, overrides, family.rope, parsed.max_position_embeddings)
+    rope_fields, ropes = parsed.resolve_rope(own, overrides)
     return fields | rope_fields, parsed.spec(ropes)
 
 

@@ -1,4 +1,4 @@
-"""MXFP4, in which gpt-oss's experts are published: blocks of 32 four-bit floats that share a power of two."""
+"""MXFP4, in which some experts are published: blocks of 32 four-bit floats that share a power of two."""
 
 from functools import cache
 
@@ -21,6 +21,11 @@ def _pairs() -> UInt32[np.ndarray, "scales bytes"]:
         return (
             np.ldexp(unscaled, byte[:, None, None] - _EXPONENT_BIAS).astype(ml_dtypes.bfloat16).view(np.uint32)[..., 0]
         )
+
+
+def unpack(packed: np.ndarray) -> Float[np.ndarray, "*lead numbers"]:
+    """The two numbers in each byte, without a scale."""
+    return _pairs()[_EXPONENT_BIAS][packed.view(np.uint8)].view(ml_dtypes.bfloat16)
 
 
 def dequantize(

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.weights import named_weights
 
-HEAD, CORRECTION_BIAS = "lm_head.weight", "e_score_correction_bias"
+HEAD, CORRECTION_BIAS, EXPERT_TABLE = "lm_head.weight", "e_score_correction_bias", "tid2eid"
 PEFT_PREFIX = "base_model.model."
 
 # For each part of a weight's path. A layer's mixer and feed-forward go by their class. Other parts stay as they are.
@@ -21,11 +21,26 @@ _NAMES = {
     "mixer_out_norm": "post_attention_layernorm",
     "feed_forward_out_norm": "post_feedforward_layernorm",
     "Attention": "self_attn",
+    "LatentAttention": "self_attn",
+    "CompressedAttention": "self_attn",
     "DeltaNet": "linear_attn",
     "FeedForward": "mlp",
     "Experts": "mlp",
     **{part: f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "gate_up", "down", "out")},
     "q_k_v": "qkv_proj",
+    # Latent and sparse attention
+    **{part: f"{part}_proj" for part in ("q_a", "q_b", "kv", "kv_b", "o_a", "o_b")},
+    "kv_a": "kv_a_proj_with_mqa",
+    "q_a_norm": "q_a_layernorm",
+    "kv_a_norm": "kv_a_layernorm",
+    "index_q": "wq_b",
+    "index_k": "wk",
+    "head_weights": "weights_proj",
+    "keys": "",  # an indexer's compressor is no module of its own there
+    # Hyper-connections
+    "mixer_streams": "attn_hc",
+    "feed_forward_streams": "ffn_hc",
+    **{f"collapse.{part}": f"model.hc_head.hc_{part}" for part in ("fn", "base", "scale")},
     # Recurrent mixers
     "qkv": "in_proj_qkv",
     "out_gate": "in_proj_z",
@@ -39,6 +54,7 @@ _NAMES = {
     # Experts
     "router": "gate",
     "correction_bias": CORRECTION_BIAS,
+    "expert_table": EXPERT_TABLE,
     "routed": "experts",
     "ups": "gate_up_proj",
     "ups_bias": "gate_up_proj_bias",
@@ -55,12 +71,12 @@ def name_weights(model: Decoder, family_names: Mapping[str, str]) -> None:
     """For a model that has only shapes yet."""
     table = _NAMES | dict(family_names)
     for path, weight in named_weights(model).items():
-        parts = path.split(".")
+        parts = [path] if path in table else path.split(".")
         if parts[0] == "layers":
             _, stack, half, *rest = parts
-            kind = half if half.endswith("_norm") else type(getattr(model.layers[int(stack)], half)).__name__
+            kind = half if half in table else type(getattr(model.layers[int(stack)], half)).__name__
             parts = ["model.layers.{}", kind, *rest]
-        weight.redescribe(name=".".join(table.get(part, part) for part in parts))
+        weight.redescribe(name=".".join(filter(None, (table.get(part, part) for part in parts))))
 
 
 def adapter_name(projection: str, half: str) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -46,13 +47,19 @@ def attach_lora(model: Decoder, config: LoraConfig, source: ModelSource, dtype: 
         if (role := linear.weight.spec.name).split(".")[-2] not in source.family.lora_refused:
             roles.setdefault(role, []).extend(name.removesuffix(".weight") for name in linear.weight.spec.names)
     experts = any(isinstance(layer.feed_forward, ExpertsSpec) for layer in source.spec.layers)
-    chosen = _choose(roles, config.target_modules or list(source.family.lora_targets), experts)
+    constant = {linear.weight.spec.name for linear in projections(model) if linear.weight.spec.constant}
+    if config.target_modules == "all-linear":
+        chosen = [role for role in roles if role not in constant]
+    else:
+        chosen = _choose(roles, config.target_modules or _default_targets(roles, source), experts)
+    if chosen and constant.issuperset(chosen):
+        raise UserError("model.lora.target_modules names only the indexer, which no gradient reaches. Name others.")
     targets = [linear for linear in projections(model) if linear.weight.spec.name in set(chosen) - saved]
     freeze(model, dtype if config.frozen_dtype == "auto" else config.frozen_dtype, but=saved)
     scale = config.alpha / (math.sqrt(config.r) if config.use_rslora else config.r)
     add_adapters(targets, config.r, scale, config.dropout, adapter_name)
     resolved = {
-        "target_modules": sorted(_as_target(role, experts) for role in chosen),
+        "target_modules": sorted({_as_target(role, experts, roles.keys() - chosen) for role in chosen}),
         "trainable_token_indices": _attach_token_rows(model, config, source),
     }
     return config.model_copy(update=resolved)
@@ -112,10 +119,13 @@ def _attach_token_rows(model: Decoder, config: LoraConfig, source: ModelSource) 
     return found if modules[1:] and modules[1] in found else found.get(modules[0], [])
 
 
+def _default_targets(names: Roles, source: ModelSource) -> list[str]:
+    targets = list(source.family.lora_targets)
+    return [target for target in targets if any(role.endswith(f".{target}.weight") for role in names)] or targets
+
+
 def _choose(names: Roles, targets: str | list[str], experts: bool) -> list[str]:
-    if targets == "all-linear":
-        return list(names)
-    known = sorted(_as_target(role, experts) for role in names)
+    known = sorted({_as_target(role, experts) for role in names})
     patterns = {targets: targets} if isinstance(targets, str) else {t: rf"(.*\.)?{re.escape(t)}" for t in targets}
     matched = set()
     for target, pattern in patterns.items():
@@ -138,11 +148,12 @@ def _choose(names: Roles, targets: str | list[str], experts: bool) -> list[str]:
     return [role for role, layers in names.items() if layers[0] in matched]
 
 
-def _as_target(role: str, experts: bool) -> str:
-    """The last part of the name, as people write it, unless PEFT could take that for the experts' own projections."""
+def _as_target(role: str, experts: bool, others: Collection[str] = ()) -> str:
+    """The last part of the name, as people write it, unless PEFT could take that for the experts' or the `others`."""
     in_layer = role.removesuffix(".weight").partition("{}.")[2]
     last = in_layer.rpartition(".")[2]
-    return in_layer if experts and last in ("gate_proj", "up_proj", "down_proj") else last
+    of_experts = experts and last in ("gate_proj", "up_proj", "down_proj")
+    return in_layer if of_experts or any(other.endswith(f".{last}.weight") for other in others) else last
 
 
 def _of_adapter(name: str, asked: LoraConfig) -> LoraConfig:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from jaxcp.errors import UserError, brief, did_you_mean
@@ -30,6 +31,7 @@ _OPTIONAL = {
 _FOR_SERVERS = ("attn_factor", "extrapolation_factor", "apply_yarn_scaling", "finetuned")  # transformers reads none
 _KNOWN = {"rope_type", "rope_theta", _ORIGINAL, _PARTIAL, *_FOR_SERVERS}.union(*_REQUIRED.values(), *_OPTIONAL.values())
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+COMPRESS = "compress"  # DeepSeek-V4's name for the RoPE that is scaled
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Ropes(NamedTuple):
     full: Rope | None = None
     sliding: Rope | None = None  # None if layers with a window have the same
     rotated: float = 1
+    latent_scale: float = 1  # by which YaRN's `mscale_all_dim` multiplies the scores of latent attention
 
 
 def resolve_rope(
@@ -63,7 +66,9 @@ def resolve_rope(
         return _with_only_longrope(source, overrides, defaults, max_positions)
     if defaults.sliding_theta is None:
         fields = both_spellings(merge_settings(source, overrides, defaults), max_positions)
-        return fields, Ropes(build_rope(fields["rope_parameters"]), None, fields.get(_PARTIAL, 1))
+        settings = fields["rope_parameters"]
+        latent_scale = _attention_factor(settings.get("factor", 1), settings.get("mscale_all_dim", 0)) ** 2
+        return fields, Ropes(build_rope(settings), None, fields.get(_PARTIAL, 1), latent_scale)
     (full, sliding), (new_full, new_sliding) = (_by_layer_type(each, defaults) for each in (source, overrides))
     fields = both_spellings(merge_settings(full, new_full, defaults), max_positions)
     local = both_spellings(merge_settings(sliding, new_sliding, RopeDefaults(defaults.sliding_theta)), max_positions)
@@ -74,7 +79,8 @@ def resolve_rope(
 
 def full_attention_settings(fields: dict[str, Any]) -> dict[str, Any]:
     """Of a saved config."""
-    return fields["rope_parameters"].get(_FULL, fields["rope_parameters"])
+    settings = fields["rope_parameters"]
+    return settings.get(_FULL) or settings.get(COMPRESS) or settings
 
 
 def _by_layer_type(config: dict[str, Any], defaults: RopeDefaults) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -171,11 +177,11 @@ def extended(settings: dict[str, Any], positions: int, wanted: int) -> dict[str,
     return {"rope_type": kind, "factor": round(settings["factor"] * wanted / positions, 3)} | more
 
 
-def _check(settings: dict[str, Any], partial: bool) -> None:
+def _check(settings: dict[str, Any], in_part: bool) -> None:
     kind = settings.get("rope_type")
     if not isinstance(kind, str) or kind not in _REQUIRED:
         raise UserError(f"the RoPE type is {brief(kind)}. The supported ones are {', '.join(_REQUIRED)}")
-    known = ("rope_theta", *_REQUIRED[kind], *_OPTIONAL.get(kind, ()), _ORIGINAL, *([_PARTIAL] if partial else []))
+    known = ("rope_theta", *_REQUIRED[kind], *_OPTIONAL.get(kind, ()), _ORIGINAL, *([_PARTIAL] if in_part else []))
     for key, value in settings.items():
         if key == "rope_type" or (key, value) == (_PARTIAL, 1):
             continue
@@ -213,10 +219,7 @@ def build_rope(settings: dict[str, Any]) -> Rope:
         original, factors = settings[_ORIGINAL], (tuple(settings[key]) for key in _REQUIRED["longrope"])
         magnitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
         return LongRope(theta, next(factors), next(factors), original, get("attention_factor", magnitude))
-
-    def attention_factor(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
+    attention_factor = partial(_attention_factor, factor)
     implied = (
         attention_factor(settings["mscale"]) / attention_factor(settings["mscale_all_dim"])
         if get("mscale") and get("mscale_all_dim")
@@ -231,3 +234,7 @@ def build_rope(settings: dict[str, Any]) -> Rope:
         truncate=bool(get("truncate", True)),
         attention_factor=get("attention_factor", implied),
     )
+
+
+def _attention_factor(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))

@@ -66,4 +66,11 @@ def _with_added_tokens(source: ModelSource, config: ModelConfig) -> ModelSource:
         raise UserError("model.add_tokens needs a tokenizer. Set model.tokenizer to a folder or a hub name.")
     ids = tokenizer.ids_of_added()
     source = replace(source, untrained_tokens=tuple(ids))
-    return source.overridden(vocab_size=max(ids) + 1) if max(ids) >= source.spec.vocab else source
+    if max(ids) < source.spec.vocab:
+        return source
+    if source.folder and any(router.hashed for router in source.spec.routers):
+        raise UserError(
+            f"model.add_tokens needs the id {max(ids)}, but the model's table of experts has only {source.spec.vocab} "
+            "tokens. Use tokens that the vocabulary has reserved."
+        )
+    return source.overridden(vocab_size=max(ids) + 1)

@@ -15,12 +15,13 @@ from safetensors import SafetensorError, safe_open
 
 from jaxcp.errors import UserError, brief, one_line
 from jaxcp.hf.hub import read_json
-from jaxcp.hf.mxfp4 import BLOCK_BYTES, BLOCKS, SCALES, dequantize
+from jaxcp.hf.mxfp4 import BLOCK_BYTES, BLOCKS, SCALES, dequantize, unpack
 
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 # safetensors can't give these to NumPy, so they are read from the file's bytes.
 _EIGHT_BITS = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 _BLOCK_SCALES = "_scale_inv"
+_FP4 = ("I8", "U8")  # two numbers in each byte
 _SAMPLE = 2**15  # values from each end of a tensor that its digest covers
 _MAPPED_BYTES = 2**27
 
@@ -99,7 +100,7 @@ class Quantized:
 
 @dataclass(frozen=True)
 class BlockScaled:
-    """FP8 values, and a scale for each block of their last two axes. It is read in float32, and saved in bfloat16."""
+    """FP8 or FP4, with a scale for each block of the last two axes. It is read in float32, and saved in bfloat16."""
 
     values: Stored
     scales: Stored
@@ -108,14 +109,17 @@ class BlockScaled:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+        return *self.values.shape[:-1], self.values.shape[-1] * (1 + (self.values.dtype in _FP4))
 
     def read(self, rows: slice = slice(None)) -> np.ndarray:
-        values = self.values.read(rows).astype(np.float32)
+        values = self.values.read(rows)
+        values = (unpack(values) if self.values.dtype in _FP4 else values).astype(np.float32)
         if len(self.shape) == 2:
             scales = self.scales.read()[np.arange(self.shape[0])[rows] // self.block[0]]
         else:
             scales = self.scales.read(rows)[..., np.arange(self.shape[-2]) // self.block[0], :]
+        if self.scales.dtype == "U8":
+            scales = scales.view(_EIGHT_BITS["F8_E8M0"])
         return values * scales.astype(np.float32).repeat(self.block[1], -1)[..., : self.shape[-1]]
 
     def samples(self) -> Iterator[np.ndarray]:
@@ -198,23 +202,33 @@ def _with_quantized(found: dict[str, Stored]) -> Files:
 
 
 def _with_block_scales(folder: Path, found: dict[str, Stored], files: Files) -> Files:
-    if not (scaled := [name.removesuffix(_BLOCK_SCALES) for name in found if name.endswith(_BLOCK_SCALES)]):
+    if not (scaled := dict(_block_scales(found))):
         return files
-    block = _block_size(folder / "config.json")
-    for name in scaled:
-        values, scales = found.get(name), found[name + _BLOCK_SCALES]
-        if values is None or values.dtype != "F8_E4M3" or len(values.shape) < 2:
-            raise UserError(f"{scales.file} has {scales.name}, but {name} is no matrix of the type F8_E4M3.")
-        *lead, rows, columns = values.shape
+    fp8_block = _block_size(folder / "config.json")
+    for name, scales in scaled.items():
+        values = found.get(name)
+        if values is None or values.dtype not in ("F8_E4M3", *_FP4) or len(values.shape) < 2:
+            raise UserError(f"{scales.file} has {scales.name}, but {name} is no matrix of the type F8_E4M3, or of FP4.")
+        block = (1, 2 * BLOCK_BYTES) if values.dtype in _FP4 else fp8_block
+        files[name] = BlockScaled(values, scales, block)
+        *lead, rows, columns = files[name].shape
         wanted = (*lead, -(-rows // block[0]), -(-columns // block[1]))
-        if scales.shape != wanted or scales.dtype not in (*DTYPES, "F8_E8M0"):
+        if scales.shape != wanted or scales.dtype not in (*DTYPES, "F8_E8M0", "U8"):
             raise UserError(
                 f"{scales.name} in {scales.file} is {scales.dtype} of the shape {scales.shape}. "
                 f"Blocks of {block[0]} × {block[1]} need floats of the shape {wanted}."
             )
         del files[scales.name]
-        files[name] = BlockScaled(values, scales, block)
     return files
+
+
+def _block_scales(found: dict[str, Stored]) -> Iterator[tuple[str, Stored]]:
+    """Each with the name of its matrix. That of `x.weight` is `x.weight_scale_inv`, or in DeepSeek-V4 `x.scale`."""
+    for name, scales in found.items():
+        if name.endswith(_BLOCK_SCALES):
+            yield name.removesuffix(_BLOCK_SCALES), scales
+        elif name.endswith(".scale") and (matrix := f"{name.removesuffix('scale')}weight") in found:
+            yield matrix, scales
 
 
 def _block_size(config: Path) -> tuple[int, int]:

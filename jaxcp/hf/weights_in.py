@@ -11,7 +11,7 @@ from flax import nnx
 from jaxcp.errors import UserError
 from jaxcp.hf.families import Family
 from jaxcp.hf.hub import ADAPTER_FILES, WEIGHT_FILES, locate
-from jaxcp.hf.names import HEAD, PEFT_PREFIX
+from jaxcp.hf.names import EXPERT_TABLE, HEAD, PEFT_PREFIX
 from jaxcp.hf.source import ModelSource
 from jaxcp.hf.tensor_files import DTYPES, Files, digest, index
 from jaxcp.hf.token_tables import with_token_tables
@@ -50,7 +50,8 @@ class Pretrained:
         specs = [weight.spec for weight in named_weights(nnx.state(model, self._filter)).values()]
         parts = {name: self._layout.parts(self._stored(name), spec.shape) for spec in specs for name in spec.names}
         self._check({part: shape for its_parts in parts.values() for part, shape in its_parts.items()})
-        self.dtypes = {tensor: DTYPES[self._files[next(iter(parts[tensor]))].dtype] for tensor in parts}
+        self._check_expert_tables(model)
+        self.dtypes = {tensor: DTYPES.get(self._files[next(iter(parts[tensor]))].dtype, "float32") for tensor in parts}
 
     def load(self, model: Decoder) -> Decoder:
         """A copy of `model` with the weights of these files. It may be on any mesh, or lack the last layers."""
@@ -89,6 +90,12 @@ class Pretrained:
                 "Set model.config.tie_word_embeddings=false to train both."
             )
 
+    def _check_expert_tables(self, model: Decoder) -> None:
+        for name in [name for name in self._files if name.endswith(EXPERT_TABLE)]:
+            experts = model.spec.routers[0].experts
+            if not np.isin(self._files[name].read(), range(experts)).all():
+                raise UserError(f"In {self._name}, {name} names experts other than 0 to {experts - 1}.")
+
     def _check(self, shapes: dict[str, tuple[int, ...]]) -> None:
         # Old checkpoints store RoPE's frequencies, which transformers too computes anew from the config.
         extra = [
@@ -104,8 +111,8 @@ class Pretrained:
                 )
         for tensor, shape in shapes.items():
             stored = self._files[tensor]
-            if stored.dtype not in DTYPES:
-                raise UserError(f"In {self._name}, {tensor} is {stored.dtype}. It must be one of {', '.join(DTYPES)}.")
+            if stored.dtype not in (types := ("I64", "I32") if tensor.endswith(EXPERT_TABLE) else DTYPES):
+                raise UserError(f"In {self._name}, {tensor} is {stored.dtype}. It must be one of {', '.join(types)}.")
             if stored.shape != shape:
                 raise UserError(
                     f"In {self._name}, {tensor} has the shape {stored.shape}, and the config makes it {shape}. "

@@ -15,7 +15,7 @@ from jaxcp.errors import one_line
 from jaxcp.hf.adapter_files import as_adapter
 from jaxcp.hf.description import language_fields, published_layout
 from jaxcp.hf.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json, write_json
-from jaxcp.hf.names import CORRECTION_BIAS
+from jaxcp.hf.names import CORRECTION_BIAS, EXPERT_TABLE
 from jaxcp.hf.tensor_files import Files, Tensors, tensors_of
 
 SHARD_BYTES = 2**30  # the most that is in host memory at once, unless one tensor is larger
@@ -25,7 +25,9 @@ BASE_CONFIG = "base_config.json"  # under its own name, transformers would take 
 def cast(tensors: Tensors, dtype: Callable[[str], str]) -> Iterator[tuple[str, np.ndarray]]:
     """Each tensor in `dtype(its name)`. A router's correction bias stays exact, or it would choose other experts."""
     for name, values in tensors:
-        exact = name.endswith(CORRECTION_BIAS) or not jnp.issubdtype(values.dtype, jnp.floating)
+        if name.endswith(EXPERT_TABLE):  # a model holds it in float32
+            values = values.astype(np.int64)
+        exact = name.endswith((CORRECTION_BIAS, ".ffn.gate.bias")) or not jnp.issubdtype(values.dtype, jnp.floating)
         yield name, values if exact else values.astype(jnp.dtype(dtype(name)), copy=False)
 
 

@@ -36,6 +36,15 @@ class ClampedSwiGLU:
 
 
 @dataclass(frozen=True)
+class LimitedSwiGLU:
+    inputs: ClassVar[int] = 2
+    limit: float
+
+    def __call__(self, gate: Array, up: Array) -> Array:
+        return jax.nn.silu(jnp.minimum(gate, self.limit)) * jnp.clip(up, -self.limit, self.limit)
+
+
+@dataclass(frozen=True)
 class SquaredReLU:
     inputs: ClassVar[int] = 1
 
@@ -43,4 +52,4 @@ class SquaredReLU:
         return jnp.square(jax.nn.relu(up))
 
 
-Activation = SwiGLU | GeGLU | ClampedSwiGLU | SquaredReLU
+Activation = SwiGLU | GeGLU | ClampedSwiGLU | LimitedSwiGLU | SquaredReLU

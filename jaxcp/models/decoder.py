@@ -1,122 +1,29 @@
 """The decoder: embedding, scanned stacks of layers, and a final norm. The objective applies the head."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxcp.cp.context import CPContext
 from jaxcp.kernels.attention.mask import Ranges
-from jaxcp.kernels.base import ALWAYS_KEPT, ATTENTION, PROJECTION
-from jaxcp.kernels.experts.interface import ExpertKernel
-from jaxcp.kernels.experts.xla import XlaExperts
-from jaxcp.kernels.recurrence.interface import RecurrenceKernel
-from jaxcp.kernels.recurrence.xla import XlaRecurrence
-from jaxcp.models.attention import Attention
-from jaxcp.models.dropout import Seeds, next_seeds
-from jaxcp.models.experts import Experts, Load, imbalance
-from jaxcp.models.layers import FeedForward, Hidden, RMSNorm
-from jaxcp.models.lora import with_dropout
+from jaxcp.kernels.sparse.interface import NONE, Chosen
+from jaxcp.models.decoder_layer import Carry, ExecutionConfig, Layer
+from jaxcp.models.dropout import Seeds
+from jaxcp.models.experts import imbalance
+from jaxcp.models.hyper_connections import Collapse
+from jaxcp.models.layers import Hidden, RMSNorm
 from jaxcp.models.pattern import find_runs
-from jaxcp.models.recurrent import DeltaNet, Mamba
 from jaxcp.models.row import RowContext, row_context
-from jaxcp.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, MambaSpec, ModelSpec
+from jaxcp.models.spec import LatentAttentionSpec, ModelSpec
 from jaxcp.models.token_rows import Head, TokenRows
 from jaxcp.models.weights import ParameterFactory, Weight
 from jaxcp.runtime.sharding import Placement, constrain
-
-_MODULES: dict[type, Callable[..., Any]] = {
-    AttentionSpec: Attention,
-    DeltaNetSpec: DeltaNet,
-    MambaSpec: Mamba,
-    FeedForwardSpec: FeedForward,
-    ExpertsSpec: Experts,
-}
-_LAYER_INPUT = "layer_input"
-
-
-@dataclass(frozen=True)
-class ExecutionConfig:
-    """How the decoder is computed, as opposed to what it computes."""
-
-    dtype: DTypeLike = jnp.float32
-    checkpointing: bool = False
-    offload: bool = False  # what checkpointing keeps goes to host memory
-    recompute_attention: bool = False  # checkpointing doesn't keep attention's output
-    feed_forward_tokens: int = 16384  # on a device at a time, under checkpointing
-    experts: ExpertKernel = field(default_factory=XlaExperts)
-    recurrence: RecurrenceKernel = field(default_factory=XlaRecurrence)
-
-    def remat_policy(self) -> Callable[..., Any]:
-        """Norms, rotations and activations are always computed again: they cost little time and much memory."""
-        kept = [ALWAYS_KEPT] if self.recompute_attention else [ALWAYS_KEPT, ATTENTION]
-        if self.offload:
-            return jax.checkpoint_policies.save_and_offload_only_these_names(
-                names_which_can_be_saved=[],
-                names_which_can_be_offloaded=[_LAYER_INPUT, *kept],
-                offload_src="device",
-                offload_dst="pinned_host",
-            )
-        return jax.checkpoint_policies.save_only_these_names(*(kept if self.checkpointing else [*kept, PROJECTION]))
-
-
-class Carry(NamedTuple):
-    """What one layer passes to the next."""
-
-    hidden: Hidden
-    load: Load | None  # the sum of the routers' loads so far, if the load-balancing loss is on
-    seeds: Seeds | None  # for this layer's dropout, if there is any
-
-
-class Layer(nnx.Module):
-    def __init__(self, params: ParameterFactory, model: ModelSpec, spec: LayerSpec) -> None:
-        mixer, feed_forward = spec.mixer, spec.feed_forward
-
-        def norm(present: object) -> RMSNorm | None:
-            return RMSNorm(params, model.width, model.norm) if present else None
-
-        self.mixer_norm, self.mixer_out_norm = norm(mixer and spec.norm_inputs), norm(mixer and spec.norm_outputs)
-        self.mixer = _MODULES[type(mixer)](params, model.width, mixer, model.norm) if mixer else None
-        self.feed_forward_norm = norm(feed_forward and spec.norm_inputs)
-        self.feed_forward_out_norm = norm(feed_forward and spec.norm_outputs)
-        self.feed_forward = _MODULES[type(feed_forward)](params, model.width, feed_forward) if feed_forward else None
-        self.numbers: range = params.layers or range(0)
-
-    def __call__(self, carry: Carry, row: RowContext, execution: ExecutionConfig) -> Carry:
-        x, feed_forward = checkpoint_name(carry.hidden, _LAYER_INPUT), self.feed_forward
-        if (seeds := carry.seeds) is not None:
-            carry = carry._replace(seeds=next_seeds(seeds))
-        if self.mixer is not None:
-            recurrent = isinstance(self.mixer, DeltaNet | Mamba)  # these take the tokens in the order of the text
-            mixer = with_dropout(self.mixer, row.cp.to_contiguous(seeds) if recurrent and seeds is not None else seeds)
-            x = x + _through(self.mixer_out_norm, mixer(_through(self.mixer_norm, x), row))
-        if feed_forward is None:
-            return carry._replace(hidden=x)
-        before, after = self.feed_forward_norm, self.feed_forward_out_norm
-        if isinstance(feed_forward, Experts):  # they take their tokens in tiles anyway
-            y, own_load = with_dropout(feed_forward, seeds)(_through(before, x), row.offsets >= 0, execution.experts)
-            load = None if carry.load is None else carry.load + own_load
-            return carry._replace(hidden=x + _through(after, y), load=load)
-
-        def dense(x: Hidden, seeds: Seeds | None) -> Hidden:
-            return x + _through(after, with_dropout(feed_forward, seeds)(_through(before, x)))
-
-        # Its wide activations are computed again anyway under checkpointing, so doing that in pieces adds no work.
-        if execution.checkpointing:
-            return carry._replace(hidden=row.cp.in_pieces(dense, execution.feed_forward_tokens, x, seeds))
-        return carry._replace(hidden=dense(x, seeds))
-
-
-def _through(norm: RMSNorm | None, x: Hidden) -> Hidden:
-    return x if norm is None else norm(x)
 
 
 class Output(NamedTuple):
@@ -135,6 +42,7 @@ class Decoder(nnx.Module):
         self.layers = nnx.List(
             [Layer(ParameterFactory(placement, at), spec, spec.layers[at[0]]) for run in runs for at in run]
         )
+        self.collapse = Collapse(params, spec.width, spec.streams, spec.norm) if spec.streams else None
         self.final_norm = RMSNorm(params, spec.width, spec.norm)
         self.untied_head = None if spec.tied else params.weight(*table)
         self.embedding_rows: TokenRows | None = nnx.data(None)
@@ -168,18 +76,30 @@ class Decoder(nnx.Module):
     def __call__(
         self, embeddings: Hidden, offsets: Int[Array, "batch seq"], position_ids: Int[Array, "batch seq"],
         cp: CPContext, execution: ExecutionConfig, seeds: Seeds | None = None, prompts: Ranges | None = None,
+        input_ids: Int[Array, "batch seq"] | None = None,
     ) -> Output:  # fmt: skip
         """The last hidden states. All arrays are in the order of the shards. `embeddings` need not be `embed`'s."""
-        row = row_context(self.spec, cp, offsets, position_ids, execution.recurrence, prompts)
+        row = row_context(self.spec, cp, offsets, position_ids)
+        row = replace(
+            row, recurrence=execution.recurrence, sparse=execution.sparse, prompts=prompts, input_ids=input_ids
+        )
         routers, stacks = self.spec.routers, iter(self.layers)
         no_load = jnp.zeros((2, len(offsets), routers[0].experts)) if self.spec.balance and routers else None
-        carry = Carry(constrain(embeddings.astype(execution.dtype), cp.mesh, "batch", "seq", "embed"), no_load, seeds)
+        x = jnp.tile(embeddings.astype(execution.dtype), self.spec.streams.count if self.spec.streams else 1)
+        carry = Carry(constrain(x, cp.mesh, "batch", "seq", "embed"), no_load, seeds, self._none_chosen(row))
         for period in self.periods:
             carry = self._run([next(stacks) for _ in range(period)], carry, row, execution)
-        hidden = self.final_norm(carry.hidden)
+        hidden = self.final_norm(carry.hidden if self.collapse is None else self.collapse(carry.hidden))
         if carry.load is None:
             return Output(hidden, None)
         return Output(hidden, self.spec.balance * imbalance(carry.load / len(routers), (offsets >= 0).sum(1)))
+
+    def _none_chosen(self, row: RowContext) -> Chosen | None:
+        for each in self.spec.attentions:
+            if isinstance(each, LatentAttentionSpec) and each.top_k and each.indexer is None:
+                chosen = jnp.full((*row.offsets.shape, min(each.top_k, row.cp.seq_len)), NONE, jnp.int32)
+                return constrain(chosen, row.cp.mesh, "batch", "seq", None)
+        return None
 
     def _run(self, pattern: list[Layer], carry: Carry, row: RowContext, execution: ExecutionConfig) -> Carry:
         """Go through all repeats of a pattern of layers. Each of `pattern` stacks the weights of its repeats.

@@ -1,4 +1,7 @@
-"""Experts on the mesh. Tokens stay where they are, and each `tp` rank has its part of every expert's inner width."""
+"""Experts on the mesh. Each `tp` rank has its part of every expert's inner width.
+
+Tokens stay where they are and meet all the experts, unless the experts are placed for expert parallelism.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,9 +9,12 @@ from functools import partial
 import jax
 from jaxtyping import Array
 
+from jaxcp.cp.experts import TravellingTokens
 from jaxcp.kernels.experts.interface import Choices, ExpertKernel, ExpertWeights, Products, RoutingWeights
 from jaxcp.models.layers import Hidden
-from jaxcp.runtime.sharding import BY_TOKEN, mesh_axes, partition_spec
+from jaxcp.runtime.sharding import BY_TOKEN, mesh_axes, partition_spec, shard_count
+
+TOKENS_IN_ROUND = 16384  # that a rank receives at a time under expert parallelism
 
 _Inputs = tuple[Hidden, RoutingWeights, Choices, ExpertWeights]
 _InputGradients = tuple[Hidden, RoutingWeights, ExpertWeights | None]
@@ -74,7 +80,11 @@ mix_experts.defvjp(_forward, _backward)
 def _products(
     kernel: ExpertKernel, weight_specs: ExpertWeights, activation: Callable[..., Array], choices: Choices
 ) -> Products:
-    return kernel.products(activation, choices.size // weight_specs.up.shape[0])
+    (experts, *_), (axis, *_), top_k = weight_specs.up.shape, weight_specs.up.axes, choices.shape[-1]
+    if (ranks := shard_count(weight_specs.up.mesh, axis)) == 1:
+        return kernel.products(activation, choices.size // experts)
+    own = kernel.products(activation, min(ranks * choices.size, TOKENS_IN_ROUND * top_k) // experts)
+    return TravellingTokens(own, mesh_axes(axis), TOKENS_IN_ROUND)
 
 
 def _fetch(weight_specs: ExpertWeights, stored: ExpertWeights, like: Array) -> ExpertWeights:

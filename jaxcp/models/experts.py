@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxcp.kernels.base import ALWAYS_KEPT, contract
 from jaxcp.kernels.experts.interface import Choices, ExpertKernel, ExpertWeights, RoutingWeights
 from jaxcp.models.expert_mixing import mix_experts
+from jaxcp.models.initializers import DistinctExperts
 from jaxcp.models.layers import FeedForward, Hidden, Linear, project
 from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec, RouterSpec
 from jaxcp.models.weights import ParameterFactory
@@ -16,6 +17,13 @@ from jaxcp.runtime.sharding import BY_TOKEN
 
 # Summed over a row's tokens: whether each expert was chosen, and its score.
 Load = Float[Array, "2 batch experts"]
+TokenIds = Int[Array, "batch seq"] | None
+
+_SCORES = {
+    "softmax": jax.nn.softmax,
+    "sigmoid": jax.nn.sigmoid,
+    "sqrtsoftplus": lambda logits: jnp.sqrt(jax.nn.softplus(logits)),
+}
 
 
 class Router(nnx.Module):
@@ -24,28 +32,40 @@ class Router(nnx.Module):
     def __init__(self, params: ParameterFactory, width: int, spec: RouterSpec) -> None:
         self.weight = params.weight((None, None), (spec.experts, width))
         self.bias = params.weight((None,), (spec.experts,)) if spec.bias else None
-        self.correction_bias = params.weight((None,), (spec.experts,), "zeros", buffer=True) if spec.sigmoid else None
+        self.correction_bias = (
+            params.weight((None,), (spec.experts,), "zeros", buffer=True) if spec.has_correction_bias else None
+        )
+        table = (None, None), (spec.hashed, spec.top_k), DistinctExperts(spec.experts)
+        self.expert_table = params.weight(*table, buffer=True) if spec.hashed else None
         self.spec = spec
 
-    def __call__(self, x: Hidden, real: Bool[Array, "batch seq"]) -> tuple[RoutingWeights, Choices, Load]:
+    def __call__(
+        self, x: Hidden, real: Bool[Array, "batch seq"], input_ids: TokenIds = None
+    ) -> tuple[RoutingWeights, Choices, Load]:
         """Padding chooses no expert."""
         logits = project(x.astype(jnp.float32), self.weight)
         if self.bias is not None:
             logits += self.bias.fetch()[None, None]
-        probs = jax.nn.sigmoid(logits) if self.spec.sigmoid else jax.nn.softmax(logits)
-        scores = logits if self.correction_bias is None else probs + self.correction_bias.fetch()[None, None]
-        mesh = self.weight.spec.mesh
-        best = jax.shard_map(self._best, mesh=mesh, in_specs=BY_TOKEN, out_specs=BY_TOKEN)(
-            jax.lax.stop_gradient(scores)
-        )
+        probs = _SCORES[self.spec.scores](logits)
+        best = self._choose(logits, probs, input_ids)
         # Kept, so that the backward pass can't choose differently.
         choices = checkpoint_name(jnp.where(real[..., None], best, self.spec.experts), ALWAYS_KEPT)
         chosen = _marked(choices, self.spec.experts)
         routing = jnp.where(chosen, probs, 0)
         if self.spec.normalized:
-            routing /= jnp.where(real[..., None], routing.sum(-1, keepdims=True), 1) + 1e-20
+            times = _matches(choices, self.spec.experts).sum(2, dtype=jnp.float32) if self.spec.hashed else 1
+            routing /= jnp.where(real[..., None], (routing * times).sum(-1, keepdims=True), 1) + 1e-20
         load = jnp.stack([chosen.sum(1, dtype=jnp.float32), jnp.where(real[..., None], probs, 0).sum(1)])
         return routing * self.spec.scale, choices, load
+
+    def _choose(self, logits: RoutingWeights, probs: RoutingWeights, input_ids: TokenIds) -> Choices:
+        """A table may name an expert twice for a token. It then counts twice."""
+        if self.expert_table is not None:
+            assert input_ids is not None
+            return jnp.take(self.expert_table.fetch().astype(jnp.int32), input_ids, axis=0, mode="clip")
+        scores = logits if self.correction_bias is None else probs + self.correction_bias.fetch()[None, None]
+        best = jax.shard_map(self._best, mesh=self.weight.spec.mesh, in_specs=BY_TOKEN, out_specs=BY_TOKEN)
+        return best(jax.lax.stop_gradient(scores))
 
     def _best(self, scores: RoutingWeights) -> Choices:
         """A group's score is the sum of its two best experts' scores."""
@@ -57,18 +77,22 @@ class Router(nnx.Module):
         return jax.lax.top_k(scores, self.spec.top_k)[1]
 
 
+def _matches(numbers: Choices, count: int) -> Bool[Array, "batch seq top_k count"]:
+    return numbers[..., None] == jnp.arange(count).reshape(1, 1, 1, -1)
+
+
 def _marked(numbers: Choices, count: int) -> Bool[Array, "batch seq count"]:
-    return (numbers[..., None] == jnp.arange(count).reshape(1, 1, 1, -1)).any(2)
+    return _matches(numbers, count).any(2)
 
 
 class Routed(nnx.Module):
     """An activation's inputs have an axis of their own, so that `tp` splits them alike."""
 
     def __init__(self, params: ParameterFactory, width: int, count: int, spec: FeedForwardSpec) -> None:
-        wide = (count, spec.activation.inputs, spec.width)
-        self.ups = params.weight(("expert", None, "mlp", "embed"), (*wide, width))
-        self.downs = params.weight(("expert", "embed", "mlp"), (count, width, spec.width))
-        self.ups_bias = params.weight(("expert", None, "mlp"), wide, "zeros") if spec.bias else None
+        wide, expert = (count, spec.activation.inputs, spec.width), params.placement.expert_axis
+        self.ups = params.weight((expert, None, "mlp", "embed"), (*wide, width))
+        self.downs = params.weight((expert, "embed", "mlp"), (count, width, spec.width))
+        self.ups_bias = params.weight((expert, None, "mlp"), wide, "zeros") if spec.bias else None
         self.downs_bias = params.weight(("expert", None), (count, width), "zeros") if spec.bias else None
         self.activation = spec.activation
 
@@ -92,8 +116,10 @@ class Experts(nnx.Module):
         self.shared = FeedForward(params, width, spec.shared) if spec.shared else None
         self.shared_gate = Linear(params, outer, (None, 1), bias=False) if spec.shared_gate else None
 
-    def __call__(self, x: Hidden, real: Bool[Array, "batch seq"], kernel: ExpertKernel) -> tuple[Hidden, Load]:
-        routing, choices, load = self.router(x, real)
+    def __call__(
+        self, x: Hidden, real: Bool[Array, "batch seq"], kernel: ExpertKernel, input_ids: TokenIds = None
+    ) -> tuple[Hidden, Load]:
+        routing, choices, load = self.router(x, real, input_ids)
         if self.to_latent is None or self.from_latent is None:
             y = self.routed(x, routing, choices, kernel)
         else:

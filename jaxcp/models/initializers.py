@@ -41,3 +41,14 @@ class TimeSteps:
     def __call__(self, key: Array, shape: tuple[int, ...]) -> Array:
         steps = jnp.exp(jax.random.uniform(key, shape, jnp.float32, math.log(self.least), math.log(self.most)))
         return jnp.log(jnp.expm1(jnp.maximum(steps, self.floor)))
+
+
+@dataclass(frozen=True)
+class DistinctExperts:
+    """For each token, the numbers of its experts."""
+
+    experts: int
+
+    def __call__(self, key: Array, shape: tuple[int, ...]) -> Array:
+        order = jnp.argsort(jax.random.uniform(key, (*shape[:-1], self.experts)))
+        return order[..., : shape[-1]].astype(jnp.float32)

@@ -78,6 +78,51 @@ class Linear(nnx.Module):
         return checkpoint_name(y, PROJECTION)
 
 
+@jax.custom_vjp
+def project_groups(
+    x: Float[Array, "batch seq groups in"], weight: Float[Array, "groups out in"]
+) -> Float[Array, "batch seq groups out"]:
+    """Each group by its own matrix. As in `project`, the gradient is summed across devices in float32."""
+    return contract("bsgi,goi->bsgo", x, weight.astype(x.dtype)).astype(x.dtype)
+
+
+def _groups_backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, weight = saved
+    return project_groups(dy, weight.mT), contract("bsgo,bsgi->goi", dy, x).astype(weight.dtype)
+
+
+project_groups.defvjp(lambda *given: (project_groups(*given), given), _groups_backward)
+
+
+class GroupedLinear(nnx.Module):
+    """A block-diagonal projection. The weight is the blocks, one below the other."""
+
+    def __init__(self, params: ParameterFactory, groups: int, source: int, target: int) -> None:
+        self.weight, self.groups = params.weight(("heads", "embed"), (groups * target, source)), groups
+
+    def __call__(self, x: Hidden) -> Hidden:
+        weight = self.weight.fetch(self.weight.spec.dtype)
+        y = project_groups(x.reshape(*x.shape[:2], self.groups, -1), weight.reshape(self.groups, -1, weight.shape[1]))
+        return checkpoint_name(y.reshape(*x.shape[:2], -1), PROJECTION)
+
+
+def unit_rms(x: Float[Array, "*lead features"], eps: float) -> Float[Array, "*lead features"]:
+    """In float32."""
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, params: ParameterFactory, size: int, eps: float) -> None:
+        self.weight, self.bias = (params.weight((None,), (size,), init) for init in ("ones", "zeros"))
+        self.eps = eps
+
+    def __call__(self, x: Hidden) -> Hidden:
+        wide = x.astype(jnp.float32)
+        unit = unit_rms(wide - wide.mean(-1, keepdims=True), self.eps)
+        return (unit * self.weight.fetch()[None, None] + self.bias.fetch()[None, None]).astype(x.dtype)
+
+
 class RMSNorm(nnx.Module):
     def __init__(self, params: ParameterFactory, size: int, spec: NormSpec) -> None:
         self.weight = params.weight((None,), (size,), "zeros" if spec.plus_one else "ones")
@@ -85,8 +130,7 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "*lead features"]) -> Float[Array, "*lead features"]:
         """A weight that is longer than the features spans several groups of them, along the axis before."""
-        wide, gain = x.astype(jnp.float32), self.weight.fetch().reshape(-1, x.shape[-1])
-        unit = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.spec.eps)
+        unit, gain = unit_rms(x, self.spec.eps), self.weight.fetch().reshape(-1, x.shape[-1])
         return (unit * jnp.broadcast_to(gain + 1 if self.spec.plus_one else gain, x.shape)).astype(x.dtype)
 
 

@@ -19,7 +19,8 @@ class Adapter(nnx.Module):
     """Each half is split along the side that it shares with the projection. B starts at 0."""
 
     def __init__(self, of: ParameterSpec, rank: int, scale: float, dropout: float, name: Namer) -> None:
-        params, (target, source) = ParameterFactory(of.placement, of.layers), zip(of.axes, of.shape, strict=True)
+        params = ParameterFactory(of.placement, of.layers, of.constant)
+        target, source = zip(of.axes, of.shape, strict=True)
         self.a = Linear(params, source, (None, rank), bias=False, init=Uniform())
         self.b = Linear(params, (None, rank), target, bias=False, init="zeros")
         self.scale, self.dropout = scale, dropout
@@ -28,9 +29,13 @@ class Adapter(nnx.Module):
             linear.weight.redescribe(name=name(of.name, half))
 
     def __call__(self, x: Hidden) -> Hidden:
+        return self.b(self.narrow(x))
+
+    def narrow(self, x: Hidden) -> Hidden:
+        """What B is applied to."""
         if self.seeds is not None:
             x = dropout(x, self.dropout, self.seeds, self.a.weight.spec.name)
-        return self.b(self.a(x) * self.scale)
+        return self.a(x) * self.scale
 
 
 def projections(model: nnx.Module) -> list[Linear]:

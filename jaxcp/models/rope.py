@@ -9,16 +9,36 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+Heads = Float[Array, "batch seq heads dim"]
+
 
 class Rotation(NamedTuple):
     cos: Float[Array, "batch seq 1 pairs"]
     sin: Float[Array, "batch seq 1 pairs"]
 
-    def apply(self, x: Float[Array, "batch seq heads dim"]) -> Float[Array, "batch seq heads dim"]:
-        """Feature `i` pairs with `i + pairs`, as in Hugging Face checkpoints. Any after those stay as they are."""
+    def apply(self, x: Heads, interleaved: bool = False) -> Heads:
+        """Feature `i` pairs with `i + pairs`, or if `interleaved` with its neighbour. Any after those stay."""
         pairs = self.cos.shape[-1]
+        if interleaved:
+            turned, rest = jnp.split(x, [2 * pairs], axis=-1)
+            return jnp.concatenate([self._interleaved(turned), rest], -1)
         a, b, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
-        return jnp.concatenate([a * self.cos - b * self.sin, b * self.cos + a * self.sin, rest], -1).astype(x.dtype)
+        return jnp.concatenate([*self._turn(a, b), rest], -1).astype(x.dtype)
+
+    def apply_to_last(self, x: Heads) -> Heads:
+        """It turns the last features, and neighbours are pairs."""
+        rest, turned = jnp.split(x, [x.shape[-1] - 2 * self.cos.shape[-1]], axis=-1)
+        return jnp.concatenate([rest, self._interleaved(turned)], -1)
+
+    def inverse(self) -> "Rotation":
+        return Rotation(self.cos, -self.sin)
+
+    def _turn(self, a: Array, b: Array) -> tuple[Array, Array]:
+        return a * self.cos - b * self.sin, b * self.cos + a * self.sin
+
+    def _interleaved(self, x: Heads) -> Heads:
+        a, b = jnp.unstack(x.astype(jnp.float32).reshape(*x.shape[:-1], -1, 2), axis=-1)
+        return jnp.stack(self._turn(a, b), -1).reshape(x.shape).astype(x.dtype)
 
 
 @dataclass(frozen=True)

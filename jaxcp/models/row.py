@@ -6,12 +6,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from jaxcp.cp.attention import causal_mask
 from jaxcp.cp.context import CPContext
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.recurrence.interface import RecurrenceKernel
 from jaxcp.kernels.recurrence.xla import XlaRecurrence
+from jaxcp.kernels.sparse.interface import SparseKernel
+from jaxcp.kernels.sparse.xla import XlaSparse
 from jaxcp.models.rope import LongRope, Rope, Rotation
-from jaxcp.models.spec import ModelSpec, RecurrentSpec
+from jaxcp.models.spec import CompressedAttentionSpec, ModelSpec, RecurrentSpec
 
 
 @dataclass(frozen=True)
@@ -23,15 +26,17 @@ class RowContext:
     recurrence: RecurrenceKernel = field(default_factory=XlaRecurrence)
     window: int | None = None  # this layer's
     prompts: Ranges | None = None  # where in the row each token's shared prompt lies
+    sparse: SparseKernel = field(default_factory=XlaSparse)
+    input_ids: Int[Array, "batch seq"] | None = None  # for routers that go by them
+
+    def ranges(self) -> tuple[Ranges, ...]:
+        """The tokens that each one sees in this layer, in the order of the text."""
+        mask = causal_mask(self.cp, self.offsets, self.window, self.prompts)
+        return (mask,) if isinstance(mask, Ranges) else (mask.prompt, mask.own)
 
 
 def row_context(
-    model: ModelSpec,
-    cp: CPContext,
-    offsets: Int[Array, "batch seq"],
-    position_ids: Int[Array, "batch seq"],
-    recurrence: RecurrenceKernel,
-    prompts: Ranges | None = None,
+    model: ModelSpec, cp: CPContext, offsets: Int[Array, "batch seq"], position_ids: Int[Array, "batch seq"]
 ) -> RowContext:
     contiguous = cp.to_contiguous(offsets)
     rotations: dict[tuple[Rope, int], Rotation] = {}
@@ -42,13 +47,15 @@ def row_context(
             rotations[rope, dim] = rope.rotation_by_length(position_ids, dim, lengths)
         elif rope is not None:
             rotations[rope, dim] = rope.rotation(position_ids, dim)
-    return RowContext(cp, offsets, contiguous, rotations, recurrence, prompts=prompts)
+    return RowContext(cp, offsets, contiguous, rotations)
 
 
 def obstacle_to_sharing(model: ModelSpec) -> str | None:
     """Why each completion needs its own copy of the prompt before it; None if they can share one."""
     if any(isinstance(layer.mixer, RecurrentSpec) for layer in model.layers):
         return "the model has recurrent layers"
+    if any(isinstance(each, CompressedAttentionSpec) and each.group_size for each in model.attentions):
+        return "the model pools keys across the prompt's end"
     if any(isinstance(attention.rope, LongRope) for attention in model.attentions):
         return "LongRoPE rotates a prompt by the length of what follows it"
     return None

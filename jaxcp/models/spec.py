@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from jaxcp.models.activations import Activation, SwiGLU
 from jaxcp.models.rope import Rope
@@ -32,6 +33,66 @@ class AttentionSpec:
     @property
     def rotated_dim(self) -> int:
         return int(self.head_dim * self.rotated)
+
+
+@dataclass(frozen=True)
+class IndexerSpec:
+    heads: int
+    head_dim: int
+    interleaved: bool = True  # its RoPE pairs neighbouring features
+
+
+@dataclass(frozen=True)
+class LatentAttentionSpec:
+    heads: int
+    query_rank: int | None  # of a low-rank projection to the queries
+    latent_rank: int
+    unrotated_dim: int  # of each head's queries and keys
+    rotated_dim: int
+    value_dim: int
+    rope: Rope
+    scale: float
+    interleaved: bool = True
+    bias: bool = False
+    top_k: int | None = None  # the keys that each query attends to; None is all
+    indexer: IndexerSpec | None = None  # with `top_k` and none, the layer takes the choice of the one before
+
+    @property
+    def head_dim(self) -> int:
+        return self.unrotated_dim + self.rotated_dim
+
+
+@dataclass(frozen=True)
+class CompressedAttentionSpec:
+    heads: int
+    head_dim: int
+    query_rank: int
+    rope: Rope
+    rotated_dim: int
+    out_groups: int  # of heads, each with its own projection to `out_rank`
+    out_rank: int
+    group_size: int | None = None  # the tokens that are pooled into a key; None has only the window
+    indexer: IndexerSpec | None = None  # it chooses `top_k` pooled keys; without one, a query attends to all
+    top_k: int | None = None
+
+
+DenseAttention = AttentionSpec | LatentAttentionSpec
+AnyAttention = DenseAttention | CompressedAttentionSpec
+
+
+def is_sparse(attention: AnyAttention) -> bool:
+    return not isinstance(attention, AttentionSpec) and (
+        isinstance(attention, CompressedAttentionSpec) or attention.top_k is not None
+    )
+
+
+@dataclass(frozen=True)
+class StreamsSpec:
+    """Hyper-connections."""
+
+    count: int
+    eps: float
+    iterations: int  # of Sinkhorn's normalization
 
 
 @dataclass(frozen=True)
@@ -79,9 +140,15 @@ class RouterSpec:
     top_k: int
     normalized: bool = True  # the chosen experts' routing weights add up to `scale`
     bias: bool = False
-    sigmoid: bool = False  # in place of a softmax, and with a correction bias, which affects only the choice
+    scores: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    hashed: int = 0  # the size of the vocabulary, if each token's id decides its experts
     groups: tuple[int, int] = (1, 1)  # (the groups of experts, how many of the best groups a token may choose from)
     scale: float = 1.0
+
+    @property
+    def has_correction_bias(self) -> bool:
+        """It affects only the choice."""
+        return self.scores != "softmax" and not self.hashed
 
 
 @dataclass(frozen=True)
@@ -98,7 +165,7 @@ class ExpertsSpec:
 class LayerSpec:
     """Each half has a residual path round it, and a norm before it, after it, or both."""
 
-    mixer: AttentionSpec | DeltaNetSpec | MambaSpec | None
+    mixer: AnyAttention | DeltaNetSpec | MambaSpec | None
     feed_forward: FeedForwardSpec | ExpertsSpec | None
     window: int | None = None  # of attention; None sees the whole document
     norm_inputs: bool = True
@@ -121,14 +188,21 @@ class ModelSpec:
     pad_id: int | None  # looking this token up sends no gradient to its embedding
     balance: float = 0.0  # the weight of the experts' load-balancing loss
     embedding_scale: float = 1.0
+    streams: StreamsSpec | None = None  # in place of one residual path
 
     @property
-    def attention_layers(self) -> list[tuple[AttentionSpec, int | None]]:
+    def attention_layers(self) -> list[tuple[AnyAttention, int | None]]:
         """For each layer that attends, its attention and its window."""
-        return [(layer.mixer, layer.window) for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+        return [(layer.mixer, layer.window) for layer in self.layers if isinstance(layer.mixer, AnyAttention)]
 
     @property
-    def attentions(self) -> list[AttentionSpec]:
+    def dense_attention_layers(self) -> list[tuple[DenseAttention, int | None]]:
+        """Those that run under a style of context parallelism."""
+        layers = self.attention_layers
+        return [(each, window) for each, window in layers if isinstance(each, DenseAttention) and not is_sparse(each)]
+
+    @property
+    def attentions(self) -> list[AnyAttention]:
         """Each kind once."""
         return list(dict.fromkeys(attention for attention, _ in self.attention_layers))
 

@@ -35,6 +35,7 @@ class ParameterSpec:
     shape: tuple[int, ...]
     init: Init
     buffer: bool = False  # it is no parameter: its gradient is 0, and it doesn't decay
+    constant: bool = False  # a parameter that no gradient reaches. As in torch, it doesn't decay either
     name: str = ""  # Hugging Face's, with {} for the layer; `jaxcp.hf.names` sets it
     frozen: bool = False  # it has no gradient and no optimizer state
     dtype: str = "float32"  # another only if it is frozen
@@ -74,7 +75,7 @@ class ParameterSpec:
         return self._gather(stored, dtype)[tuple(map(slice, self.shape))]
 
     def fetch_for_shards(self, stored: Array, dtype: DTypeLike) -> Array:
-        """For `shard_map`: the same, but with the padding left on that makes `tp` divide it."""
+        """For `shard_map`: the same, but with the padding left on that makes the mesh divide it."""
         cuts = (slice(size if axis == "embed" else None) for axis, size in zip(self.axes, self.shape, strict=True))
         return self._gather(stored, dtype)[tuple(cuts)]
 
@@ -112,9 +113,10 @@ class ParameterFactory:
 
     placement: Placement
     layers: range | None = None
+    constant: bool = False
 
     def weight(self, axes: Axes, shape: tuple[int, ...], init: Init = "normal", buffer: bool = False) -> Weight:
-        spec = ParameterSpec(self.placement, self.layers, axes, shape, init, buffer)
+        spec = ParameterSpec(self.placement, self.layers, axes, shape, init, buffer, self.constant)
         return Weight(spec.placeholder(), spec=spec)
 
 

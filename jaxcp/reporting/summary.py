@@ -12,7 +12,7 @@ from jaxcp.data.rows import Rows
 from jaxcp.formatting import amount
 from jaxcp.hf.rope import extended, full_attention_settings
 from jaxcp.models.row import obstacle_to_sharing
-from jaxcp.models.spec import ModelSpec
+from jaxcp.models.spec import ModelSpec, is_sparse
 from jaxcp.reporting.console import Console
 from jaxcp.runtime.mesh import any_device
 from jaxcp.training.schedule import Schedule
@@ -58,7 +58,8 @@ def describe_setup(setup: Setup) -> Iterator[str]:
     sizes = " ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
     fsdp = {False: "", True: " with fsdp", "cp": " with fsdp over cp"}[config.mesh.fsdp]
     processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
-    yield f"mesh       {sizes}{fsdp} on {devices}{processes}"
+    experts = f" {'and' if fsdp else 'with'} expert parallelism" * config.mesh.expert_parallel
+    yield f"mesh       {sizes}{fsdp}{experts} on {devices}{processes}"
     yield from describe_kernels(setup)
 
 
@@ -86,7 +87,12 @@ def describe_kernels(setup: Setup) -> Iterator[str]:
         if kernel.name != best
     ]
     share = amount(cp.local_len, "token")
-    yield f"attention  {style}, {best} kernel{''.join(others)}, {share} of each row on a device"
+    if any(map(is_sparse, setup.spec.attentions)):  # then all layers are
+        yield f"attention  sparse, {execution.sparse.name} kernel, {share} of each row on a device"
+        if cp.style != "ring" and cp.layout.ranks > 1:
+            yield f"           mesh.cp_style={cp.style} changes nothing: sparse attention gathers its shared keys"
+    else:
+        yield f"attention  {style}, {best} kernel{''.join(others)}, {share} of each row on a device"
     trials = setup.trials["attention"]
     if times := [f"{trial.kernel} {_milliseconds(trial.seconds)}" for trial in trials if trial.seconds is not None]:
         yield f"           one call forward and backward: {', '.join(times)}"

@@ -18,6 +18,7 @@ _MESH_AXES: dict[str | None, tuple[str, ...]] = {
     "vocab": ("tp",),
     "embed": (),
     "expert": (),  # every device runs every expert
+    "own_expert": ("dp", "cp"),  # under expert parallelism, each runs its own
     None: (),
 }
 
@@ -51,25 +52,33 @@ class Placement:
 
     mesh: Mesh
     fsdp: bool | Literal["cp"] = False
+    expert_parallel: bool = False
+
+    @property
+    def expert_axis(self) -> str:
+        return "own_expert" if self.expert_parallel else "expert"
 
     def sharding(self, axes: Axes) -> NamedSharding:
-        return NamedSharding(self.mesh, PartitionSpec(*(self._over(axis) or None for axis in axes)))
+        return NamedSharding(self.mesh, PartitionSpec(*(self._over(axis, axes) or None for axis in axes)))
 
     def padded(self, axes: Axes, shape: tuple[int, ...]) -> tuple[int, ...]:
         """`shape`, with each size rounded up to a multiple of its shards, so that every size can be sharded."""
-        shards = (math.prod(self.mesh.shape[name] for name in self._over(axis)) for axis in axes)
+        shards = (math.prod(self.mesh.shape[name] for name in self._over(axis, axes)) for axis in axes)
         return tuple(size + -size % count for size, count in zip(shape, shards, strict=True))
 
     def sum_gradient(self, part: jax.Array, axes: Axes) -> jax.Array:
         """Inside `shard_map`: from what each device's tokens add to a weight's gradient, to its shard of the sum."""
         if all(self.mesh.shape[name] == 1 for name in _TOKENS):  # a sum over one device would still copy
             return part
+        if "own_expert" in axes:  # all of its tokens came here
+            return part
         if self.fsdp and "embed" in axes:
-            shard = jax.lax.psum_scatter(part, self._over("embed"), scatter_dimension=axes.index("embed"), tiled=True)
+            over = self._over("embed", axes)
+            shard = jax.lax.psum_scatter(part, over, scatter_dimension=axes.index("embed"), tiled=True)
             return jax.lax.psum(shard, "dp") if self.fsdp == "cp" else shard
         return jax.lax.psum(part, _TOKENS)
 
-    def _over(self, axis: str | None) -> tuple[str, ...]:
-        if self.fsdp and axis == "embed":
+    def _over(self, axis: str | None, axes: Axes) -> tuple[str, ...]:
+        if self.fsdp and axis == "embed" and "own_expert" not in axes:
             return ("cp",) if self.fsdp == "cp" else _TOKENS
         return _MESH_AXES[axis]

@@ -11,11 +11,13 @@ from jaxtyping import Array, Float, Int
 from jaxcp.data.batch import Batch
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.kernels.attention.mask import document_offsets
-from jaxcp.models.decoder import Decoder, Layer
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.decoder_layer import Layer
 from jaxcp.models.experts import Experts, Router
-from jaxcp.models.layers import Linear
+from jaxcp.models.hyper_connections import Collapse
+from jaxcp.models.layers import GroupedLinear, Linear
 from jaxcp.models.recurrent import DeltaNet, Mamba, ShortConvolution
-from jaxcp.models.spec import ModelSpec
+from jaxcp.models.spec import AnyAttention, AttentionSpec, LatentAttentionSpec, ModelSpec
 from jaxcp.models.weights import Weight
 
 
@@ -38,8 +40,21 @@ def count_work(batch: Batch, model: ModelSpec) -> Work:
 def attention_work(offsets: Int[Array, "*rows seq"], model: ModelSpec) -> Float[Array, ""]:
     total = jnp.zeros(())
     for (spec, window), layers in Counter(model.attention_layers).items():
-        total += attended_pairs(offsets, window) * float(layers * spec.heads * spec.head_dim)
+        total += float(layers) * _layer_work(offsets, spec, window)
     return total
+
+
+def _layer_work(offsets: Int[Array, "*rows seq"], spec: AnyAttention, window: int | None) -> Float[Array, ""]:
+    """A feature of an indexer takes 2 FLOPs for each candidate, a sixth of what one of attention takes."""
+    if isinstance(spec, AttentionSpec):
+        return attended_pairs(offsets, window) * float(spec.heads * spec.head_dim)
+    if isinstance(spec, LatentAttentionSpec):
+        candidates, near, dim = offsets, 0.0, (spec.head_dim + spec.value_dim) / 2
+    else:
+        candidates = (offsets + 1) // spec.group_size - 1 if spec.group_size else jnp.full_like(offsets, -1)
+        near, dim = attended_pairs(offsets, window), spec.head_dim  # type: ignore[assignment]
+    scored = attended_pairs(candidates, None) * (spec.indexer.heads * spec.indexer.head_dim / 6) if spec.indexer else 0
+    return (near + attended_pairs(candidates, spec.top_k)) * float(spec.heads * dim) + scored
 
 
 def attended_pairs(offsets: Int[Array, "*rows seq"], window: int | None) -> Float[Array, ""]:
@@ -52,19 +67,21 @@ def total_flops(rates: Work, work: Work) -> float:
 
 
 def flop_rates(model: Decoder) -> Work:
-    """A weight takes 6 for each token that meets it, or 4 if frozen, and a pair 12 for each feature.
+    """A weight takes 6 for each token that meets it, 4 if frozen or 2 in an indexer, and a pair 12 for each feature.
 
     Only labels meet the head, and a token meets only the experts that it chooses. A recurrence counts as it would run
     token by token: 6 for each number of its state, for each of writing, reading, and the delta rule's look-up.
     """
 
     def rate(weight: Weight) -> int:
-        return (4 if weight.spec.frozen else 6) * math.prod(weight.spec.full_shape)
+        return (2 if weight.spec.constant else 4 if weight.spec.frozen else 6) * math.prod(weight.spec.full_shape)
 
     def per_token(module: object) -> int:
         match module:
-            case Linear() | Router() | ShortConvolution():
+            case Linear() | GroupedLinear() | Router() | ShortConvolution():
                 return rate(module.weight)
+            case Collapse():
+                return rate(module.fn)
             case Experts(router=router, routed=routed):
                 return (rate(routed.ups) + rate(routed.downs)) * router.spec.top_k // router.spec.experts
             case Layer(mixer=DeltaNet() | Mamba() as mixer):

@@ -21,6 +21,8 @@ from jaxcp.kernels.experts.xla import XlaExperts
 from jaxcp.kernels.recurrence.interface import RecurrenceKernel
 from jaxcp.kernels.recurrence.reference import recurrence_errors
 from jaxcp.kernels.recurrence.xla import XlaRecurrence
+from jaxcp.kernels.sparse.interface import SparseKernel
+from jaxcp.kernels.sparse.xla import XlaSparse
 from jaxcp.kernels.trial import (
     Trial,
     agree,
@@ -32,7 +34,7 @@ from jaxcp.kernels.trial import (
     warn_of_losses,
     worst_of_variants,
 )
-from jaxcp.models.spec import DeltaNetSpec, ExpertsSpec, ModelSpec, RecurrentSpec
+from jaxcp.models.spec import AttentionSpec, DeltaNetSpec, DenseAttention, ExpertsSpec, ModelSpec, RecurrentSpec
 from jaxcp.runtime.cache import cache_folder
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import shard_count
@@ -57,7 +59,7 @@ def agree_on(by_process: Sequence[Trials]) -> Trials:
 
 
 def attention_context(spec: ModelSpec, cp: CPContext, config: ModelConfig, trials: Trials) -> CPContext:
-    name = config.attention if spec.attentions else "xla"
+    name = config.attention if spec.dense_attention_layers else "xla"
     return with_kernels(cp, choose_attention(name, any_device(cp.mesh), trials["attention"]))
 
 
@@ -73,12 +75,22 @@ def recurrence_kernel(device: jax.Device, config: ModelConfig, trials: Trials) -
     return _fused_recurrence(device) if _passed("recurrence", config, trials) else XlaRecurrence(device.platform)
 
 
+def sparse_kernel(device: jax.Device, config: ModelConfig, trials: Trials) -> SparseKernel:
+    return XlaSparse()
+
+
+def attention_problem(cp: CPContext, rows: int, spec: DenseAttention, dtype: str, window: int | None) -> Problem:
+    """Latents are shared among the ranks as one key/value head is, and reach the kernel expanded."""
+    if isinstance(spec, AttentionSpec):
+        return device_problem(cp, rows, spec.heads, spec.kv_heads, spec.head_dim, dtype, window)
+    problem = device_problem(cp, rows, spec.heads, 1, spec.head_dim, dtype, window)
+    return replace(problem, kv_heads=problem.heads, value_dim=spec.value_dim)
+
+
 def _attention_problems(spec: ModelSpec, cp: CPContext, rows: int, dtype: str) -> list[Problem]:
     """One for each kind of attention and each of its windows, the widest window first."""
-    problems = (
-        device_problem(cp, rows, each.heads, each.kv_heads, each.head_dim, dtype, window)
-        for each, window in dict.fromkeys(spec.attention_layers)
-    )
+    layers = dict.fromkeys(spec.dense_attention_layers)
+    problems = (attention_problem(cp, rows, each, dtype, window) for each, window in layers)
     return sorted(problems, key=lambda problem: -(problem.window or cp.seq_len))
 
 

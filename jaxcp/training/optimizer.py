@@ -102,4 +102,4 @@ class Optimizer:
 
 
 def _decay_mask(weights: Weights) -> Weights:
-    return map_weights(lambda _, spec: decays(spec.name) and not spec.buffer, weights)
+    return map_weights(lambda _, spec: decays(spec.name) and not (spec.buffer or spec.constant), weights)

@@ -1,6 +1,7 @@
 """From a config to the parts of a step, checking that they fit together. No data or weights are read."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,9 +19,10 @@ from jaxcp.hf.names import name_weights
 from jaxcp.hf.peft import attach_lora, settle_lora
 from jaxcp.hf.source import ModelSource
 from jaxcp.kernels.attention.interface import Kernel, Problem
-from jaxcp.models.decoder import Decoder, ExecutionConfig
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.decoder_layer import ExecutionConfig
 from jaxcp.models.spec import ModelSpec
-from jaxcp.models.weights import Weights, named_weights, trainable
+from jaxcp.models.weights import Weight, named_weights, trainable
 from jaxcp.objectives.function import FunctionObjective
 from jaxcp.objectives.make import make_objective
 from jaxcp.objectives.objective import Objective
@@ -33,6 +35,7 @@ from jaxcp.training.kernels import (
     expert_kernel,
     kernels_by_problem,
     recurrence_kernel,
+    sparse_kernel,
     try_kernels,
 )
 from jaxcp.training.metrics import is_reserved
@@ -101,11 +104,12 @@ class Setup:
 
     @property
     def trained_parameters(self) -> int:
-        return _parameters(trainable(self.abstract_model))
+        weights = named_weights(trainable(self.abstract_model)).values()
+        return _parameters(weight for weight in weights if not weight.spec.constant)
 
     @property
     def parameters(self) -> int:
-        return _parameters(self.abstract_model)
+        return _parameters(named_weights(self.abstract_model).values())
 
     @property
     def non_embedding_parameters(self) -> int:
@@ -123,9 +127,8 @@ class Setup:
         return self.step.compile(self.abstract_model, self.train_batch, tune)
 
 
-def _parameters(weights: Decoder | Weights) -> int:
-    specs = (weight.spec for weight in named_weights(weights).values())
-    return sum(math.prod(spec.full_shape) for spec in specs if not spec.buffer)
+def _parameters(weights: Iterable[Weight]) -> int:
+    return sum(math.prod(weight.spec.full_shape) for weight in weights if not weight.spec.buffer)
 
 
 def _bytes_per_device(weights: object) -> int:
@@ -142,7 +145,7 @@ def set_up(config: Config, source: ModelSource, mesh: Mesh, trials: Trials | Non
     cp, dtype, device = _context(config, source, mesh), _dtype(config, mesh), any_device(mesh)
     batch_size, train = _global_batch_size(config, shard_count(mesh, "batch")), config.train
     lora, source = settle_lora(config.model.lora, source) if config.model.lora else (None, source)
-    abstract_model = Decoder(source.spec, Placement(mesh, config.mesh.fsdp))
+    abstract_model = Decoder(source.spec, _placement(config, source.spec, mesh))
     name_weights(abstract_model, source.family.names)
     lora = lora and attach_lora(abstract_model, lora, source, dtype)
     sizes = {"global_batch_size": batch_size, "per_device_train_batch_size": None}
@@ -158,11 +161,18 @@ def set_up(config: Config, source: ModelSource, mesh: Mesh, trials: Trials | Non
         recompute_attention=train.recompute_attention,
         experts=expert_kernel(device, config.model, trials),
         recurrence=recurrence_kernel(device, config.model, trials),
+        sparse=sparse_kernel(device, config.model, trials),
     )
     kernels = kernels_by_problem(source.spec, cp, _microbatch_rows(config, mesh), dtype)
     has_dropout = bool(lora and lora.dropout) and not config.objective.resolved().disable_dropout
     step = Step(cp, execution, _objective(config, source.spec), resolved.train, has_dropout)
     return Setup(resolved, source, abstract_model, step, batch_size, trials, kernels)
+
+
+def _placement(config: Config, model: ModelSpec, mesh: Mesh) -> Placement:
+    if config.mesh.expert_parallel and not model.routers:
+        raise UserError("mesh.expert_parallel is true, but the model has no experts. Set it to false.")
+    return Placement(mesh, config.mesh.fsdp, config.mesh.expert_parallel)
 
 
 def _objective(config: Config, model: ModelSpec) -> Objective:

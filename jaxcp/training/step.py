@@ -13,7 +13,8 @@ from jaxcp.config.training import TrainConfig
 from jaxcp.cp.context import CPContext
 from jaxcp.data.batch import PADDING, Batch, abstract_batch
 from jaxcp.kernels.attention.mask import Ranges, document_offsets
-from jaxcp.models.decoder import Decoder, ExecutionConfig, Output
+from jaxcp.models.decoder import Decoder, Output
+from jaxcp.models.decoder_layer import ExecutionConfig
 from jaxcp.models.dropout import token_seeds
 from jaxcp.models.row import obstacle_to_sharing
 from jaxcp.models.weights import Weights, map_weights, trainable, with_weights
@@ -104,8 +105,8 @@ class Step:
         offsets = shard(document_offsets(batch.segment_ids), fill=-1)
         batch = jax.tree.map(shard, batch._replace(records=None), PADDING)
         seeds = None if seeds is None else shard(seeds, fill=0)[..., None]
-        embeddings = model.embed(batch.input_ids)
-        return model(embeddings, offsets, batch.position_ids, self.cp, self.execution, seeds, prompts), batch
+        given = model.embed(batch.input_ids), offsets, batch.position_ids, self.cp, self.execution
+        return model(*given, seeds, prompts, batch.input_ids), batch
 
     def gradients(self, model: Decoder, batch: Batch, seeds: Array | None = None) -> _Found:
         """The step's loss and metrics, and the gradients of the trainable weights, summed over the microbatches."""

@@ -14,7 +14,7 @@ from jaxcp import make_context
 from jaxcp.cp.recurrence import recur
 from jaxcp.kernels.recurrence.interface import Steps
 from jaxcp.kernels.recurrence.pallas import PallasRecurrence
-from jaxcp.models.decoder import ExecutionConfig
+from jaxcp.models.decoder_layer import ExecutionConfig
 from jaxcp.runtime.gpus import GPUS, described_devices
 from jaxcp.runtime.mesh import arrange
 

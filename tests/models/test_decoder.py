@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcp.models.decoder import Carry, Decoder
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.decoder_layer import Carry
 from jaxcp.models.first_values import initialize
 from jaxcp.models.rope import Rope
 from jaxcp.models.row import RowContext

@@ -12,7 +12,7 @@ from jaxcp.training.setup import Setup
 _MOST_GPUS = 512
 _ACCUMULATION = "train.gradient_accumulation_steps"
 _RECOMPUTE = "train.recompute_attention"
-_NOT_FOR_THE_HOST = {"mesh.fsdp", "mesh.cp_style", "mesh.ulysses", "model.attention"}
+_NOT_FOR_THE_HOST = {"mesh.fsdp", "mesh.expert_parallel", "mesh.cp_style", "mesh.ulysses", "model.attention"}
 
 
 def suggest(
@@ -44,6 +44,8 @@ def suggest(
 
 def _shards(setup: Setup) -> int:
     dp, cp, tp = setup.mesh.shape.values()
+    if setup.config.mesh.expert_parallel:  # most of the weights are the experts'
+        return dp * cp * tp
     return tp * {False: 1, "cp": cp, True: dp * cp}[setup.config.mesh.fsdp]
 
 
@@ -53,11 +55,13 @@ def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object],
     count = dp * cp * tp
     if dp * config.train.gradient_accumulation_steps < rows:
         yield {_ACCUMULATION: rows // dp}, count
-    if dp * cp * tp > _shards(setup):
+    if dp * cp > {False: 1, "cp": cp, True: dp * cp}[config.mesh.fsdp]:
         yield {"mesh.fsdp": True}, count
+    if setup.spec.routers and dp * cp > 1 and not config.mesh.expert_parallel:
+        yield {"mesh.expert_parallel": True}, count
     if not setup.execution.checkpointing:
         yield {"train.gradient_checkpointing": True}, count
-    if config.mesh.cp_style != "ring":
+    if config.mesh.cp_style != "ring" and setup.spec.dense_attention_layers:
         yield {"mesh.cp_style": "ring"} | ({"mesh.ulysses": "null"} if config.mesh.ulysses else {}), count
     if dp > 1:
         yield {"mesh.dp": 1, "mesh.cp": dp * cp, _ACCUMULATION: rows}, count
@@ -67,6 +71,7 @@ def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object],
         yield {_RECOMPUTE: True}, count
     if setup.cp.kernel.name == "cudnn":  # its workspace grows with the row
         yield {"model.attention": "pallas"}, count
+    experts = {"mesh.expert_parallel": True} if setup.spec.routers and not config.mesh.expert_parallel else {}
     while target.gpu is not None and 2 * count <= _MOST_GPUS:
         count *= 2
-        yield {"mesh.dp": 1, "mesh.cp": count // tp, "mesh.fsdp": True}, count
+        yield {"mesh.dp": 1, "mesh.cp": count // tp, "mesh.fsdp": True} | experts, count

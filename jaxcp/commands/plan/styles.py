@@ -13,11 +13,12 @@ from dataclasses import dataclass
 
 from jaxcp.config.schema import ModelConfig
 from jaxcp.cp.context import CPContext
-from jaxcp.cp.make import context_without_kernels, device_problem, on_one_host
+from jaxcp.cp.make import context_without_kernels, on_one_host
 from jaxcp.cp.ring import hops
-from jaxcp.models.spec import AttentionSpec, ModelSpec
+from jaxcp.models.spec import DenseAttention, LatentAttentionSpec, ModelSpec
 from jaxcp.runtime.gpus import Gpu
 from jaxcp.runtime.sharding import shard_count
+from jaxcp.training.kernels import attention_problem
 from jaxcp.training.setup import Setup
 
 SHORT_DOCUMENT = 8192
@@ -37,24 +38,27 @@ class _Estimate:
 
     def step_seconds(self, document: int) -> float:
         rows = self.batch_size // shard_count(self.cp.mesh, "batch")
-        layers = Counter(self.spec.attention_layers).items()
+        layers = Counter(self.spec.dense_attention_layers).items()
         return rows * sum(count * self._layer_seconds(document, *layer) for layer, count in layers)
 
-    def _layer_seconds(self, document: int, spec: AttentionSpec, window: int | None) -> float:
+    def _layer_seconds(self, document: int, spec: DenseAttention, window: int | None) -> float:
         """For one row, forward and backward."""
         cp, dtype = self.cp, self.model.dtype
-        own = device_problem(cp, 1, spec.heads, spec.kv_heads, spec.head_dim, dtype, window)
-        head, size = own.queries * spec.head_dim, 4 if dtype == "float32" else 2
+        own = attention_problem(cp, 1, spec, dtype, window)
+        dim, kv_heads = (own.key_dim + own.value_dim) / 2, float(own.kv_heads)
+        if isinstance(spec, LatentAttentionSpec):  # its latents travel, and are as wide as so many heads
+            kv_heads = (spec.latent_rank + spec.rotated_dim) / (2 * dim)
+        head, size = own.queries * dim, 4 if dtype == "float32" else 2
         seen = min(window or document, document)
         pairs = cp.layout.seq_len * seen * (1 - seen / document / 2)
-        each_head = 14 * pairs * spec.head_dim / (_OF_PEAK * self.gpu.peak_flops[dtype])
+        each_head = 14 * pairs * dim / (_OF_PEAK * self.gpu.peak_flops[dtype])
         work = each_head * own.heads / own.ring
         least = each_head * spec.heads / (cp.layout.ranks * shard_count(cp.mesh, "heads"))  # with no rank idle
 
         # q and out forward, and q, dout and dq backward; k and v in both passes, and their gradients.
-        traded = head * size * (5 * own.heads + 6 * own.kv_heads) * (1 - 1 / cp.ulysses)
+        traded = head * size * (5 * own.heads + 6 * kv_heads) * (1 - 1 / cp.ulysses)
         transfers = len(hops(cp.layout.split(cp.ulysses)[1], None if self._striped else own.window)) - 1
-        passed = 2 * head * own.kv_heads * (transfers * size + (transfers + (transfers > 0)) * (size + 4))
+        passed = 2 * head * kv_heads * (transfers * size + (transfers + (transfers > 0)) * (size + 4))
         sums = transfers * head * own.heads * 4 * 4 / self.gpu.bandwidth  # out and dq, read and written in float32
         return traded / self._link(cp.ulysses) + max(work + sums, passed / self._link(cp.layout.ranks)) - least
 
@@ -73,7 +77,7 @@ class _Estimate:
 def style_overheads(setup: Setup, gpu: Gpu | None) -> dict[str, tuple[float, float]]:
     """For each style that differs: its seconds in a step of whole-row documents, and in one of short documents."""
     config, heads, seq_len = setup.config, setup.spec.common_heads, setup.cp.seq_len
-    if gpu is None or not heads or setup.mesh.shape["cp"] == 1:
+    if gpu is None or not setup.spec.dense_attention_layers or setup.mesh.shape["cp"] == 1:
         return {}
     found, groups = {}, set()
     for style in ("ring", "ulysses", "hybrid"):

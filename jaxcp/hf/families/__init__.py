@@ -1,6 +1,8 @@
 """The model families: what each one's `config.json` may say, and the `ModelSpec` that it means."""
 
 from jaxcp.hf.families.base import Family
+from jaxcp.hf.families.deepseek_v3 import DeepseekV3, DeepseekV32, GlmMoeDsa, KimiK2
+from jaxcp.hf.families.deepseek_v4 import DeepseekV4
 from jaxcp.hf.families.gemma3 import Gemma3
 from jaxcp.hf.families.glm4_moe import Glm4Moe
 from jaxcp.hf.families.gpt_oss import GptOss
@@ -31,4 +33,9 @@ FAMILIES: dict[str, type[Family]] = {
     "olmo3": Olmo3,
     "mixtral": Mixtral,
     "glm4_moe": Glm4Moe,
+    "deepseek_v3": DeepseekV3,
+    "kimi_k2": KimiK2,
+    "deepseek_v32": DeepseekV32,
+    "glm_moe_dsa": GlmMoeDsa,
+    "deepseek_v4": DeepseekV4,
 }

@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from jaxcp.config.fields import Count, Whole
 from jaxcp.hf.checkpoint_layout import WRAPPED, CheckpointLayout
-from jaxcp.hf.rope import RopeDefaults, Ropes
-from jaxcp.models.rope import LongRope
+from jaxcp.hf.rope import RopeDefaults, Ropes, resolve_rope
+from jaxcp.models.rope import LongRope, Rope
 from jaxcp.models.spec import AttentionSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, ModelSpec, NormSpec, RouterSpec
 
 MOST_LAYERS = 4096
@@ -42,7 +42,10 @@ class Family(BaseModel):
     rope: ClassVar[RopeDefaults | None] = RopeDefaults()
     names: ClassVar[dict[str, str]] = {}  # of modules, where they are not those in `jaxcp.hf.names`
     checkpoint_layout: ClassVar[CheckpointLayout] = CheckpointLayout()
-    lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")  # PEFT's default
+    lora_targets: ClassVar[tuple[str, ...]] = (
+        "q_proj",
+        "v_proj",
+    )  # PEFT's default, if it has one; a model may lack some
     lora_refused: ClassVar[tuple[str, ...]] = ()  # by PEFT
 
     vocab_size: Count = 32000
@@ -75,6 +78,10 @@ class Family(BaseModel):
         own = {key: value for key, value in fields.items() if key not in cls.aliases}
         return own | {name: fields[alias] for alias, name in cls.aliases.items() if fields.get(alias) is not None}
 
+    def resolve_rope(self, own: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str, Any], Ropes]:
+        assert self.rope
+        return resolve_rope(own, overrides, self.rope, self.max_position_embeddings)
+
     def attention_options(self) -> dict[str, Any]:
         return {}
 
@@ -87,6 +94,13 @@ class Family(BaseModel):
     def layer(self, number: int, attention: AttentionSpec) -> LayerSpec:
         return LayerSpec(attention, self.feed_forward(number), self.window(number))
 
+    def layers(self, ropes: Ropes) -> list[LayerSpec]:
+        attention, layers = self._attention(ropes), []
+        for number in range(self.num_hidden_layers):
+            local = ropes.sliding is not None and self.window(number) is not None
+            layers.append(self.layer(number, replace(attention, rope=ropes.sliding) if local else attention))
+        return layers
+
     def norm(self) -> NormSpec:
         return NormSpec(self.rms_norm_eps)
 
@@ -96,14 +110,10 @@ class Family(BaseModel):
     def spec(self, ropes: Ropes) -> ModelSpec:
         if not -self.vocab_size <= (self.pad_token_id or 0) < self.vocab_size:
             raise ValueError(f"pad_token_id is {self.pad_token_id}. It must be below vocab_size, {self.vocab_size}")
-        attention, layers = self._attention(ropes), []
-        for number in range(self.num_hidden_layers):
-            local = ropes.sliding is not None and self.window(number) is not None
-            layers.append(self.layer(number, replace(attention, rope=ropes.sliding) if local else attention))
         return ModelSpec(
             vocab=self.vocab_size,
             width=self.hidden_size,
-            layers=tuple(layers),
+            layers=tuple(self.layers(ropes)),
             norm=self.norm(),
             tied=self.tie_word_embeddings,
             max_positions=self.max_position_embeddings,
@@ -121,7 +131,7 @@ class Family(BaseModel):
         }
 
     def _attention(self, ropes: Ropes) -> AttentionSpec:
-        rope, _, rotated = ropes
+        rope, rotated = ropes.full, ropes.rotated
         kv_heads, dim = (self.resolved()[key] for key in ("num_key_value_heads", "head_dim"))
         self.require_divides("num_key_value_heads", "num_attention_heads")
         attention = AttentionSpec(self.num_attention_heads, kv_heads, dim, rope, rotated, **self.attention_options())
@@ -137,15 +147,25 @@ class Family(BaseModel):
             raise ValueError(f"RoPE's short_factor and long_factor must each have {attention.rotated_dim // 2} numbers")
         return attention
 
+    def checked_rope(self, rope: Rope | None, dim: int, key: str) -> Rope:
+        """For latent and compressed attention."""
+        if rope is None or isinstance(rope, LongRope):
+            raise ValueError("the RoPE type is longrope, which this family doesn't have")
+        if not dim or dim % 2:
+            raise ValueError(f"{key} is {dim}. RoPE needs 2, 4, 6, …")
+        return rope
+
+    def require_indexer_rope(self, index_head_dim: int, rotated: int) -> None:
+        if index_head_dim < rotated:
+            raise ValueError(f"index_head_dim is {index_head_dim}. It must be qk_rope_head_dim, {rotated}, or more")
+
     def require_divides(self, part: str, whole: str) -> None:
         if getattr(self, whole) % (getattr(self, part) or 1):
             raise ValueError(f"{part} is {getattr(self, part)}. It must divide {whole}, {getattr(self, whole)}")
 
-    def type_of(self, layer: int, types: Sequence[str]) -> str:
+    def type_of(self, layer: int, types: Sequence[str], key: str = "layer_types") -> str:
         if len(types) != self.num_hidden_layers:
-            raise ValueError(
-                f"layer_types has {len(types)} entries. It needs num_hidden_layers, {self.num_hidden_layers}"
-            )
+            raise ValueError(f"{key} has {len(types)} entries. It needs num_hidden_layers, {self.num_hidden_layers}")
         return types[layer]
 
     def window_by_type(self, layer: int, types: Sequence[str], window: int | None) -> int | None:
@@ -190,7 +210,7 @@ class GroupedExpertsFamily(ExpertsFamily):
         return self.router(
             self.n_routed_experts,
             normalized=self.norm_topk_prob,
-            sigmoid=True,
+            scores="sigmoid",
             groups=(self.n_group, self.topk_group),
             scale=self.routed_scaling_factor,
         )

@@ -1,8 +1,19 @@
 """A kernel applied to a whole mask, which has one range for each query, or two where prompts are shared."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from jaxcp.kernels.attention.interface import NO_SUMS, Gradients, Kernel, Keys, Partial, PerQuery, Queries, Sums
+from jaxcp.kernels.attention.interface import (
+    NO_SUMS,
+    Gradients,
+    Kernel,
+    Keys,
+    Partial,
+    PerQuery,
+    Queries,
+    Sums,
+    nothing_seen,
+)
 from jaxcp.kernels.attention.mask import Mask, Ranges
 
 
@@ -11,6 +22,9 @@ class MaskedKernel:
     """With two ranges it calls the kernel twice, and the results merge as those of two hops do."""
 
     kernel: Kernel
+
+    def nothing_seen(self, q: Any, v: Keys) -> Partial:
+        return nothing_seen(q, v)
 
     def forward(
         self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float,

@@ -1,0 +1,58 @@
+"""DeepSeek-V4's attention. All heads share one key for each token, which is also its value.
+
+A query attends to a window of tokens, to a sink, and in most layers to keys pooled from its document so far: to all of
+them, or to those that an indexer chooses.
+"""
+
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxcp.cp.sparse import attend_sparsely
+from jaxcp.kernels.attention.mask import Ranges
+from jaxcp.kernels.sparse.interface import NONE, Selection, SharedKeys
+from jaxcp.models.compressor import Compressor
+from jaxcp.models.indexer import PooledIndexer
+from jaxcp.models.layers import GroupedLinear, Hidden, Linear, RMSNorm, unit_rms
+from jaxcp.models.row import RowContext
+from jaxcp.models.spec import CompressedAttentionSpec, NormSpec
+from jaxcp.models.weights import ParameterFactory
+
+
+class CompressedAttention(nnx.Module):
+    def __init__(self, params: ParameterFactory, width: int, spec: CompressedAttentionSpec, norm: NormSpec) -> None:
+        outer, queries = ("embed", width), spec.heads * spec.head_dim
+        self.q_a = Linear(params, outer, (None, spec.query_rank), bias=False)
+        self.q_a_norm = RMSNorm(params, spec.query_rank, norm)
+        self.q_b = Linear(params, ("embed", spec.query_rank), ("heads", queries), bias=False)
+        self.kv = Linear(params, outer, (None, spec.head_dim), bias=False)
+        self.kv_norm = RMSNorm(params, spec.head_dim, norm)
+        self.sinks = params.weight(("heads",), (spec.heads,), "zeros")
+        self.compressor = Compressor(params, width, spec.head_dim, spec, norm) if spec.group_size else None
+        self.indexer = PooledIndexer(params, width, spec, norm) if spec.indexer else None
+        self.o_a = GroupedLinear(params, spec.out_groups, queries // spec.out_groups, spec.out_rank)
+        self.o_b = Linear(params, ("heads", spec.out_groups * spec.out_rank), outer, bias=False)
+        self.spec, self.eps = spec, norm.eps
+
+    def __call__(self, x: Hidden, row: RowContext) -> Hidden:
+        dim, rotation = self.spec.head_dim, row.rotations[self.spec.rope, self.spec.rotated_dim]
+        narrow = self.q_a_norm(self.q_a(x))
+        q = unit_rms(self.q_b(narrow).reshape(*x.shape[:2], -1, dim), self.eps)
+        q = rotation.apply_to_last(q).astype(x.dtype)
+        tokens = rotation.apply_to_last(self.kv_norm(self.kv(x))[:, :, None])[:, :, 0]
+        keys, selection = self._with_pooled(row.cp.unshard_replicated(tokens), x, narrow, row)
+        mixed = attend_sparsely(row.cp.mesh, row.sparse, dim**-0.5, dim, q, keys, selection, self.sinks.fetch())
+        # The values were rotated with the keys. Turning the output back leaves only relative positions in it.
+        return self.o_b(self.o_a(rotation.inverse().apply_to_last(mixed).reshape(*x.shape[:2], -1)))
+
+    def _with_pooled(
+        self, tokens: SharedKeys, x: Hidden, narrow: Hidden, row: RowContext
+    ) -> tuple[SharedKeys, Selection]:
+        """The pooled keys are numbered on from the tokens'."""
+        if self.compressor is None:
+            return tokens, Selection(row.ranges())
+        (pooled, visible), first = self.compressor(x, row), tokens.shape[1]
+        keys = jnp.concatenate([tokens, pooled], axis=1)
+        if self.indexer is None:
+            return keys, Selection((*row.ranges(), Ranges(first + visible.start, first + visible.end)))
+        chosen = self.indexer(x, narrow, row)
+        return keys, Selection(row.ranges(), jnp.where(chosen == NONE, NONE, first + chosen))

@@ -1,0 +1,156 @@
+"""One layer of the decoder: its two halves, their norms, and the residual path round them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+
+from jaxcp.kernels.base import ALWAYS_KEPT, ATTENTION, PROJECTION
+from jaxcp.kernels.experts.interface import ExpertKernel
+from jaxcp.kernels.experts.xla import XlaExperts
+from jaxcp.kernels.recurrence.interface import RecurrenceKernel
+from jaxcp.kernels.recurrence.xla import XlaRecurrence
+from jaxcp.kernels.sparse.interface import Chosen, SparseKernel
+from jaxcp.kernels.sparse.xla import XlaSparse
+from jaxcp.models.attention import Attention
+from jaxcp.models.compressed_attention import CompressedAttention
+from jaxcp.models.dropout import Seeds, next_seeds
+from jaxcp.models.experts import Experts, Load
+from jaxcp.models.hyper_connections import HyperConnection
+from jaxcp.models.latent_attention import LatentAttention
+from jaxcp.models.layers import FeedForward, Hidden, RMSNorm
+from jaxcp.models.lora import with_dropout
+from jaxcp.models.recurrent import DeltaNet, Mamba
+from jaxcp.models.row import RowContext
+from jaxcp.models.spec import (
+    AttentionSpec,
+    CompressedAttentionSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    FeedForwardSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MambaSpec,
+    ModelSpec,
+)
+from jaxcp.models.weights import ParameterFactory
+
+_MODULES: dict[type, Callable[..., Any]] = {
+    AttentionSpec: Attention,
+    LatentAttentionSpec: LatentAttention,
+    CompressedAttentionSpec: CompressedAttention,
+    DeltaNetSpec: DeltaNet,
+    MambaSpec: Mamba,
+    FeedForwardSpec: FeedForward,
+    ExpertsSpec: Experts,
+}
+_LAYER_INPUT = "layer_input"
+
+
+@dataclass(frozen=True)
+class ExecutionConfig:
+    """How the decoder is computed, as opposed to what it computes."""
+
+    dtype: DTypeLike = jnp.float32
+    checkpointing: bool = False
+    offload: bool = False  # what checkpointing keeps goes to host memory
+    recompute_attention: bool = False  # checkpointing doesn't keep attention's output
+    feed_forward_tokens: int = 16384  # on a device at a time, under checkpointing
+    experts: ExpertKernel = field(default_factory=XlaExperts)
+    recurrence: RecurrenceKernel = field(default_factory=XlaRecurrence)
+    sparse: SparseKernel = field(default_factory=XlaSparse)
+
+    def remat_policy(self) -> Callable[..., Any]:
+        """Norms, rotations and activations are always computed again: they cost little time and much memory."""
+        kept = [ALWAYS_KEPT] if self.recompute_attention else [ALWAYS_KEPT, ATTENTION]
+        if self.offload:
+            return jax.checkpoint_policies.save_and_offload_only_these_names(
+                names_which_can_be_saved=[],
+                names_which_can_be_offloaded=[_LAYER_INPUT, *kept],
+                offload_src="device",
+                offload_dst="pinned_host",
+            )
+        return jax.checkpoint_policies.save_only_these_names(*(kept if self.checkpointing else [*kept, PROJECTION]))
+
+
+class Carry(NamedTuple):
+    """What one layer passes to the next."""
+
+    hidden: Hidden
+    load: Load | None  # the sum of the routers' loads so far, if the load-balancing loss is on
+    seeds: Seeds | None  # for this layer's dropout, if there is any
+    chosen: Chosen | None = None  # the last indexer's keys, if later layers reuse them
+
+
+class Layer(nnx.Module):
+    def __init__(self, params: ParameterFactory, model: ModelSpec, spec: LayerSpec) -> None:
+        mixer, feed_forward = spec.mixer, spec.feed_forward
+
+        def norm(present: object) -> RMSNorm | None:
+            return RMSNorm(params, model.width, model.norm) if present else None
+
+        def streams(present: object) -> HyperConnection | None:
+            return (
+                HyperConnection(params, model.width, model.streams, model.norm) if present and model.streams else None
+            )
+
+        self.mixer_norm, self.mixer_out_norm = norm(mixer and spec.norm_inputs), norm(mixer and spec.norm_outputs)
+        self.mixer = _MODULES[type(mixer)](params, model.width, mixer, model.norm) if mixer else None
+        self.feed_forward_norm = norm(feed_forward and spec.norm_inputs)
+        self.feed_forward_out_norm = norm(feed_forward and spec.norm_outputs)
+        self.feed_forward = _MODULES[type(feed_forward)](params, model.width, feed_forward) if feed_forward else None
+        self.mixer_streams, self.feed_forward_streams = streams(mixer), streams(feed_forward)
+        self.numbers: range = params.layers or range(0)
+
+    def __call__(self, carry: Carry, row: RowContext, execution: ExecutionConfig) -> Carry:
+        carry = carry._replace(hidden=checkpoint_name(carry.hidden, _LAYER_INPUT))
+        if self.mixer is not None:
+            carry = self._mix(self.mixer, carry, row)
+        if self.feed_forward is not None:
+            carry = self._feed_forward(self.feed_forward, carry, row, execution)
+        return carry if carry.seeds is None else carry._replace(seeds=next_seeds(carry.seeds))
+
+    def _mix(self, mixer: Any, carry: Carry, row: RowContext) -> Carry:
+        (x, join), seeds = _branch(self.mixer_streams, self.mixer_norm, self.mixer_out_norm, carry.hidden), carry.seeds
+        recurrent = isinstance(mixer, DeltaNet | Mamba)  # these take the tokens in the order of the text
+        mixer = with_dropout(mixer, row.cp.to_contiguous(seeds) if recurrent and seeds is not None else seeds)
+        if not isinstance(mixer, LatentAttention):
+            return carry._replace(hidden=join(mixer(x, row)))
+        y, chosen = mixer(x, row, checkpoint_name(carry.chosen, _LAYER_INPUT))
+        return carry._replace(hidden=join(y), chosen=None if carry.chosen is None else chosen)
+
+    def _feed_forward(self, feed_forward: Any, carry: Carry, row: RowContext, execution: ExecutionConfig) -> Carry:
+        branch = partial(_branch, self.feed_forward_streams, self.feed_forward_norm, self.feed_forward_out_norm)
+        if isinstance(feed_forward, Experts):  # they take their tokens in tiles anyway
+            x, join = branch(carry.hidden)
+            y, load = with_dropout(feed_forward, carry.seeds)(x, row.offsets >= 0, execution.experts, row.input_ids)
+            return carry._replace(hidden=join(y), load=None if carry.load is None else carry.load + load)
+
+        def dense(hidden: Hidden, seeds: Seeds | None) -> Hidden:
+            x, join = branch(hidden)
+            return join(with_dropout(feed_forward, seeds)(x))
+
+        # Its wide activations are computed again anyway under checkpointing, so doing that in pieces adds no work.
+        if execution.checkpointing:
+            dense = partial(row.cp.in_pieces, dense, execution.feed_forward_tokens)
+        return carry._replace(hidden=dense(carry.hidden, carry.seeds))
+
+
+def _branch(
+    streams: HyperConnection | None, before: RMSNorm | None, after: RMSNorm | None, hidden: Hidden
+) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
+    """The input of one half of a layer, and the function that joins its output to the residual path."""
+    if streams is None:
+        return _through(before, hidden), lambda y: hidden + _through(after, y)
+    x, mixing = streams.branch(hidden)
+    return _through(before, x), lambda y: mixing.add(_through(after, y))
+
+
+def _through(norm: RMSNorm | None, x: Hidden) -> Hidden:
+    return x if norm is None else norm(x)

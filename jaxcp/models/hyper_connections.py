@@ -1,0 +1,92 @@
+"""Hyper-connections: several residual streams in place of one, which lie side by side in the hidden state.
+
+    streams ─ weighted sum ─▶ attention or feed-forward ─ a weight for each stream ─┐
+       └──────────────── mixed by a doubly stochastic matrix ──────────────────────(+)─▶ streams
+
+Each token computes those weights from its own streams, in float32.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxcp.models.layers import Hidden, project
+from jaxcp.models.spec import NormSpec, StreamsSpec
+from jaxcp.models.weights import ParameterFactory
+
+Gates = Float[Array, "*gates batch seq"]  # tokens come last, so that a sum over a few gates is a sum of whole arrays
+
+
+class Mixing(NamedTuple):
+    streams: list[Hidden]
+    spread: Gates  # [streams]
+    matrix: Gates  # [from, to]
+
+    def add(self, y: Hidden) -> Hidden:
+        mixed = [
+            _weighted_sum([spread, *column], [y, *self.streams])
+            for spread, column in zip(self.spread, self.matrix.swapaxes(0, 1), strict=True)
+        ]
+        return jnp.concatenate(mixed, axis=2)
+
+
+class Collapse(nnx.Module):
+    """From the streams to one vector, after the last layer."""
+
+    def __init__(
+        self, params: ParameterFactory, width: int, spec: StreamsSpec, norm: NormSpec, more: tuple[int, ...] = ()
+    ) -> None:
+        self.sizes = spec.count, *more
+        self.fn = params.weight((None, None), (sum(self.sizes), spec.count * width))
+        self.base = params.weight((None,), (sum(self.sizes),), "zeros")
+        self.scale = params.weight((None,), (len(self.sizes),), "ones")
+        self.spec, self.norm_eps = spec, norm.eps
+
+    def __call__(self, x: Hidden) -> Hidden:
+        return self._collapse(x, *self._logits(x))
+
+    def _logits(self, x: Hidden) -> list[Gates]:
+        """The norm has no weight, so it can follow the projection."""
+        wide = x.astype(jnp.float32)
+        logits = project(wide, self.fn) * jax.lax.rsqrt(jnp.square(wide).mean(2, keepdims=True) + self.norm_eps)
+        parts = (jax.lax.split(each, self.sizes) for each in (jnp.moveaxis(logits, 2, 0), self.base.fetch()))
+        return [
+            part * scale + base[:, None, None] for part, base, scale in zip(*parts, self.scale.fetch(), strict=True)
+        ]
+
+    def _collapse(self, x: Hidden, logits: Gates) -> Hidden:
+        return _weighted_sum(list(jax.nn.sigmoid(logits) + self.spec.eps), jnp.split(x, self.spec.count, axis=2))
+
+
+class HyperConnection(Collapse):
+    def __init__(self, params: ParameterFactory, width: int, spec: StreamsSpec, norm: NormSpec) -> None:
+        super().__init__(params, width, spec, norm, (spec.count, spec.count**2))
+
+    def branch(self, x: Hidden) -> tuple[Hidden, Mixing]:
+        """The input of attention or the feed-forward, and how its output joins the streams."""
+        (collapse, spread, matrix), count = self._logits(x), self.spec.count
+        matrix = _sinkhorn(matrix.reshape(count, count, *x.shape[:2]), self.spec)
+        return self._collapse(x, collapse), Mixing(jnp.split(x, count, axis=2), 2 * jax.nn.sigmoid(spread), matrix)
+
+
+def _sinkhorn(logits: Gates, spec: StreamsSpec) -> Gates:
+    """Normalizes the columns and the rows in turn."""
+
+    def normalized(matrix: Gates, axis: int) -> Gates:
+        return matrix / (sum(jnp.split(matrix, spec.count, axis)) + spec.eps)
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def both_ways(matrix: Gates, _: None) -> tuple[Gates, None]:
+        return normalized(normalized(matrix, 1), 0), None
+
+    first = normalized(jax.nn.softmax(logits, axis=1) + spec.eps, 0)
+    return jax.lax.scan(both_ways, first, length=spec.iterations - 1)[0]
+
+
+def _weighted_sum(gates: list[Gates], parts: list[Hidden]) -> Hidden:
+    first, *rest = (gate[..., None] * part.astype(jnp.float32) for gate, part in zip(gates, parts, strict=True))
+    return sum(rest, first).astype(parts[0].dtype)
