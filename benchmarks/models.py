@@ -23,7 +23,17 @@ FAMILIES = {
     | {"hybrid_override_pattern": "MEM-M*", "num_hidden_layers": 6, "tie_word_embeddings": False}
     | {"mamba_num_heads": 16, "n_groups": 2, "moe_intermediate_size": 384, "moe_shared_expert_intermediate_size": 768},
 }
-MODELS = {"llama": LLAMA} | {kind: _SHARED | {"model_type": kind} | fields for kind, fields in FAMILIES.items()}
+_INDEXED = _EXPERTS | {"moe_intermediate_size": 384, "q_lora_rank": 192, "qk_rope_head_dim": 32}
+_INDEXED |= {"index_topk": 512, "index_n_heads": 4, "index_head_dim": 64}
+SPARSE = {
+    "glm_moe_dsa": _INDEXED
+    | {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 32, "first_k_dense_replace": 1}
+    | {"kv_lora_rank": 128, "qk_nope_head_dim": 96, "v_head_dim": 128},
+    "deepseek_v4": _INDEXED
+    | {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128, "intermediate_size": 384}
+    | {"o_groups": 2, "o_lora_rank": 192, "compress_ratios": [0, 4, 128, 4], "num_hash_layers": 1},
+}
+MODELS = {"llama": LLAMA} | {kind: _SHARED | {"model_type": kind} | own for kind, own in (FAMILIES | SPARSE).items()}
 
 # For the check on a GPU: one of each family, with as little to compile as will reach each of its kernels.
 _TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1, "head_dim": 64}
@@ -31,7 +41,23 @@ _TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embe
 _FEW_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _DELTANET = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "head_dim": 256}
 _DELTANET |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_LATENT = _FEW_EXPERTS | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 64,
+    "n_group": 1,
+    "topk_group": 1,
+}
+# Every key is chosen here. Otherwise rounding would change the choices, and with them the gradient.
+_ALL_KEYS = {"index_topk": 1024, "index_n_heads": 4}
 _TINY_FAMILIES = {
+    "deepseek_v4": _FEW_EXPERTS
+    | _ALL_KEYS
+    | {"num_hidden_layers": 2, "compress_ratios": [4, 128], "num_key_value_heads": 1}
+    | {"q_lora_rank": 64, "o_groups": 2, "o_lora_rank": 64},
+    "glm_moe_dsa": _LATENT | _ALL_KEYS,
+    "deepseek_v32": _LATENT | _ALL_KEYS,
+    "deepseek_v3": _LATENT,
     "nemotron_h": _FEW_EXPERTS
     | {"hybrid_override_pattern": "ME*", "num_hidden_layers": 3, "moe_shared_expert_intermediate_size": 64}
     | {"mamba_num_heads": 4, "n_groups": 2},

@@ -26,7 +26,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from models import FAMILIES, MODELS
+from models import FAMILIES, MODELS, SPARSE
 
 from jaxcp import make_mesh
 from jaxcp.hf.description import describe
@@ -55,6 +55,7 @@ class Workload:
 
 WORKLOADS = {"2048": Workload(2048), "8192": Workload(8192, cp=(1, 2)), "packed-4096": Workload(4096, packed=True)}
 WORKLOADS |= {family: Workload(4096, model=family) for family in FAMILIES}
+WORKLOADS |= {family: Workload(8192, model=family) for family in SPARSE}
 
 
 class Contestant:

@@ -44,6 +44,9 @@ class DocumentTrainer(transformers.Trainer):
 def create(folder: str, config: str) -> None:
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**json.loads(config)))
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # a new one sends every token to expert 0
+            table.copy_(torch.rand(len(table), model.config.n_routed_experts).argsort()[:, : table.shape[1]])
     model.save_pretrained(folder)
 
 

@@ -37,7 +37,7 @@ class TravellingTokens:
     def backward(
         self, x: Tokens, routing: RoutingWeights, choices: Choices, weights: ExpertWeights, dy: Tokens, frozen: bool
     ) -> tuple[Tokens, RoutingWeights, ExpertWeights | None]:
-        def one_round(earlier: Any, tokens: tuple[Array, ...]) -> tuple[Any, tuple[Tokens, RoutingWeights]]:
+        def one_round(earlier: Any, tokens: tuple[Array, ...]) -> tuple[Any, Any]:
             *inputs, dy = tokens
             arrived = self._arrived(len(weights.up), *inputs)
             dx, drouting, dweights = self.own.backward(*arrived, weights, self._everyones(dy), frozen)

@@ -144,7 +144,7 @@ class _Tiles:
 
     @classmethod
     def of(cls, q: Queries, largest: int) -> "_Tiles":
-        return cls(*q.shape[:2], *even_parts(q.shape[1], largest))
+        return cls(len(q), q.shape[1], *even_parts(q.shape[1], largest))
 
     def rows(self) -> Array:
         """The row of the batch that each tile is from."""
