@@ -49,7 +49,7 @@ def all_sections(families: list[str]) -> list[Section]:
             "Kernels",
             "The largest relative error of an output or a gradient, against a plain float32 computation.",
             "Kernel | Case | Error | Allowed | Verdict",
-            ["cudnn", "pallas", "xla", "experts", "deltanet", "mamba"],
+            ["cudnn", "pallas", "xla", "experts", "deltanet", "mamba", "sparse"],
         ),
         Section(
             "family",
@@ -65,6 +65,14 @@ def all_sections(families: list[str]) -> list[Section]:
             "row as one document. The targets on an H100 are 0.95× on one document, and 3× on packed rows of 131,072.",
             "Kernel | Tokens | Row | ms | TFLOP/s | Speed of the baseline | Difference from it | Verdict",
             ["cudnn", "pallas"],
+            timed=True,
+        ),
+        Section(
+            "sparse",
+            "Sparse attention",
+            "A layer of GLM-5 in bfloat16, for the last 4,096 queries of a document of 131,072 tokens.",
+            "Kernel | Work | ms | TFLOP/s",
+            ["pallas"],
             timed=True,
         ),
         Section(

@@ -30,6 +30,7 @@ from jaxcp.data.batch import Batch
 from jaxcp.errors import one_line
 from jaxcp.hf.source import open_source
 from jaxcp.kernels.attention.interface import Kernel
+from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.attention.pallas import PallasKernel
 from jaxcp.kernels.attention.reference import TOLERANCE, kernel_errors
 from jaxcp.kernels.attention.xla import XlaKernel
@@ -37,6 +38,9 @@ from jaxcp.kernels.experts.pallas import PallasExperts
 from jaxcp.kernels.experts.reference import expert_errors
 from jaxcp.kernels.recurrence.pallas import PallasRecurrence
 from jaxcp.kernels.recurrence.reference import recurrence_errors
+from jaxcp.kernels.sparse.interface import Selection
+from jaxcp.kernels.sparse.pallas import PallasSparse
+from jaxcp.kernels.sparse.reference import sparse_errors
 from jaxcp.kernels.trial import is_lean, worst_of_variants
 from jaxcp.models.activations import ClampedSwiGLU, SquaredReLU, SwiGLU
 from jaxcp.models.first_values import initialize
@@ -51,7 +55,12 @@ STEPS = {  # the recipe, and the tokens in a row
     "experts": ("qwen3-30b-a3b-256k", 2**15),
     "recurrent": ("qwen3.5-9b-256k", 2**15),
 }
-IN_FLOAT32_TOO = ("nemotron_h", "qwen3_5_moe_text", "mistral")  # together they reach every Pallas program
+IN_FLOAT32_TOO = (
+    "nemotron_h",
+    "qwen3_5_moe_text",
+    "mistral",
+    "deepseek_v4",
+)  # together they reach every Pallas program
 NO_CUDNN = "left out: needs a GPU of compute capability 9.0 or more"
 
 
@@ -87,7 +96,9 @@ def device() -> jax.Device:
 
 
 def fused(kind: type) -> object:
-    return kind(interpret=True) if REHEARSAL else kind(lean=is_lean(device()))
+    if REHEARSAL:
+        return kind(interpret=True)
+    return kind.on(device()) if kind is PallasSparse else kind(lean=is_lean(device()))
 
 
 def has_cudnn() -> bool:
@@ -120,7 +131,7 @@ def kernel(name: str) -> None:
     if name == "cudnn" and not has_cudnn():
         return row(name, NO_CUDNN)
     device()
-    kinds = {"experts": PallasExperts, "deltanet": PallasRecurrence, "mamba": PallasRecurrence}
+    kinds = {"experts": PallasExperts, "deltanet": PallasRecurrence, "mamba": PallasRecurrence, "sparse": PallasSparse}
     checked = fused(kinds[name]) if name in kinds else attention_kernel(name)
     for about, dtype, errors in kernel_cases(name)[: 1 if REHEARSAL else None]:
         with reporting_failure(name, f"{about}, {dtype}"):
@@ -140,6 +151,13 @@ def kernel_cases(name: str) -> list[tuple[str, str, Callable[..., dict[str, floa
                 expert_errors, activation=ClampedSwiGLU(1.702, 7.0), width=2880, inner=2880, bias=True
             ),
             "Nemotron's": partial(expert_errors, activation=SquaredReLU(), width=2688, inner=1856, bias=False),
+        }
+    elif name == "sparse":
+        errors = partial(sparse_errors, index_dim=128, **({"heads": 2, "queries": 20} if REHEARSAL else {"heads": 64}))
+        cases = {
+            "DeepSeek-V4's": partial(errors, key_dim=512, value_dim=512),
+            "GLM-5's": partial(errors, key_dim=576, value_dim=512),
+            "GLM-5's with LoRA": partial(errors, key_dim=584, value_dim=520),
         }
     elif name in ("deltanet", "mamba"):
         sizes = {"value_dim": 128, "in_group": 2} if name == "deltanet" else {"value_dim": 64, "in_group": 8}
@@ -171,7 +189,8 @@ def family(name: str) -> None:
         (folder / "run.yaml").write_text(json.dumps(config))
         _, wanted = train(folder, {"JAX_PLATFORMS": "cpu"})
         for dtype in ("bfloat16", "float32") if name in IN_FLOAT32_TOO and not REHEARSAL else ("bfloat16",):
-            attention = "cudnn" if dtype == "bfloat16" and has_cudnn() else "pallas"
+            latent = name == "deepseek_v3"  # cuDNN takes no values that are narrower than the keys
+            attention = "cudnn" if dtype == "bfloat16" and has_cudnn() and not latent else "pallas"
             kernels = [] if REHEARSAL else [f"model.attention={attention}", "model.layer_kernels=pallas"]
             with reporting_failure(name, dtype):
                 used, found = train(folder, {}, f"model.dtype={dtype}", *kernels)
@@ -235,6 +254,27 @@ def difference_on_longest_document(results: list[jax.Array], qkv: list[jax.Array
     return float(np.max([jnp.linalg.norm((a - b).ravel()) / jnp.linalg.norm(b.ravel()) for a, b in pairs]))
 
 
+def sparse(name: str) -> None:
+    queries, length, top_k, heads = (4, 64, 16, 2) if REHEARSAL else (2**12, 2**17, 2048, 64)
+    kernel, ends = fused(PallasSparse), jnp.arange(length - queries, length)[None] + 1
+
+    def random(*shape: int) -> jax.Array:
+        return jax.random.normal(jax.random.key(shape[-1]), (1, *shape), jnp.bfloat16)
+
+    index = random(queries, heads // 2, 128), random(queries, heads // 2).astype(jnp.float32), random(length, 128)
+    choose = partial(jax.jit(kernel.choose, static_argnums=4), *index, (Ranges(0 * ends, ends),), top_k)
+    given = random(queries, heads, 576), random(length, 576), Selection(chosen=choose()), 1 / 16
+    forward = partial(jax.jit(kernel.forward, static_argnums=(3, 4)), *given, 512)
+    out, lse = forward()
+    backward = partial(jax.jit(kernel.backward, static_argnums=3), *given, out, lse, lse)
+    attending = 2 * queries * top_k * heads * (576 + 512)
+    passes = {"choosing": (choose, queries * length * heads * 128), "forward": (forward, attending)}
+    for work, (run, flops) in (passes | {"backward": (backward, 2 * attending)}).items():
+        with reporting_failure(name, work):
+            took = median_seconds(run)
+            row(name, work, f"{took * 1e3:.1f}", f"{flops / took / 1e12:.0f}")
+
+
 def step(name: str) -> None:
     """With `cp` over all GPUs. On eight, a model of 32 layers is whole."""
     recipe, length = STEPS[name]
@@ -284,7 +324,7 @@ if __name__ == "__main__":
     if REHEARSAL:
         os.environ["JAX_PLATFORMS"] = "cpu"
         jax.config.update("jax_platforms", "cpu")
-    sections = {part.__name__: part for part in (require_gpu, machine, kernel, family, attention, step)}
+    sections = {part.__name__: part for part in (require_gpu, machine, kernel, family, attention, sparse, step)}
     try:
         sections[sys.argv[-2]](sys.argv[-1])
     except jaxcp.UserError as error:

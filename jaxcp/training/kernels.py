@@ -22,6 +22,7 @@ from jaxcp.kernels.recurrence.interface import RecurrenceKernel
 from jaxcp.kernels.recurrence.reference import recurrence_errors
 from jaxcp.kernels.recurrence.xla import XlaRecurrence
 from jaxcp.kernels.sparse.interface import SparseKernel
+from jaxcp.kernels.sparse.reference import sparse_errors
 from jaxcp.kernels.sparse.xla import XlaSparse
 from jaxcp.kernels.trial import (
     Trial,
@@ -34,12 +35,22 @@ from jaxcp.kernels.trial import (
     warn_of_losses,
     worst_of_variants,
 )
-from jaxcp.models.spec import AttentionSpec, DeltaNetSpec, DenseAttention, ExpertsSpec, ModelSpec, RecurrentSpec
+from jaxcp.models.spec import (
+    AnyAttention,
+    AttentionSpec,
+    DeltaNetSpec,
+    DenseAttention,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    ModelSpec,
+    RecurrentSpec,
+    is_sparse,
+)
 from jaxcp.runtime.cache import cache_folder
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import shard_count
 
-Trials = dict[str, list[Trial]]  # for each of "attention", "experts" and "recurrence"
+Trials = dict[str, list[Trial]]  # for each of "attention", "experts", "recurrence" and "sparse"
 
 
 def try_kernels(spec: ModelSpec, cp: CPContext, config: ModelConfig, rows: int, dtype: str) -> Trials:
@@ -51,7 +62,12 @@ def try_kernels(spec: ModelSpec, cp: CPContext, config: ModelConfig, rows: int, 
     recurrences = [_try_recurrence(part, device, dtype) for part in parts if isinstance(part, RecurrentSpec)]
     widest = {replace(problem, window=None): problem for problem in reversed(problems)}.values()
     attention = [try_attention(config.attention, device, problem, cache_folder() / "kernels") for problem in widest]
-    return {"attention": agree(attention), "experts": agree([experts]), "recurrence": agree([recurrences])}
+    shapes = dict.fromkeys(
+        _sparse_sizes(each, spec, config, cp) for each in spec.attentions if fused and is_sparse(each)
+    )
+    sparse = [_try_sparse(sizes, device, dtype) for sizes in shapes]
+    layers = {"experts": experts, "recurrence": recurrences, "sparse": sparse}
+    return {"attention": agree(attention)} | {kind: agree([trials]) for kind, trials in layers.items()}
 
 
 def agree_on(by_process: Sequence[Trials]) -> Trials:
@@ -76,7 +92,9 @@ def recurrence_kernel(device: jax.Device, config: ModelConfig, trials: Trials) -
 
 
 def sparse_kernel(device: jax.Device, config: ModelConfig, trials: Trials) -> SparseKernel:
-    return XlaSparse()
+    if _passed("sparse", config, trials):
+        return _fused_sparse(device)
+    return XlaSparse() if device.platform == "cpu" else XlaSparse(tile=1024, tiles_in_block=8, gathered=2**27)
 
 
 def attention_problem(cp: CPContext, rows: int, spec: DenseAttention, dtype: str, window: int | None) -> Problem:
@@ -111,6 +129,23 @@ def _try_recurrence(spec: RecurrentSpec, device: jax.Device, dtype: str) -> Tria
     }
     errors = partial(recurrence_errors, delta_rule=isinstance(spec, DeltaNetSpec), dtype=dtype, **sizes)
     return _try_fused(_fused_recurrence, device, errors, dtype, lambda it: it.obstacle(spec.key_dim, spec.value_dim))
+
+
+def _sparse_sizes(spec: AnyAttention, model: ModelSpec, config: ModelConfig, cp: CPContext) -> tuple[int, ...]:
+    """A device's heads, and the widths of keys, values and the indexer's heads. An adapter may widen the latents."""
+    indexers = (each.indexer for each in model.attentions if not isinstance(each, AttentionSpec))
+    index_dim = max((indexer.head_dim for indexer in indexers if indexer), default=16)
+    key_dim = value_dim = spec.head_dim
+    if isinstance(spec, LatentAttentionSpec):
+        value_dim = spec.latent_rank + (config.lora.r if config.lora else 0)
+        key_dim = value_dim + spec.rotated_dim
+    return spec.heads // shard_count(cp.mesh, "heads"), key_dim, value_dim, index_dim
+
+
+def _try_sparse(sizes: tuple[int, ...], device: jax.Device, dtype: str) -> Trial:
+    heads, key_dim, value_dim, index_dim = sizes
+    errors = partial(sparse_errors, heads=heads, key_dim=key_dim, value_dim=value_dim, index_dim=index_dim, dtype=dtype)
+    return _try_fused(_fused_sparse, device, errors, dtype, lambda it: it.obstacle(key_dim, index_dim, dtype))
 
 
 def _try_fused(
@@ -150,3 +185,9 @@ def _fused_recurrence(device: jax.Device) -> RecurrenceKernel:
     from jaxcp.kernels.recurrence.pallas import PallasRecurrence
 
     return PallasRecurrence(lean=is_lean(device))
+
+
+def _fused_sparse(device: jax.Device) -> SparseKernel:
+    from jaxcp.kernels.sparse.pallas import PallasSparse
+
+    return PallasSparse.on(device)

@@ -8,21 +8,17 @@ order. Every output has one owner, so there are no atomics and results repeat ex
 does nothing, and what it would have written holds garbage.
 """
 
-import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array
 
 from jaxcp.kernels.experts.routes import Routes
-
-Ref = Any
-Prefix = tuple[int | Array, ...]  # indices of the axes before a tile's own
+from jaxcp.kernels.pallas_tiles import Index, Prefix, Ref, dot, load, load_masked, span, store
 
 STRIP = 32  # columns that go back through the activation at a time; with more, registers spill to memory
 
@@ -33,13 +29,6 @@ class ExpertTiles(NamedTuple):
     depth: int  # how much of the contracted axis it loads in each turn of its loop
     warps: int
     stages: int
-
-
-class Index(NamedTuple):
-    """Positions along one side of a tile."""
-
-    at: Int[Array, " size"]
-    inside: Bool[Array, " size"] | None  # None where all are known to lie inside the array, which needs no mask
 
 
 class ExpertInputs(NamedTuple):
@@ -61,7 +50,7 @@ def activate(
     def _() -> None:
         tokens = _look_up(routes.token, rows, len(given.x))
         wide = _up(given, expert, tokens, columns, tiles)
-        _store(inner, (), rows, columns, activation(*wide) * _routing_weight(given, expert, tokens))
+        store(inner, (), rows, columns, activation(*wide) * _routing_weight(given, expert, tokens))
 
 
 def activation_gradient(
@@ -81,16 +70,16 @@ def activation_gradient(
         wide = _up(given, expert, tokens, columns, tiles)
         route_weight, total = _routing_weight(given, expert, tokens), jnp.zeros(tiles.rows, jnp.float32)
         count = max(tiles.columns // STRIP, 1)
-        strips = (jnp.split(tile, count, axis=1) for tile in (_load(dinner, (), rows, columns), *wide))
+        strips = (jnp.split(tile, count, axis=1) for tile in (load(dinner, (), rows, columns), *wide))
         for number, (rounded, *inputs) in enumerate(zip(*strips, strict=True)):
-            strip = _span(column_tile * count + number, tiles.columns // count, size, tiles.columns)
+            strip = span(column_tile * count + number, tiles.columns // count, size, tiles.columns)
             incoming, (active, pullback) = rounded.astype(jnp.float32), jax.vjp(activation, *inputs)
             gradients = [gradient.astype(dwide.dtype) for gradient in pullback(incoming * route_weight)]
             total += (incoming * active).sum(1)
             if inner is not None:
-                _store(inner, (), rows, strip, active * route_weight)
+                store(inner, (), rows, strip, active * route_weight)
             for which, gradient in enumerate(gradients):
-                _store(dwide, (), rows, Index(strip.at + which * size, strip.inside), gradient)
+                store(dwide, (), rows, Index(strip.at + which * size, strip.inside), gradient)
         choices = _look_up(routes.choice, rows, drouting_parts.shape[1])
         triton.store(drouting_parts.at[column_tile, choices.at], total, mask=choices.inside)
 
@@ -105,7 +94,7 @@ def product(
     def _() -> None:
         sources = _look_up(routes.token, rows, len(a)) if gather else rows
         (result,) = _multiply(a, sources, weight, [(expert,)], columns, transpose, tiles)
-        _store(out, (), rows if gather else _look_up(routes.choice, rows, len(out)), columns, result)
+        store(out, (), rows if gather else _look_up(routes.choice, rows, len(out)), columns, result)
 
 
 def weight_gradient(
@@ -113,18 +102,18 @@ def weight_gradient(
 ) -> None:
     """out = earlier + aᵀ · b over the expert's rows. One of `a` and `b` is by token, and the other by row."""
     expert = pl.program_id(2)
-    down, across = _span(pl.program_id(1), tiles.rows, a.shape[1]), _span(pl.program_id(0), tiles.columns, b.shape[1])
+    down, across = span(pl.program_id(1), tiles.rows, a.shape[1]), span(pl.program_id(0), tiles.columns, b.shape[1])
     first = jax.lax.div(routes.start[expert], tiles.depth)
     turns = jax.lax.div(routes.count[expert] + (tiles.depth - 1), tiles.depth)
 
     def add_rows(turn: Array, total: Array) -> Array:
-        rows = _span(turn, tiles.depth, len(routes.token))
+        rows = span(turn, tiles.depth, len(routes.token))
         tokens = _look_up(routes.token, rows, len(a if gather_a else b))
         of_a, of_b = (tokens, rows) if gather_a else (rows, tokens)
-        return total + _dot(_load(a, (), of_a, down), _load(b, (), of_b, across), 0, 0)
+        return total + dot(load(a, (), of_a, down), load(b, (), of_b, across), 0, 0)
 
     total = jax.lax.fori_loop(first, first + turns, add_rows, jnp.zeros((tiles.rows, tiles.columns), jnp.float32))
-    _store(out, (expert,), down, across, total if earlier is None else total + _load(earlier, (expert,), down, across))
+    store(out, (expert,), down, across, total if earlier is None else total + load(earlier, (expert,), down, across))
 
 
 def _own_tile(routes: Routes, tiles: ExpertTiles, columns: int) -> tuple[Array, Index, Index]:
@@ -133,8 +122,8 @@ def _own_tile(routes: Routes, tiles: ExpertTiles, columns: int) -> tuple[Array, 
     Blocks start in the order of the grid's first axis. With the columns there, those that run at the same time share a
     few tiles of rows and one or two experts' weights, which they find in the L2 cache.
     """
-    rows = _span(pl.program_id(1), tiles.rows, len(routes.token))
-    return routes.expert[pl.program_id(1)], rows, _span(pl.program_id(0), tiles.columns, columns)
+    rows = span(pl.program_id(1), tiles.rows, len(routes.token))
+    return routes.expert[pl.program_id(1)], rows, span(pl.program_id(0), tiles.columns, columns)
 
 
 def _up(given: ExpertInputs, expert: Array, tokens: Index, columns: Index, tiles: ExpertTiles) -> list[Array]:
@@ -143,12 +132,12 @@ def _up(given: ExpertInputs, expert: Array, tokens: Index, columns: Index, tiles
     wide = _multiply(given.x, tokens, given.up, parts, columns, True, tiles)
     if given.up_bias is None:
         return wide
-    biases = (_masked(given.up_bias.at[*part, columns.at], columns.inside) for part in parts)
+    biases = (load_masked(given.up_bias.at[*part, columns.at], columns.inside) for part in parts)
     return [one + bias.astype(jnp.float32)[None] for one, bias in zip(wide, biases, strict=True)]
 
 
 def _routing_weight(given: ExpertInputs, expert: Array, tokens: Index) -> Array:
-    return _masked(given.routing.at[tokens.at, expert], tokens.inside)[:, None]
+    return load_masked(given.routing.at[tokens.at, expert], tokens.inside)[:, None]
 
 
 def _multiply(
@@ -157,46 +146,15 @@ def _multiply(
     """Some rows of `a` times some columns of each of the weight's `matrices`. The rows are loaded once for all."""
 
     def add_features(turn: Array, totals: list[Array]) -> list[Array]:
-        features = _span(turn, tiles.depth, a.shape[1])
-        left, sides = _load(a, (), rows, features), (columns, features) if transpose else (features, columns)
-        rights = [_load(weight, matrix, *sides) for matrix in matrices]
-        return [total + _dot(left, right, 1, int(transpose)) for total, right in zip(totals, rights, strict=True)]
+        features = span(turn, tiles.depth, a.shape[1])
+        left, sides = load(a, (), rows, features), (columns, features) if transpose else (features, columns)
+        rights = [load(weight, matrix, *sides) for matrix in matrices]
+        return [total + dot(left, right, 1, int(transpose)) for total, right in zip(totals, rights, strict=True)]
 
     zeros = [jnp.zeros((tiles.rows, tiles.columns), jnp.float32) for _ in matrices]
     return jax.lax.fori_loop(0, pl.cdiv(a.shape[1], tiles.depth), add_features, zeros)
 
 
-def _dot(a: Array, b: Array, axis_a: int, axis_b: int) -> Array:
-    precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    return jax.lax.dot_general(a, b, (((axis_a,), (axis_b,)), ((), ())), precision, preferred_element_type=jnp.float32)
-
-
-def _span(number: Array, size: int, limit: int, tile: int | None = None) -> Index:
-    """Positions `number × size` onwards. Together, such spans cover `limit` rounded up to `tile`, or to `size`."""
-    at = number * size + jax.lax.iota(jnp.int32, size)
-    return Index(at, at < limit if limit % (tile or size) else None)
-
-
 def _look_up(table: Ref, rows: Index, limit: int) -> Index:
     at = table[rows.at]
     return Index(at, at < limit)
-
-
-def _load(ref: Ref, prefix: Prefix, rows: Index, columns: Index) -> Array:
-    """What lies outside the array reads as 0."""
-    return _masked(ref.at[*prefix, rows.at[:, None], columns.at[None]], _inside(rows, columns))
-
-
-def _store(ref: Ref, prefix: Prefix, rows: Index, columns: Index, tile: Array) -> None:
-    view = ref.at[*prefix, rows.at[:, None], columns.at[None]]
-    triton.store(view, tile.astype(ref.dtype), mask=_inside(rows, columns))
-
-
-def _masked(view: Ref, mask: Array | None) -> Array:
-    return triton.load(view, mask=mask, other=None if mask is None else 0)
-
-
-def _inside(rows: Index, columns: Index) -> Array | None:
-    sides = (rows.inside, 1), (columns.inside, 0)
-    masks = [jnp.expand_dims(inside, axis) for inside, axis in sides if inside is not None]
-    return reduce(operator.and_, masks) if masks else None
