@@ -24,7 +24,7 @@ FAMILIES = {
     | {"mamba_num_heads": 16, "n_groups": 2, "moe_intermediate_size": 384, "moe_shared_expert_intermediate_size": 768},
 }
 _INDEXED = _EXPERTS | {"moe_intermediate_size": 384, "q_lora_rank": 192, "qk_rope_head_dim": 32}
-_INDEXED |= {"index_topk": 512, "index_n_heads": 4, "index_head_dim": 64}
+_INDEXED |= {"index_topk": 512, "index_n_heads": 16, "index_head_dim": 32}
 SPARSE = {
     "glm_moe_dsa": _INDEXED
     | {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 32, "first_k_dense_replace": 1}

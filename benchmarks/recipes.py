@@ -3,7 +3,8 @@
     python benchmarks/recipes.py [WORD ...]      only the cases whose name has one of these words
 
 It prints that page's table. The exit status is 1 if a figure is more than 5% from the page's, or if a step has more
-than 60,000 launches or 50 waits. A wait is a loop or branch that depends on data, for which the host must ask the GPU.
+than 50 waits or 60,000 launches. Under expert parallelism each GPU goes through all the GPUs' tokens, and may have
+200,000. A wait is a loop or branch that depends on data, for which the host must ask the GPU.
 """
 
 import re
@@ -26,7 +27,7 @@ from jaxcp.training.setup import set_up
 ROOT = Path(__file__).parents[1]
 CASES = [path.stem for path in sorted(ROOT.glob("configs/*.yaml"))] + ["qwen3-8b-1m train.recompute_attention=true"]
 SHAPES = {"smollm2-8k": LLAMA | {"num_hidden_layers": 30}}  # of models whose recipe doesn't repeat them
-MOST_LAUNCHES, MOST_WAITS, MARGIN = 60_000, 50, 0.05
+MOST_LAUNCHES, MOST_WITH_EXPERT_PARALLELISM, MOST_WAITS, MARGIN = 60_000, 200_000, 50, 0.05
 
 
 def launches_and_waits(hlo: str) -> Counter[str]:
@@ -73,7 +74,8 @@ def holds(case: str) -> bool:
     print(f"| {label(case)} |", " | ".join(map(str, cells)), "|", flush=True)
     given = documented(case)
     near = given and all(abs(a - b) <= MARGIN * b + 0.01 for a, b in zip((device, host), given, strict=True))
-    return bool(near) and counts["launches"] <= MOST_LAUNCHES and counts["waits"] <= MOST_WAITS
+    most = MOST_WITH_EXPERT_PARALLELISM if config.mesh.expert_parallel else MOST_LAUNCHES
+    return bool(near) and counts["launches"] <= most and counts["waits"] <= MOST_WAITS
 
 
 if __name__ == "__main__":

@@ -1,10 +1,21 @@
-# LoRA on DeepSeek-V4-Flash at 256k tokens, on twelve 80 GB GPUs. Its frozen weights take 570 GB in bfloat16.
+# LoRA on DeepSeek-V4-Flash at 256k tokens, on twelve 80 GB GPUs, six on each of two nodes. Its frozen weights take
+# 569 GB in bfloat16. To use both nodes whole, set mesh.cp=16.
 #
-#     jaxcp plan configs/deepseek-v4-flash-lora-256k.yaml --gpu h100      # downloads config.json, and needs no GPU
+#     jaxcp plan configs/deepseek-v4-flash-lora-256k.yaml model.path=null --gpu h100      # needs no download and no GPU
 #     jaxcp train configs/deepseek-v4-flash-lora-256k.yaml data.train=my/corpus
 output_dir: runs/deepseek-v4-flash-lora-256k
 model:
   path: deepseek-ai/DeepSeek-V4-Flash
+  config: # The model's own values, repeated so that it can be planned without a download.
+    model_type: deepseek_v4
+    vocab_size: 129280
+    hidden_size: 4096
+    num_hidden_layers: 43
+    num_attention_heads: 64
+    n_routed_experts: 256
+    index_topk: 512
+    compress_ratios: [0, 0, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128,
+                      4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 0]
   lora: {r: 16, alpha: 32}
 mesh:
   cp: 12

@@ -42,6 +42,11 @@ _QWEN3_5 = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 6,
 }
+_LATENT = _EXPERTS | {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
+_LATENT |= {"num_key_value_heads": 6, "q_lora_rank": 10, "kv_lora_rank": 7}
+_LATENT |= {"qk_nope_head_dim": 5, "qk_rope_head_dim": 4, "v_head_dim": 3}
+# With few heads, many of an indexer's scores are exactly 0, and torch breaks such ties as it likes.
+_INDEXER = {"index_n_heads": 24, "index_head_dim": 8, "index_topk": 11}
 # What each of the newer families adds to TINY.
 NEWER = {
     "qwen3_moe": _EXPERTS | {"num_experts": 5, "head_dim": 8},
@@ -58,6 +63,14 @@ NEWER = {
     "olmo3": {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"], "eos_token_id": 2},
     "mixtral": {"num_local_experts": 5},
     "glm4_moe": _EXPERTS | {"n_routed_experts": 6, "head_dim": 8},
+    "deepseek_v3": _LATENT,
+    "deepseek_v32": _LATENT | _INDEXER,
+    "glm_moe_dsa": _LATENT | _INDEXER | {"first_k_dense_replace": 0, "indexer_types": ["full", "shared"]},
+    "deepseek_v4": _INDEXER
+    | {"n_routed_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 11, "swiglu_limit": 1.5}
+    | {"num_key_value_heads": 1, "head_dim": 12, "qk_rope_head_dim": 4, "q_lora_rank": 10, "sliding_window": 9}
+    | {"o_groups": 3, "o_lora_rank": 5, "hc_mult": 2, "hc_sinkhorn_iters": 3, "num_hash_layers": 1}
+    | {"compress_ratios": [4, 128], "compress_rate_hca": 7},
 }
 
 
@@ -210,6 +223,8 @@ def save_reference_model(folder, fields, dtype="float32", **save_options):
         correction_biases = [buffer for name, buffer in model.named_buffers() if "correction" in name]
         for parameter in (*model.parameters(), *correction_biases):
             parameter += 0.1 * torch.randn_like(parameter)
+        for table in (buffer for name, buffer in model.named_buffers() if name.endswith("tid2eid")):
+            table.random_(model.config.n_routed_experts)  # some tokens get one expert twice
         for name, parameter in model.named_parameters():
             parameter -= 5 * name.endswith("A_log")  # so that a state lasts from shard to shard
     model.to(getattr(torch, dtype)).save_pretrained(folder, **save_options)

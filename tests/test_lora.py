@@ -20,6 +20,7 @@ from tests.support import (
     run_trainer,
     save_reference_model,
     setup_for,
+    tiny,
     tiny_config,
     write_jsonl,
 )
@@ -103,3 +104,21 @@ def test_an_adapter_that_computes_something_else_is_refused(base, adapter, tmp_p
     ):
         with pytest.raises(UserError, match=words):
             setup_for(model=model)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("deepseek_v3", ["kv_a_proj_with_mqa", "kv_b_proj", "o_proj", "q_a_proj", "q_b_proj"]),
+        ("deepseek_v4", ["o_b_proj", "q_a_proj", "self_attn.kv_proj", "self_attn.q_b_proj"]),
+    ],
+)
+def test_where_peft_has_no_default_it_is_attentions_projections_and_never_the_indexers(family, targets):
+    assert setup_for(model={"config": tiny(family), "lora": {}}).config.model.lora.target_modules == targets
+    with pytest.raises(UserError, match="only the indexer"):
+        setup_for(model={"config": tiny("glm_moe_dsa"), "lora": {"target_modules": ["wk"]}})
+
+
+def test_an_adapter_can_be_planned_but_not_trained_without_a_base(tmp_path):
+    with pytest.raises(UserError, match=r"model\.lora is for a trained model"):
+        train(tiny_config(tmp_path, random_documents([5])), "model.lora.r=2")

@@ -1,6 +1,8 @@
 """Whole runs from the newer families' files, spelled as they are published."""
 
 import json
+import re
+from functools import reduce
 
 import ml_dtypes
 import numpy as np
@@ -112,7 +114,7 @@ def test_a_hybrid_continues_on_another_mesh_and_its_routers_bias_never_moves(tmp
     config = config_for(tmp_path, source)
 
     result = train(config, "train.save_steps=1")
-    elsewhere = f"output_dir={tmp_path}/again", "mesh={cp: 2, tp: 2, fsdp: true}"
+    elsewhere = f"output_dir={tmp_path}/again", "mesh={cp: 2, tp: 2, fsdp: true, expert_parallel: true}"
     again = train(config, *elsewhere, f"train.resume_from_checkpoint={result.output_dir}/checkpoint-1")
 
     assert_same_steps(logged(again.output_dir), logged(result.output_dir))
@@ -134,8 +136,9 @@ def test_a_hybrid_continues_on_another_mesh_and_its_routers_bias_never_moves(tmp
         tiny("qwen3_moe", mlp_only_layers=[0]),
         tiny("nemotron_h", hybrid_override_pattern="ME-", moe_latent_size=8),
         None,
+        tiny("deepseek_v32", num_hidden_layers=1),
     ],
-    ids=["qwen3_moe", "nemotron_h", "qwen3_5_moe"],
+    ids=["qwen3_moe", "nemotron_h", "qwen3_5_moe", "deepseek_v32"],
 )
 def test_peft_loads_an_adapter_of_every_dense_projection(fields, with_vision, tmp_path):
     peft = pytest.importorskip("peft")
@@ -188,3 +191,54 @@ def test_block_scaled_fp8_is_dequantized_and_saved_without_its_scales(tmp_path):
         np.testing.assert_array_equal(np.float32(saved[name].read()), values)
     assert not [name for name in saved if "scale_inv" in name]
     assert "quantization_config" not in json.loads((result.model_dir / "config.json").read_text())
+
+
+def quantize_as_deepseek_v4(tensors, random):
+    """Replaces experts by FP4 and attention's matrices by FP8. Returns what the new tensors stand for."""
+    e2m1, values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32), {}
+    for name in [name for name in tensors if re.search(r"(\.experts\.\d+\.w\d|attn\.w\w+)\.weight", name)]:
+        (rows, columns), block = tensors[name].shape, (1, 32) if ".experts." in name else (8, 16)
+        if ".experts." in name:
+            codes = random.integers(16, size=(rows, columns), dtype="u1")
+            tensors[name], unscaled = (codes[:, ::2] | codes[:, 1::2] << 4).view("i1"), e2m1[codes]
+        else:
+            tensors[name] = (16 * tensors[name]).astype(ml_dtypes.float8_e4m3fn)
+            unscaled = np.float32(tensors[name])
+        powers = random.integers(-5, -3, (-(-rows // block[0]), -(-columns // block[1])))
+        tensors[name.replace(".weight", ".scale")] = (2.0**powers).astype(ml_dtypes.float8_e8m0fnu)
+        values[name] = unscaled * np.kron(2.0**powers, np.ones(block))[:rows, :columns]
+    return values
+
+
+def test_deepseek_v4_is_read_as_published_and_an_adapter_merges_into_it(tmp_path):
+    peft = pytest.importorskip("peft")
+    fields = tiny("deepseek_v4", num_hidden_layers=1, hidden_size=32, intermediate_size=64)
+    source = save_reference_model(tmp_path / "source", fields)
+    published = {"model.": "", "embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm"}
+    tensors = {
+        reduce(lambda name, pair: name.replace(*pair), published.items(), name): values
+        for name, values in load_file(source / "model.safetensors").items()
+    }
+    tensors["mtp.0.attn.wq_a.weight"] = tensors["layers.0.attn.wq_a.weight"]
+    names, values = set(tensors), quantize_as_deepseek_v4(tensors, np.random.default_rng(0))
+    fp8 = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [8, 16]}
+    edit_files(source, tensors, quantization_config=fp8, expert_dtype="fp4")
+
+    result = train(config_for(tmp_path, source), "model.lora.target_modules=[q_a_proj, kv_proj]")
+    merged = export(result.output_dir, tmp_path / "merged", merge=True, dtype="float32")
+
+    saved = load_file(merged / "model.safetensors")
+    assert saved.keys() == names and saved["layers.0.ffn.gate.tid2eid"].dtype == np.int64
+    changed = {name for name in values if not np.array_equal(saved[name], values[name])}
+    assert changed == {"layers.0.attn.wq_a.weight", "layers.0.attn.wkv.weight"}
+    edit_files(merged, {name: x for name, x in saved.items() if not name.startswith("mtp.")})
+    assert_gives(load_reference_model(merged), result.eval_loss)
+    plain = {
+        name: np.float32(values[name]) if name in values else tensors[name] for name in names if "mtp." not in name
+    }
+    edit_files(merged, plain)
+    assert_gives(peft.PeftModel.from_pretrained(load_reference_model(merged), result.model_dir), result.eval_loss)
+    tensors["layers.0.ffn.gate.tid2eid"][3] = 5
+    edit_files(source, tensors)
+    with pytest.raises(UserError, match="tid2eid names experts other than 0 to 4"):
+        train(config_for(tmp_path, source), f"output_dir={tmp_path}/again")

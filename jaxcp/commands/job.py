@@ -18,6 +18,7 @@ from jaxcp.config.schema import Config
 from jaxcp.data.batch import Batch
 from jaxcp.data.feed import Feed
 from jaxcp.data.rows import Rows
+from jaxcp.errors import UserError
 from jaxcp.hf.source import open_source
 from jaxcp.hf.tokenizer import Tokenizer, find_tokenizer
 from jaxcp.hf.weights_in import Pretrained
@@ -119,6 +120,8 @@ class Job:
 
 def open_job(config: Config, mesh: Mesh, process: Process, splits: tuple[str, ...] = ("train", "eval")) -> Job:
     lora, cluster, console = config.model.lora, process.cluster, process.console
+    if lora and config.model.path is None:  # `plan` needs only the shapes
+        raise UserError("model.lora is for a trained model, but model.path is not set.")
     with process.preparing("opening", "the model"):
         source = open_source(config.model)
         tokenizer = find_tokenizer(config.model, source.folder, config.data.chat_template)

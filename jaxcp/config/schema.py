@@ -48,7 +48,7 @@ class LoraConfig(Section):
     """The adapter's output is multiplied by `alpha / r`."""
     target_modules: Annotated[Any, AfterValidator(_targets)] = None
     """As in PEFT: a list of the projections' names, a regular expression for the whole name, or `all-linear`. Defaults
-    to PEFT's choice for the family."""
+    to PEFT's choice for the family, or where it has none to attention's projections."""
     dropout: float = Field(0.0, ge=0, lt=1)
     """Dropout on the adapters' inputs. Its masks depend on `train.seed` and not on the mesh."""
     use_rslora: bool = False
@@ -93,9 +93,8 @@ class ModelConfig(Section):
     def conflicts(self) -> Iterator[str]:
         if self.path is None and not self.config:
             yield "Set model.path to a folder or hub name, or model.config to train from scratch."
-        elif self.path is None:
-            for key in filter(lambda key: getattr(self, key) is not None, ("lora", "revision")):
-                yield f"model.{key} is for a trained model, but model.path is not set."
+        elif self.path is None and self.revision is not None:
+            yield "model.revision is for a trained model, but model.path is not set."
 
 
 class MeshConfig(Section):

@@ -48,6 +48,14 @@ FAMILIES = {
     "olmo3": (YARN, "mesh.cp=2 mesh.tp=2"),
     "mixtral": ({"sliding_window": 17}, "mesh.cp=2"),
     "glm4_moe": ({"use_qk_norm": True, "attention_bias": True, "n_group": 3, "topk_group": 2}, "mesh.tp=2"),
+    "deepseek_v3": (
+        {"q_lora_rank": None, "attention_bias": True, "n_shared_experts": 2, "rope_interleave": False}
+        | {"rope_scaling": YARN["rope_scaling"] | {"mscale": 0.7, "mscale_all_dim": 1.3}},
+        "mesh.cp=2 mesh.tp=2",
+    ),
+    "deepseek_v32": ({"num_hidden_layers": 1} | YARN, "mesh.cp=2 mesh.tp=2 mesh.cp_style=ulysses"),
+    "glm_moe_dsa": ({}, "mesh.cp=4 mesh.expert_parallel=true mesh.fsdp=true train.gradient_checkpointing=true"),
+    "deepseek_v4": (YARN | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0]}, "mesh.cp=2 mesh.tp=2"),
 }
 
 
@@ -76,12 +84,14 @@ def test_loss_gradients_and_saved_model_are_those_of_transformers(family, tmp_pa
     parameters = dict(reference.named_parameters())
     in_memory = setup.source.family.checkpoint_layout.as_in(parameters)
     for name, values in in_memory.write(gathered_tensors(grads)):
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "tid2eid")):
             assert not values.any()
+        elif ".indexer." in name:
+            assert parameters.pop(name).grad is None and not values.any()
         else:
             assert relative_error(values, parameters.pop(name).grad) < 2e-5, name
     assert not parameters
 
     assert reference_loss(load_reference_model(tmp_path / "saved"), documents).item() == want.item()
-    if family != "qwen3_5_moe_text":  # it is published with its experts fused, and transformers saves them apart
+    if family not in ("qwen3_5_moe_text", "deepseek_v4"):  # transformers doesn't save these as they are published
         assert index(tmp_path / "saved").keys() == index(tmp_path / "source").keys()  # a tied head stands once

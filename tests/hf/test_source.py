@@ -10,10 +10,10 @@ from jaxcp.hf.description import describe
 from jaxcp.hf.families import FAMILIES
 from jaxcp.hf.source import open_source
 from jaxcp.models.rope import LinearRope, Rope
-from tests.support import TINY, reference_libraries
+from tests.support import TINY, reference_libraries, tiny
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"kimi_k2"}))
 def test_defaults_are_those_of_transformers_and_all_that_it_writes_is_understood(family):
     _, transformers = reference_libraries()
     given = {"head_dim": 128} if family == "glm4_moe" else {}  # its default leaves an odd number of features to rotate
@@ -38,6 +38,12 @@ def test_defaults_are_those_of_transformers_and_all_that_it_writes_is_understood
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"num_key_value_heads": 4}, "num_key_value_heads is 4"),
         ({"head_dim": 3}, "head_dim"),
+        (tiny("deepseek_v3", num_key_value_heads=3), "num_key_value_heads is 3"),
+        (tiny("deepseek_v3", scoring_func="softmax"), "scoring_func"),
+        (tiny("deepseek_v32", index_head_dim=2), "index_head_dim is 2"),
+        (tiny("glm_moe_dsa", indexer_types=["shared", "full"]), "first layer"),
+        (tiny("deepseek_v4", compress_ratios=[4]), "compress_ratios has 1"),
+        (tiny("deepseek_v4", output_router_logits=True), "output_router_logits"),
         ({"pad_token_id": 97}, "pad_token_id is 97"),
         ({"vocab_size": "many"}, "vocab_size is 'many'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -147,3 +153,42 @@ def test_an_override_wins_whichever_of_a_fields_names_it_uses():
 def test_a_recipes_shapes_mean_the_same_once_saved(recipe):
     fields, spec = describe({"model_type": "llama"} | load_config(recipe).model.config, {})
     assert describe(json.loads(json.dumps(fields)), {}) == (fields, spec)
+
+
+def test_kimi_k2_is_saved_as_deepseek_v3_without_its_own_code():
+    fields, spec = describe(tiny("deepseek_v3", model_type="kimi_k2", auto_map={"AutoModel": "theirs.Model"}), {})
+
+    assert (fields, spec) == describe(tiny("deepseek_v3"), {})
+
+
+@pytest.mark.parametrize(
+    "sharing", [{"index_topk_freq": 3, "index_skip_topk_offset": 3}, {"index_topk_pattern": "FSFSSFF"}]
+)
+def test_the_layers_that_share_an_indexer_are_those_of_transformers(sharing):
+    fields = {"model_type": "glm_moe_dsa", "num_hidden_layers": 7} | sharing
+
+    want = reference_libraries()[1].AutoConfig.for_model(**fields).indexer_types
+
+    assert ["full" if layer.mixer.indexer else "shared" for layer in describe(fields, {})[1].layers] == want
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("overrides", [{}, {"rope_scaling": {"factor": 8.0}}, {"compress_rope_theta": 500.0}])
+def test_deepseek_v4s_two_ropes_mean_the_same_to_transformers_once_saved(nested, overrides):
+    _, transformers = reference_libraries()
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    both = {"main": {"rope_type": "default", "rope_theta": 70.0}, "compress": yarn | {"rope_theta": 900.0}}
+    flat = {"rope_theta": 70.0, "compress_rope_theta": 900.0, "rope_scaling": yarn}
+    own = tiny("deepseek_v4", compress_ratios=[0, 4], **({"rope_parameters": both} if nested else flat))
+
+    fields, spec = describe(own, overrides)
+
+    plain, scaled = (layer.mixer.rope for layer in spec.layers)
+    assert (plain, scaled.theta) == (Rope(70.0), overrides.get("compress_rope_theta", 900))
+    assert scaled.factor == overrides.get("rope_scaling", yarn)["factor"] and (scaled.magnitude() > 1) == nested
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(fields)))
+    theirs = transformers.models.deepseek_v4.modeling_deepseek_v4.DeepseekV4RotaryEmbedding(config)
+    for kind, rope in (("main", plain), ("compress", scaled)):
+        assert rope.frequencies(4) == pytest.approx(getattr(theirs, f"{kind}_inv_freq").numpy())
+        assert rope.magnitude() == pytest.approx(getattr(theirs, f"{kind}_attention_scaling"))
+    assert describe(json.loads(json.dumps(fields)), {})[1] == spec

@@ -1,12 +1,16 @@
+from dataclasses import replace
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcp import make_mesh
+from jaxcp import UserError, make_mesh
 from jaxcp.hf.weights_in import Pretrained
 from jaxcp.kernels.experts.pallas import PallasExperts
 from jaxcp.kernels.experts.xla import XlaExperts
+from jaxcp.models import expert_mixing
 from jaxcp.models.experts import Experts
 from jaxcp.models.weights import ParameterFactory, gathered_tensors
 from jaxcp.runtime.sharding import Placement
@@ -22,6 +26,7 @@ from tests.support import (
     save_reference_model,
     setup_for,
     tiny,
+    unpadded,
 )
 
 
@@ -71,3 +76,39 @@ def test_a_layer_on_a_mesh_gives_the_same_with_the_fused_kernel(family, dtype, l
 
     for ours, theirs in zip(got, want, strict=True):
         assert relative_error(ours, theirs) < limit if theirs.any() else not ours.any()
+
+
+@pytest.mark.parametrize("kernel", [XlaExperts(), PallasExperts(interpret=True)], ids=["xla", "pallas"])
+def test_expert_parallelism_drops_nothing_even_if_every_token_chooses_one_expert(kernel, monkeypatch):
+    """Four ranks own two, two, one and none of five experts, and the tokens come in three rounds."""
+    monkeypatch.setattr(expert_mixing, "TOKENS_IN_ROUND", 32)
+    spec = setup_for(model={"config": tiny("gpt_oss", num_experts_per_tok=1)}).source.spec
+    x, dy = np.random.default_rng(0).standard_normal((2, 2, 38, spec.width), np.float32)
+    real = np.arange(38)[None] < np.array([[38], [7]])
+
+    @partial(jax.jit, static_argnums=0)
+    def both_passes(kernel, layer):
+        (y, load), pullback = jax.vjp(lambda layer, x: layer(x, real, kernel), layer, x)
+        return y, load[0].sum(0), *pullback((dy, 0 * load))
+
+    def run(kernel, placement, favour):
+        random, shapes = np.random.default_rng(1), Experts(ParameterFactory(placement), spec.width, experts)
+
+        def value(path, spec):
+            values = 0.3 * random.standard_normal(spec.shape, np.float32)
+            return spec.store(values + favour * np.eye(5, dtype="f")[3] if path == "router.bias" else values)
+
+        y, load, dlayer, dx = both_passes(kernel, fill(shapes, value))
+        return {"y": y, "load": load, "dx": dx} | unpadded(dlayer)
+
+    experts = replace(spec.layers[0].feed_forward, router=replace(spec.routers[0], normalized=False))
+    for favour in (0, 9):
+        got = run(kernel, Placement(make_mesh(dp=2, cp=2, tp=2), True, expert_parallel=True), favour)
+        for name, want in run(XlaExperts(), Placement(make_mesh()), favour).items():
+            np.testing.assert_allclose(got[name], want, atol=1e-4, err_msg=name)
+    assert got["load"].tolist() == [0, 0, 0, 45, 0]
+
+
+def test_expert_parallelism_needs_experts():
+    with pytest.raises(UserError, match="no experts"):
+        setup_for("mesh.expert_parallel=true")

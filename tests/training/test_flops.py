@@ -1,7 +1,8 @@
 import jax.numpy as jnp
+import pytest
 
-from jaxcp.training.flops import Work, attended_pairs, count_work
-from tests.support import TINY, batch_of, random_documents, setup_for
+from jaxcp.training.flops import Work, attended_pairs, attention_work, count_work
+from tests.support import TINY, batch_of, random_documents, setup_for, tiny
 
 PACKED = jnp.array([[0, 1, 2, 0, 1, 2, 3, 4, -1]])
 
@@ -25,3 +26,15 @@ def test_flops_count_projections_by_tokens_the_head_by_labels_and_attention_by_p
     flops = setup_for("mesh.tp=2").model_flops(Work(tokens=8, labels=6, attention=42 * 24))
 
     assert flops == 6 * 8 * in_layers + 6 * 6 * 97 * 24 + 12 * 42 * 24
+
+
+def test_sparse_attention_counts_the_keys_that_it_attends_to_and_the_indexers_candidates():
+    def work(family, **options):
+        return attention_work(PACKED, setup_for(model={"config": tiny(family, **options)}).spec)
+
+    indexer = 24 * 8 / 6
+    assert work("deepseek_v3") == 2 * 21 * 6 * (9 + 3) / 2
+    assert work("glm_moe_dsa", index_topk=2) == pytest.approx(2 * 14 * 6 * (9 + 3) / 2 + 21 * indexer)
+    groups_of_2 = {"compress_rate_csa": 2, "compress_rate_hca": 2}  # the tokens see 0, 1, 1 and 0, 1, 1, 2, 2 of those
+    got = work("deepseek_v4", index_topk=1, sliding_window=2, **groups_of_2)
+    assert got == pytest.approx((14 + 6 + 14 + 8) * 6 * 12 + 8 * indexer)
