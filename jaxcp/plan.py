@@ -1,4 +1,4 @@
-"""Say what a config's step needs, and whether it fits, by compiling it. No weights or data are read."""
+"""Say what a config's step needs, and whether it fits, by compiling it. No weights are read, and no data but images."""
 
 import json
 import os
@@ -35,6 +35,7 @@ def plan(
     from jaxcp.commands.plan.advice import suggest
     from jaxcp.commands.plan.estimate import Target, estimate
     from jaxcp.commands.plan.report import describe_plan, verdict
+    from jaxcp.commands.plan.tower import source_with_images
     from jaxcp.hf.source import open_source
     from jaxcp.reporting.console import Console
     from jaxcp.reporting.summary import describe_setup
@@ -53,8 +54,9 @@ def plan(
     if gpu is None:  # a program for a GPU that is not there can't be loaded again
         keep_compiled_programs(console.warn, writes=True)
 
+    source, views = source_with_images(checked, open_source(checked.model), console)
     with console.working("compiling", "the training step"):
-        result, setup = estimate(checked, open_source(checked.model), target)
+        result, setup = estimate(checked, source, target, views)
     for line in (*describe_setup(setup), *describe_plan(result)):
         say(line)
     if not result.fits:

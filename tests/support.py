@@ -14,6 +14,7 @@ from jaxcp import make_mesh
 from jaxcp.config.load import load_config
 from jaxcp.data.batch import Batch
 from jaxcp.hf.hub import write_json
+from jaxcp.hf.image_processor import ImageProcessor
 from jaxcp.hf.source import open_source
 from jaxcp.hf.weights_out import as_published, cast, write_weights
 from jaxcp.models.weights import gathered_tensors, map_weights, named_weights, with_weights
@@ -161,7 +162,7 @@ def tiny_config(folder, documents=(), seq_len=32, model=None, **train):
     }
 
 
-def setup_for(overrides="", *, model=None, seq_len=32, rows=2):
+def setup_for(overrides="", *, model=None, seq_len=32, rows=2, image_tokens=0):
     """The parts of a step, with no files."""
     raw = {
         "output_dir": "unused",
@@ -170,7 +171,10 @@ def setup_for(overrides="", *, model=None, seq_len=32, rows=2):
         "train": {"global_batch_size": rows},
     }
     config = load_config(raw, overrides.split())
-    return set_up(config, open_source(config.model), make_mesh(dp=config.mesh.dp, cp=config.mesh.cp, tp=config.mesh.tp))
+    source = open_source(config.model)
+    if image_tokens:
+        source = source.with_tower(ImageProcessor(source.fields, source.folder, {}), image_tokens, trained=True)
+    return set_up(config, source, make_mesh(dp=config.mesh.dp, cp=config.mesh.cp, tp=config.mesh.tp))
 
 
 def unpadded(model):

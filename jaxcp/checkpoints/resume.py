@@ -111,6 +111,7 @@ def require_continuable(
         raise folder.occupied("a finished run", "A larger train.max_steps would extend it. ")
     differences = ModelIdentity.of_checkpoint(path, manifest).differences(model)
     changes = _changed_batches(then, now) + differences.adapter + [f"the model's {x}" for x in differences.settings]
+    changes += changed(["model.freeze"], {"model.freeze": []} | then.config, now.config)
     if differences.base_weights and not differences.settings:
         changes.append(f"model.path ({_was('model.path', then, now)}) has other weights")
     if not changes and None not in (then.reference, now.reference) and then.reference != now.reference:
@@ -136,7 +137,7 @@ def _changed_batches(then: Origin, now: Origin) -> list[str]:
     elif kind != "sft":
         keys += ["objective.columns", "objective.scale_rewards"]
     return changed(keys, then.config, now.config) or [
-        f"data.{split} ({_was(f'data.{split}', then, now)}) gives other tokens"
+        f"data.{split} ({_was(f'data.{split}', then, now)}) gives other tokens or images"
         for split, digest in now.data.items()
         if then.data.get(split, digest) != digest
     ]

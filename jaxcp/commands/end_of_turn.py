@@ -9,14 +9,16 @@ from jaxcp.errors import UserError, brief
 from jaxcp.hf.tokenizer import Tokenizer
 
 
-def trained_end_of_turn(tokenizer: Tokenizer | None, train: Split | None, warn: Callable[[str], None]) -> int | None:
+def trained_end_of_turn(
+    tokenizer: Tokenizer | None, train: Split | None, in_parts: bool, warn: Callable[[str], None]
+) -> int | None:
     """The chat template's end-of-turn token, if the data has conversations, even rendered or tokenized ones."""
     if tokenizer is None or train is None or train.rows is None or not tokenizer.may_have_template():
         return None
     corpus = train.rows.corpus
     has_chats = bool(corpus.findings().of(Kind.CONVERSATION))
     try:
-        ending = Template(tokenizer).end_of_turn
+        ending = Template(tokenizer, in_parts).end_of_turn
     except UserError:  # it may have served the data's conversations, if any, only with their own options
         return None
     if (end := tokenizer.token_id(ending)) is None:

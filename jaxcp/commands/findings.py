@@ -25,6 +25,10 @@ def report_findings(key: str, corpus: Corpus, may_drop: Collection[str] | None, 
                 f"The chat template drops the {what} of every reply that has any, in {where(dropped[what])}. Set "
                 f"data.chat_template to one that keeps the {what}, or train without by data.allow_dropped=[{name}]."
             )
+    for sign, found in findings.of(Kind.WITHOUT_IMAGE).items():
+        if len(corpus.views()):
+            raise UserError(f"There is {sign} but no image in {where(found)}. Give each its image, or take it out.")
+        warn(f"In {where(found)}, {sign} is trained as text, since the data has no images.")
     notes = findings.of(Kind.NOTE) | {f"the chat template drops {what}": found for what, found in dropped.items()}
     for note, found in notes.items():
         warn(f"In {where(found)}, {note}.")

@@ -1,6 +1,7 @@
 """What a run would train on, shown without devices or weights."""
 
 import itertools
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,10 +10,12 @@ from jaxcp.commands.splits import SplitReader
 from jaxcp.config.schema import Config
 from jaxcp.data.completions.rows import CompletionRows
 from jaxcp.data.files.sources import place
+from jaxcp.data.images.store import read_source, tokens_of
 from jaxcp.data.rows import Rows
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.errors import explaining_os_errors
 from jaxcp.formatting import amount
+from jaxcp.hf.image_processor import ImageProcessor
 from jaxcp.hf.source import open_source
 from jaxcp.hf.tokenizer import Tokenizer, find_tokenizer
 from jaxcp.reporting.console import Console
@@ -20,6 +23,7 @@ from jaxcp.reporting.summary import describe_objective, describe_rows
 
 _RUN_ENDS, _MOST_RUNS = 100, 12  # tokens shown at each end of a long span; spans shown of a document
 _BAR = 40
+_REPEATED_TAG = re.compile(r"(<[\w|]{1,30}>)\1{7,}")  # such as an image's tokens
 
 
 @explaining_os_errors()
@@ -31,7 +35,9 @@ def run_inspection(config: Config, documents: int) -> None:
         console.say(line)
     tokenizer = find_tokenizer(config.model, source.folder, config.data.chat_template)
     names = ("train", "eval") if config.data.train or not config.data.eval else ("eval",)
-    for split, rows in SplitReader.for_model(config, tokenizer, source.spec, console).read(names).items():
+    processor = ImageProcessor.of(source.fields, source.folder, config.data.image_processor)
+    for split, rows in SplitReader.for_model(config, tokenizer, source.spec, console, processor).read(names).items():
+        views = rows.corpus.views()
         console.say("")
         for line in (*describe_rows(split, rows, config.data.overlong), *_sizes(rows)):
             console.say(line)
@@ -39,11 +45,27 @@ def run_inspection(config: Config, documents: int) -> None:
             length, labels = rows.spans.length[document], rows.spans.targets[document]
             console.say("")
             console.say(f"{place(*rows.origin(document))}: {amount(length, 'token')}, {labels:,} ⟦trained⟧")
+            for line in _images(rows, views, document):
+                console.say(line)
             if isinstance(rows, CompletionRows):
                 _show_record(console, rows, document, tokenizer, config.objective.type)
             else:
                 start = rows.spans.start[document]
                 console.show(*_marked(rows.corpus.tokens()[start : start + length], tokenizer))
+
+
+def _images(rows: Rows, views: np.ndarray, document: int) -> Iterator[str]:
+    start = rows.spans.start[document]
+    stop = start + rows.spans.length[document]
+    if isinstance(rows, CompletionRows):
+        stop = max(piece.source.stop for piece in rows.pieces(document))
+    own = views[(views["start"] >= start) & (views["start"] < stop)]
+    for image in filter(len, np.split(own, np.flatnonzero(own["number"] == 0))):
+        first, tiles = image[0], f"{len(image)} views of " * (len(image) > 1)
+        yield (
+            f"image {read_source(rows.corpus.folder, first)}: {first['width']} × {first['height']} pixels, "
+            f"{amount(int(tokens_of(image).sum()), 'token')} ({tiles}{first['rows']} rows × {first['columns']} columns)"
+        )
 
 
 def _show_record(console: Console, rows: CompletionRows, document: int, tokenizer: Tokenizer | None, kind: str) -> None:
@@ -90,7 +112,8 @@ def _marked(tokens: np.ndarray, tokenizer: Tokenizer | None, predicted_from: int
 
     def text(first: int, last: int) -> str:
         some = ids[first:last].tolist()
-        return tokenizer.decode(some) if tokenizer else " ".join(map(str, some))
+        said = tokenizer.decode(some) if tokenizer else " ".join(map(str, some))
+        return _REPEATED_TAG.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", said)
 
     for first, last in itertools.pairwise(borders[: _MOST_RUNS + 1]):
         if (hidden := last - first - 2 * _RUN_ENDS) > _RUN_ENDS:

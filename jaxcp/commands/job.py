@@ -3,9 +3,11 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from flax import nnx
 from jax.sharding import Mesh
 
 from jaxcp.checkpoints.identity import ModelIdentity
@@ -14,22 +16,24 @@ from jaxcp.checkpoints.tensors import WEIGHTS, StoredTensors, tensor_checksums
 from jaxcp.commands.end_of_turn import trained_end_of_turn
 from jaxcp.commands.process import Process
 from jaxcp.commands.splits import Split, SplitReader, eval_split
+from jaxcp.commands.tower import with_tower_if_needed
 from jaxcp.config.schema import Config
 from jaxcp.data.batch import Batch
 from jaxcp.data.feed import Feed
 from jaxcp.data.rows import Rows
 from jaxcp.errors import UserError
-from jaxcp.hf.source import open_source
+from jaxcp.hf.image_processor import ImageProcessor
+from jaxcp.hf.source import ModelSource, open_source
 from jaxcp.hf.tokenizer import Tokenizer, find_tokenizer
 from jaxcp.hf.weights_in import Pretrained
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.first_values import initialize
-from jaxcp.models.weights import Weights, trainable, with_weights
+from jaxcp.models.weights import Weights, is_trainable, named_weights, trainable, with_weights
 from jaxcp.objectives.function import FunctionObjective
 from jaxcp.reporting.summary import describe_pass_through
 from jaxcp.training.evaluation import Evaluation, Scorer
 from jaxcp.training.fit import require_fit
-from jaxcp.training.kernels import agree_on
+from jaxcp.training.kernels import Trials, agree_on
 from jaxcp.training.metrics import Line, Totals
 from jaxcp.training.setup import Setup, set_up, try_kernels_for
 
@@ -51,6 +55,7 @@ class Job:
     pretrained: Pretrained | None
     adapter: Pretrained | None  # to start from
     end_of_turn: int | None  # the token that ends the replies which are trained on
+    processor: ImageProcessor | None = None  # of a model that can be trained on images
 
     @property
     def config(self) -> Config:
@@ -62,6 +67,10 @@ class Job:
         return {name: split.rows for name, split in self.splits.items() if split.rows is not None}
 
     @property
+    def reader(self) -> SplitReader:
+        return SplitReader.for_model(self.config, self.tokenizer, self.setup.spec, self.process.console, self.processor)
+
+    @property
     def identity(self) -> ModelIdentity:
         source, digest = self.setup.source, self.pretrained.digest if self.pretrained else None
         return ModelIdentity.of_config(self.config.model, source.fields, digest)
@@ -69,7 +78,7 @@ class Job:
     def first_weights(self, zeros: bool = True) -> Decoder:
         """`zeros=False` gives a new adapter's B random values too."""
         if start := self.adapter if self.config.model.lora else self.pretrained:
-            return self.load(start, self.frozen_weights())
+            return self.load(start, self.frozen_weights(), is_trainable)
         model = self.frozen_weights()
         with self.process.working("drawing", "random weights"):
             return initialize(model, self.config.train.seed, zeros)
@@ -77,11 +86,13 @@ class Job:
     def frozen_weights(self) -> Decoder:
         """The model, with values for only the weights that are not trained."""
         model = self.setup.abstract_model
-        return self.load(self.pretrained, model) if self.pretrained and self.config.model.lora else model
+        if self.pretrained is None or not any(weight.spec.frozen for weight in named_weights(model).values()):
+            return model
+        return self.load(self.pretrained, model, ... if self.config.model.lora else nnx.Not(is_trainable))
 
-    def load(self, files: Pretrained, into: Decoder) -> Decoder:
+    def load(self, files: Pretrained, into: Decoder, only: Any = ...) -> Decoder:
         with self.process.preparing("loading", "the weights"):
-            return files.load(into)
+            return files.load(into, only)
 
     def restore(self, checkpoint: Path, moments: Sequence[str] = ()) -> Restored:
         """If the checkpoint is damaged, all processes raise `DamagedError`."""
@@ -114,30 +125,41 @@ class Job:
         return Evaluation(scorer, {name: self.feed(eval_split(name), scorer.batch) for name in names})
 
     def feed(self, name: str, abstract: Batch, seed: int | None = None) -> Feed:
-        split, cluster = self.splits[name], self.process.cluster
-        return Feed(split.rows, split.count, abstract, seed, dispatch=self.config.data.dispatch and cluster.count > 1)
+        split, dispatch = self.splits[name], self.config.data.dispatch and self.process.cluster.count > 1
+        return Feed(split.rows, split.count, abstract, seed, dispatch, processor=self.processor)
 
 
-def open_job(config: Config, mesh: Mesh, process: Process, splits: tuple[str, ...] = ("train", "eval")) -> Job:
+def open_job(
+    config: Config,
+    mesh: Mesh,
+    process: Process,
+    splits: tuple[str, ...] = ("train", "eval"),
+    weights: Path | None = None,
+) -> Job:
+    """`weights` is a checkpoint or saved model that will be loaded in place of the first ones."""
     lora, cluster, console = config.model.lora, process.cluster, process.console
-    if lora and config.model.path is None:  # `plan` needs only the shapes
-        raise UserError("model.lora is for a trained model, but model.path is not set.")
+    for key in ("lora", "freeze") if config.model.path is None else ():  # `plan` takes these, as it needs only shapes
+        if getattr(config.model, key):
+            raise UserError(f"model.{key} is for a trained model, but model.path is not set.")
     with process.preparing("opening", "the model"):
         source = open_source(config.model)
         tokenizer = find_tokenizer(config.model, source.folder, config.data.chat_template)
-    with process.preparing("checking", "and timing the GPU's kernels"):
-        trials = try_kernels_for(config, source, mesh)
-    trials = agree_on(cluster.gather(trials))
+        processor = ImageProcessor.of(source.fields, source.folder, config.data.image_processor)
+    # Mistakes should show before the data is read. But which tensors there are to adapt or freeze depends on that.
+    setup = _set_up(config.changed(model={"lora": None, "freeze": []}) if processor else config, source, mesh, process)
+    data = SplitReader.for_model(config, tokenizer, setup.spec, console, processor).on_every_process(process, splits)
+    in_parts = processor is not None and not processor.is_optional
+    end = process.on_first(
+        partial(trained_end_of_turn, tokenizer, data.get("train"), in_parts, console.warn), interruptible=True
+    )
     with process.preparing():
-        setup = set_up(config, source, mesh, trials)
-        if config.objective.function and isinstance(objective := setup.step.objective, FunctionObjective):
-            objective.require_independent_of_packing()
-    data = SplitReader.for_model(config, tokenizer, setup.spec, console).on_every_process(process, splits)
-    end = process.on_first(lambda: trained_end_of_turn(tokenizer, data.get("train"), console.warn), interruptible=True)
+        image_tokens = {name: split.image_tokens for name, split in data.items()}
+        source = with_tower_if_needed(source, processor, config, image_tokens, weights)
+        if untrained := lora and end is not None and end not in source.stops() and {end, *source.untrained_tokens}:
+            source = replace(source, untrained_tokens=tuple(sorted(untrained)))
+    if processor or untrained:
+        setup = _set_up(config, source, mesh, process, None if source.spec.tower else setup.trials)
     with process.preparing("finding", "the weights"):
-        if lora and end is not None and end not in source.stops():
-            untrained = tuple(sorted({end, *source.untrained_tokens}))
-            setup = set_up(config, replace(source, untrained_tokens=untrained), mesh, trials)
         model, family, source = setup.abstract_model, source.family, setup.source
         pretrained = None if source.name is None else Pretrained(source.name, model, family, source=source)
         adapter = Pretrained(lora.path, model, family, adapter=True) if lora and lora.path else None
@@ -147,4 +169,16 @@ def open_job(config: Config, mesh: Mesh, process: Process, splits: tuple[str, ..
     facts["the digest of the weights"] = [files.digest for files in (pretrained, adapter) if files]
     facts["the trained token rows"] = lora and setup.config.flat()["model.lora.trainable_token_indices"]
     cluster.require_same(facts, "Give every host the same model.")
-    return Job(process, setup, tokenizer, data, pretrained, adapter, end)
+    return Job(process, setup, tokenizer, data, pretrained, adapter, end, processor)
+
+
+def _set_up(config: Config, source: ModelSource, mesh: Mesh, process: Process, trials: Trials | None = None) -> Setup:
+    if trials is None:
+        with process.preparing("checking", "and timing the GPU's kernels"):
+            trials = try_kernels_for(config, source, mesh)
+        trials = agree_on(process.cluster.gather(trials))
+    with process.preparing():
+        setup = set_up(config, source, mesh, trials)
+        if config.objective.function and isinstance(objective := setup.step.objective, FunctionObjective):
+            objective.require_independent_of_packing()
+    return setup

@@ -16,7 +16,6 @@ from jaxcp.checkpoints.location import local_path
 from jaxcp.commands.job import Job
 from jaxcp.commands.reference import compute_reference, with_reference_files
 from jaxcp.commands.sampler_folder import require_replaceable, write_for_sampler
-from jaxcp.commands.splits import SplitReader
 from jaxcp.commands.train import Run, TrainResult
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.errors import UserError
@@ -40,7 +39,7 @@ class OnlineRun:
         self._resources, self._run, self._state, self._closed = resources, run, run.state, False
         job = run.job
         job.process.signals.deferred = True  # there is now work to save, so a signal waits for the end of a step
-        self._reader = SplitReader.for_model(job.config, job.tokenizer, job.setup.spec, job.process.console)
+        self._reader = job.reader
         with self._closing_on_failure():
             self.finished = run.loop.begin(self._state)  # whether it has taken its last step
         self._step_began = time.perf_counter()
@@ -150,6 +149,12 @@ class OnlineRun:
         job = self._run.job
         with tempfile.TemporaryDirectory(prefix="jaxcp-") as scratch:
             job = replace(job, splits=self._reader.of_records(job.process, records, Path(scratch), scoring))
+            if (most := job.splits["train"].image_tokens) > job.setup.source.image_tokens:
+                with job.process.cluster.together():
+                    raise UserError(
+                        f"A row of the records has {most:,} image tokens, and the run has room for "
+                        f"{job.setup.source.image_tokens:,}. An online run needs data.image_tokens to be that large."
+                    )
             yield job if scoring else with_reference_files(job, Path(scratch))
 
     @contextmanager

@@ -26,6 +26,7 @@ from jaxcp.errors import DamagedError, UserError
 from jaxcp.formatting import amount
 from jaxcp.hf.weights_in import Pretrained
 from jaxcp.models.decoder import Decoder
+from jaxcp.models.weights import is_trainable
 from jaxcp.reporting.progress import describe_scores
 from jaxcp.reporting.summary import introduce
 from jaxcp.training.evaluation import Evaluation, Scorer, Tallies
@@ -54,7 +55,8 @@ def run_scoring(config: Config, write: bool, use_run: bool = True) -> Prediction
         if use_run and config.model.lora:
             with process.preparing():
                 config = _with_token_rows_of(folder, config)
-        job = open_job(_divisible(config, mesh.shape["dp"]), mesh, process, splits=("eval",))
+        newest = process.on_first(partial(_newest_readable, folder)) if use_run else None
+        job = open_job(_divisible(config, mesh.shape["dp"]), mesh, process, ("eval",), Path(newest) if newest else None)
         introduce(process.console, job.setup, job.rows)
         job, scorer = with_reference_files(job), job.compile_scorer(beside=0)
         evaluation = job.evaluation(scorer)
@@ -69,6 +71,13 @@ def run_scoring(config: Config, write: bool, use_run: bool = True) -> Prediction
     if write:
         process.say(f"saved      {path}")
     return Predictions(path, metrics, content)
+
+
+def _newest_readable(folder: RunFolder) -> str | None:
+    with suppress(DamagedError):  # that is reported when the weights are loaded
+        if candidates := folder.newest_weights():
+            return str(first_whole(candidates, lambda path: folder.identity(path) and path))
+    return None
 
 
 def _compute_reference(job: Job, scorer: Scorer) -> None:
@@ -103,7 +112,7 @@ def _weights(job: Job, folder: RunFolder | None) -> tuple[str, Decoder]:
             return str(path), job.restore(path).model
         with process.preparing():
             saved = Pretrained(str(path), setup.abstract_model, setup.source.family, adapter=asked.lora is not None)
-        return str(path), job.load(saved, job.frozen_weights())
+        return str(path), job.load(saved, job.frozen_weights(), is_trainable)
 
     return first_whole([Path(path) for path in candidates], read, process.warn)
 

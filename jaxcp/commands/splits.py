@@ -18,12 +18,14 @@ from jaxcp.data.corpus import load_corpus
 from jaxcp.data.files.in_memory import write_rows_into
 from jaxcp.data.files.sources import find_files
 from jaxcp.data.formats import VERDICTS, Columns, normalized
+from jaxcp.data.images.rows import ImageRows
 from jaxcp.data.mixing import held_out, mix
 from jaxcp.data.other_objectives import WEIGHTS
 from jaxcp.data.overlong import Spans, fit_documents
 from jaxcp.data.rows import Rows, build_rows, pack
 from jaxcp.data.tokenized import PER_TOKEN
 from jaxcp.errors import UserError
+from jaxcp.hf.image_processor import ImageProcessor
 from jaxcp.hf.tokenizer import Tokenizer
 from jaxcp.models.row import obstacle_to_sharing
 from jaxcp.models.spec import ModelSpec
@@ -43,6 +45,7 @@ class Split:
     count: int
     labels: int
     digest: str
+    image_tokens: int = 0  # in its fullest row
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,18 @@ class SplitReader:
     vocab: int
     console: Console
     shares_prompts: bool = True
+    processor: ImageProcessor | None = None
     _said: set[str] = field(default_factory=set)  # ignored columns are named once, and lost labels every time
 
     @staticmethod
-    def for_model(config: Config, tokenizer: Tokenizer | None, model: ModelSpec, console: Console) -> "SplitReader":
-        return SplitReader(config, tokenizer, model.vocab, console, obstacle_to_sharing(model) is None)
+    def for_model(
+        config: Config,
+        tokenizer: Tokenizer | None,
+        model: ModelSpec,
+        console: Console,
+        processor: ImageProcessor | None = None,
+    ) -> "SplitReader":
+        return SplitReader(config, tokenizer, model.vocab, console, obstacle_to_sharing(model) is None, processor)
 
     def on_every_process(self, process: Process, names: Collection[str]) -> dict[str, Split]:
         return self._agreed(process, lambda: self.read(names), "files and tokenizer") if names else {}
@@ -71,14 +81,20 @@ class SplitReader:
         cluster, dispatch = process.cluster, self.config.data.dispatch
         with process.preparing():
             rows = read() if cluster.leads or not dispatch else {}
-            facts = {name: (len(split), split.labels, split.digest()) for name, split in rows.items()}
+            facts = {
+                name: (len(split), split.labels, split.digest(), self._most_image_tokens(split))
+                for name, split in rows.items()
+            }
         if dispatch:
             facts = cluster.share(facts)
         cluster.require_same(
-            {f"the digest of data.{name}": digest for name, (*_, digest) in facts.items()},
+            {f"the digest of data.{name}": digest for name, (_, _, digest, _) in facts.items()},
             f"Give every host the same {what}, or set data.dispatch=true.",
         )
         return {name: Split(rows.get(name), *known) for name, known in facts.items()}
+
+    def _most_image_tokens(self, rows: Rows) -> int:
+        return int(ImageRows(rows, self.processor).tokens_by_row.max()) if self.processor else 0
 
     def _read_records(self, records: Iterable[Any], scratch: Path, scoring: bool) -> Rows:
         data, columns = self.config.data, self._columns(Source.model_validate("records"), trains=True)
@@ -89,7 +105,7 @@ class SplitReader:
             columns = replace(columns, names=(), ignored=(*columns.ignored, *unread))
         files, skip_bad = [write_rows_into(scratch, "records", records)], data.bad_rows == "skip"
         corpus = load_corpus(
-            files, self.tokenizer, self.vocab, lambda *_: None, [columns], skip_bad, scratch / "tokens"
+            files, self.tokenizer, self.vocab, lambda *_: None, [columns], skip_bad, scratch / "tokens", self.processor
         )
         report_findings("these", corpus, None if scoring else data.allow_dropped, self.console.warn)
         rows = self._rows(corpus, True, lambda spans: spans, keep_order=False)
@@ -164,7 +180,9 @@ class SplitReader:
         of_source = [self._columns(source, trains=split == "train") for source in self._sources(split)]
         columns = [of_source[number] for _, number in files]
         with self.console.reading(f"reading data.{split}") as progress:
-            corpus = load_corpus(paths, self.tokenizer, self.vocab, progress, columns, data.bad_rows == "skip")
+            corpus = load_corpus(
+                paths, self.tokenizer, self.vocab, progress, columns, data.bad_rows == "skip", processor=self.processor
+            )
         report_findings(f"data.{split}", corpus, data.allow_dropped if split == "train" else None, self.console.warn)
         return corpus
 
@@ -176,6 +194,7 @@ class SplitReader:
             weight=data.weight_column,
             weight_optional=not trains,
             ignored=tuple(sorted(map(normalized, data.ignore_columns))),
+            sees=self.processor is not None,
         )
         if objective.type == "sft":
             return columns

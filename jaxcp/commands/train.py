@@ -242,7 +242,9 @@ def _saver(job: Job, folder: RunFolder, origin: Origin, at: _Beginning, shared: 
         config=train,
         folder=folder,
         origin=origin,
-        saved_model=SavedModel(job.config.model, setup.source, job.tokenizer, job.pretrained, job.end_of_turn),
+        saved_model=SavedModel(
+            job.config.model, setup.source, job.tokenizer, job.pretrained, job.end_of_turn, job.processor
+        ),
         writer=writer if shared else None,
         clock=Clock(train, folder.path, setup.trained_parameters, process),
         cluster=process.cluster,

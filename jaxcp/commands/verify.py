@@ -14,7 +14,6 @@ from jax.sharding import Mesh
 from jaxcp.commands.job import Job, open_job
 from jaxcp.commands.process import joined
 from jaxcp.commands.reference import compute_reference, rows_of_steps, with_reference_files
-from jaxcp.commands.splits import SplitReader
 from jaxcp.config.schema import Config
 from jaxcp.data.completions.rows import SHORTEN
 from jaxcp.errors import UserError
@@ -81,8 +80,7 @@ def run_verification(config: Config, steps: int) -> Verdict:
         introduce(console, job.setup, job.rows)
         sharded, alone = _cut_to_fit(job, arrange(jax.local_devices(), 1, 1, 1))
         if sharded.config.data.seq_len != config.data.seq_len:
-            inputs = SplitReader.for_model(sharded.config, job.tokenizer, sharded.spec, console)
-            job = replace(job, splits=inputs.on_every_process(process, ("train",)))
+            job = replace(job, splits=replace(job, setup=sharded).reader.on_every_process(process, ("train",)))
         traces = [_trace(replace(job, setup=setup), steps) for setup in (sharded, alone)]
     # Another objective's loss is made of differences between log-probabilities, and may be near 0.
     least_loss = 0 if config.objective.type == "sft" else 1
@@ -112,6 +110,7 @@ def _cut_to_fit(job: Job, one: Mesh) -> tuple[Setup, Setup]:
         elif config.data.seq_len >= 2 * _SHORTEST_ROW:
             overlong = "split" if config.objective.type == "sft" else SHORTEN
             config = config.changed(data={"seq_len": config.data.seq_len // 2, "overlong": overlong})
+            source = replace(source, image_tokens=source.image_tokens and config.data.seq_len)  # rows are packed anew
         else:
             with process.cluster.together():
                 raise UserError(f"One device can't hold even {fewest} layers of this model, on the shortest rows.")

@@ -77,14 +77,17 @@ class ModelConfig(Section):
     """A folder, a hub name, or the built-in `bytes`. Defaults to `path`. Tokenized data needs none."""
     add_tokens: Names = []
     """Tokens to add to the tokenizer, with the next free ids. The embedding and the head grow where they must."""
+    freeze: Names = []
+    """Tensors that are not trained and get no adapter. Each entry is the name of a module, such as `visual`, or a glob
+    or regular expression for the tensors' names."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The compute type: `auto` is bfloat16 on a GPU and float32 on a CPU. float32 never uses TF32. Master weights,
     optimizer state, softmax statistics and the loss are always float32."""
     save_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of the saved weights: `auto` is the source's, or float32 from scratch."""
     attention: Literal["auto", "xla", "pallas", "cudnn"] = "auto"
-    """The attention kernel. On a GPU, `auto` checks `cudnn` and `pallas`, times them, and takes the faster; on a CPU it
-    is `xla`. A named one that can't run is an error."""
+    """The kernel for dense attention. On a GPU, `auto` checks `cudnn` and `pallas`, times them, and takes the faster;
+    on a CPU it is `xla`. A named one that can't run is an error."""
     layer_kernels: Literal["auto", "xla", "pallas"] = "auto"
     """The kernels for experts, recurrent layers and sparse attention. `auto` is the fused `pallas` on a GPU where it
     passes a check, and otherwise `xla`. A named one that can't run is an error."""
@@ -189,6 +192,11 @@ class DataConfig(Section):
     """Train even if the chat template drops these from every reply."""
     chat_template: Name | None = None
     """In place of the tokenizer's own: a Jinja file, Jinja itself, or a model whose template to take."""
+    image_processor: dict[str, Any] = {}
+    """Overrides of the model's `preprocessor_config.json`, such as `size`."""
+    image_tokens: Annotated[Count, Field(le=MAX_SEQ_LEN)] | None = None
+    """Room for this many image tokens in each row, at least. It is for `plan` with no data, and for an online run.
+    Otherwise the fullest row decides."""
     seq_len: Annotated[Count, Field(le=MAX_SEQ_LEN)]
     """Tokens in a row, up to 16,777,216. `cp` need not divide it."""
     packing: bool = True

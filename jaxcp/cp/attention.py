@@ -30,10 +30,18 @@ def attend(
 
     `prompts` gives each token a further range of the row, which it sees as if that directly preceded its document.
     """
+    return attend_within(cp, q, k, v, causal_mask(cp, offsets, window, prompts), scale, window, sinks)
+
+
+def attend_within(
+    cp: CPContext, q: Queries | LatentQueries, k: Keys, v: Keys, mask: Mask, scale: float,
+    window: int | None = None, sinks: Sinks = None,
+) -> Queries:  # fmt: skip
+    """For a mask that is not causal, the context's kernels must take any ranges."""
     copies = cp.whole_kv_heads(k.shape[2]) // k.shape[2]
     if copies > 1:
         k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
-    return _attend(cp.mesh, cp.on_device(scale, window), q, k, v, causal_mask(cp, offsets, window, prompts), sinks)
+    return _attend(cp.mesh, cp.on_device(scale, window), q, k, v, mask, sinks)
 
 
 def causal_mask(cp: CPContext, offsets: Int[Array, "batch seq"], window: int | None, prompts: Ranges | None) -> Mask:

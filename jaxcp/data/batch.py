@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt8
 
 from jaxcp.data.tokenized import IGNORE
+from jaxcp.runtime.sharding import partition_spec
 
 REFERENCE = ""  # the column of the reference's log-probabilities. None of the data's can have this name
 
@@ -27,6 +28,20 @@ class Records(NamedTuple):
     columns: dict[str, Float[Any, "*rows seq"]]  # each has the value that goes with the token's target
 
 
+class Images(NamedTuple):
+    """A row's image tokens have slots, one after another. Each view is an image, or a tile of one.
+
+    The arrays by slot are in contiguous shards over `cp`, so a host decodes only the images that reach into its own.
+    """
+
+    slots: Int[Any, "*rows seq"]  # each token's; -1 for text
+    positions: Int[Any, "*rows seq 3"]  # for M-RoPE: time, row and column
+    starts: Int[Any, "*rows slots"]  # the first slot of the slot's view
+    heights: Int[Any, "*rows slots"]  # of that view, in tokens; 0 at padding
+    widths: Int[Any, "*rows slots"]
+    pixels: UInt8[Any, "*rows slots bytes"]
+
+
 class Batch(NamedTuple):
     """Labels are already shifted, within each document, so no border between shards can lose or double one."""
 
@@ -36,6 +51,7 @@ class Batch(NamedTuple):
     segment_ids: Int[Any, "*rows seq"]  # each run of equal ids is a document. Padding is 0, whatever its token
     position_ids: Int[Any, "*rows seq"]  # for RoPE alone
     records: Records | None = None  # None under SFT
+    images: Images | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,6 +74,17 @@ def abstract_batch(
     shape: tuple[int, ...], sharding: jax.sharding.Sharding, columns: Collection[str] | None = None
 ) -> Batch:
     return jax.tree.map(lambda fill: jax.ShapeDtypeStruct(shape, fill.dtype, sharding=sharding), _padding(columns))
+
+
+def abstract_images(batch: Batch, slots: int, token_bytes: int) -> Images:
+    (*rows, seq), mesh = batch.shape, batch.input_ids.sharding.mesh
+
+    def array(*shape: int, axis: str | None, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
+        sharding = jax.NamedSharding(mesh, partition_spec(*(None,) * (len(rows) - 1), "batch", axis))
+        return jax.ShapeDtypeStruct((*rows, *shape), dtype, sharding=sharding)
+
+    by_slot, pixels = array(slots, axis="seq"), array(slots, token_bytes, axis="seq", dtype=np.uint8)
+    return Images(array(seq, axis=None), array(seq, 3, axis=None), by_slot, by_slot, by_slot, pixels)
 
 
 def _padding(columns: Collection[str] | None) -> Batch:

@@ -1,14 +1,16 @@
 """Tokenized documents on disk.
 
-A corpus is a folder, named by a digest of what it was made from, with seven files:
+A corpus is a folder, named by a digest of what it was made from, with these files:
 
     tokens.bin      int32 [token, 2]: each token's id and unshifted label
     weights.bin     float32 [token]: the labels' weights, where 0 stands for 1. Empty if no label has another
     columns.bin     float32 [token, column]: the values that a loss reads. Empty if it reads none
     documents.bin   one `_ENTRY` for each document
-    digest          the SHA-256 of the tokens, labels, weights and columns, which checkpoints record
+    digest          the SHA-256 of the tokens, labels, weights, columns and images, which checkpoints record
     notes.json      the `Findings`
-    checksums       the size and CRC-32 of each of the other six, checked whenever the corpus is opened
+    checksums       the size and CRC-32 of each of the others, checked whenever the corpus is opened
+
+Three more hold its images: see `jaxcp.data.images.store`.
 """
 
 import hashlib
@@ -16,7 +18,7 @@ import json
 import shutil
 import struct
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -25,10 +27,13 @@ import filelock
 import numpy as np
 
 from jaxcp.data.findings import Finding, Findings
+from jaxcp.data.images.sources import Stamp
+from jaxcp.data.images.store import VIEW, ImageWriter, changes
+from jaxcp.data.images.tokens import RecordImages
 from jaxcp.data.tokenized import IGNORE, Document
 from jaxcp.runtime.cache import CORPUS_FILES, hold, size_limit, trim, unwritable
 
-FORMAT = 7  # part of the folder's name: raise it when the same files would give other bytes here
+FORMAT = 8  # part of the folder's name: raise it when the same files would give other bytes here
 
 _ENTRY = np.dtype(
     [("length", "<i4"), ("targets", "<i4"), ("file", "<i4"), ("line", "<i8"), ("joined", "?"), ("prompted", "?")]
@@ -44,6 +49,8 @@ class TokenizedRecord(NamedTuple):
     prompted: bool  # a conversation or completion, whose later part makes no sense without its start
     findings: Iterable[Finding] = ()
     bad: str | None = None  # why it was skipped
+    images: tuple[RecordImages, np.ndarray] | None = None  # with where each view begins among the record's tokens
+    stamps: Sequence[Stamp] = ()
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,9 @@ class Corpus:
         """A new mapping, like `tokens`."""
         return np.memmap(self.folder / "columns.bin", "<f4", "r").reshape(-1, count) if count else np.zeros((0, 0))
 
+    def views(self) -> np.ndarray:
+        return np.fromfile(self.folder / "views.bin", VIEW)
+
     def count_labels(self, token: int) -> int:
         starts = range(0, len(self.tokens()), _BLOCK)
         return sum(int(np.count_nonzero(self.tokens()[start : start + _BLOCK, 1] == token)) for start in starts)
@@ -81,10 +91,15 @@ class Corpus:
 
 
 def open_corpus(folder: Path, files: list[Path], records: Callable[[], Iterable[TokenizedRecord]]) -> Corpus:
-    """Builds it from `records` if it is missing or damaged. Of processes that start together, only one does so."""
+    """Builds it from `records` if it is missing or damaged. Of processes that start together, only one does so.
+
+    If an image file has changed, the corpus goes to another folder, since a run may still be reading the old one.
+    """
     limit = size_limit()
     hold(folder)
-    if not _is_whole(folder):
+    while (whole := _is_whole(folder)) and (state := changes(folder)):
+        hold(folder := folder.with_name(f"jaxcp-{state[:32]}"))
+    if not whole:
         try:
             with filelock.FileLock(folder.with_suffix(".lock")):
                 if not _is_whole(folder):
@@ -139,8 +154,12 @@ def _write(folder: Path, records: Iterable[TokenizedRecord]) -> None:
         (folder / "weights.bin").open("wb") as weights,
         (folder / "columns.bin").open("wb") as columns,
         (folder / "documents.bin").open("wb") as index,
+        ImageWriter(folder) as image_files,
     ):
-        for file, line, documents, prompted, found, bad in records:
+        for file, line, documents, prompted, found, bad, images, stamps in records:
+            image_files.stamp(stamps)
+            if images:
+                digest.update(image_files.add(images[0], tokens.tell() // 8 + images[1]))
             findings.add(found, file, line)
             if bad:
                 findings.add_bad(file, line, bad)

@@ -16,12 +16,16 @@ from jaxcp.data.chat.template import Marked, Renderer, Template
 from jaxcp.data.files.records import Reader
 from jaxcp.data.files.sources import place, suffix
 from jaxcp.data.findings import Finding, Kind
-from jaxcp.data.formats import Columns, Completion, Finish, Text, check_text
+from jaxcp.data.formats import Columns, Completion, Finish, check_text
+from jaxcp.data.images.records import Pending
+from jaxcp.data.images.sources import Stamp
+from jaxcp.data.images.tokens import Processor
 from jaxcp.data.tokenized import IGNORE, Document, Weight, check_vocabulary, check_weight_count
 from jaxcp.errors import SettingError, UserError
 from jaxcp.runtime.cache import RECORDS_FILE, is_cache_entry, token_folder
 
 _BATCH = 2**20  # characters handed to the tokenizer at once, which spreads them over the cores
+_IMAGE = 2**12  # an image counts as so many characters
 
 OnProgress = Callable[[float, int], None]  # is given the fraction of the files read, and the number of records
 _Text = str | Completion | Marked  # a conversation has been rendered, and is `Marked`
@@ -34,12 +38,15 @@ class Encoder(Renderer, Protocol):
 
     def locate(self, texts: list[str]) -> list[tuple[np.ndarray, Callable[[int], Any]]]: ...
 
+    def token(self, number: int) -> str | None: ...
+
     def frame(self, ids: np.ndarray) -> tuple[int, np.ndarray]: ...
 
 
 class _Parsed(NamedTuple):
     file: int
     line: int
+    images: Pending
     texts: Sequence[_Text] = ()
     documents: Sequence[Document] = ()  # of a record that came as tokens
     findings: tuple[Finding, ...] = ()
@@ -56,16 +63,20 @@ def load_corpus(
     columns: Sequence[Columns] = (),
     skip_bad: bool = False,
     scratch: Path | None = None,
+    processor: Processor | None = None,
 ) -> Corpus:
     """`columns` says how to read each file. `progress` is not called if the corpus is already in the cache.
 
     With a `scratch` folder, the corpus is written there, and the cache is left alone.
     """
     columns = columns or [Columns()] * len(files)
-    builder = _Builder(files, columns, tokenizer, vocab, progress, skip_bad)
+    folders = [Path.cwd() if RECORDS_FILE.fullmatch(path.name) else path.absolute().parent for path in files]
+    builder = _Builder(files, columns, tokenizer, vocab, progress, skip_bad, processor, folders)
     if scratch is not None:
         return write_corpus(scratch, files, builder.records())
     digest = hashlib.sha256(f"{FORMAT} {vocab} {columns} {skip_bad} {tokenizer and tokenizer.fingerprint()}".encode())
+    if processor is not None:
+        digest.update(repr((processor.fingerprint(), folders)).encode())
     for path in files:
         digest.update(suffix(path).encode() + _file_digest(path))
     folder = token_folder() / f"jaxcp-{digest.hexdigest()[:32]}"
@@ -93,6 +104,8 @@ class _Builder:
     vocab: int
     progress: OnProgress
     skip_bad: bool
+    processor: Processor | None
+    folders: list[Path]  # from which each file's relative paths start
 
     def records(self) -> Iterator[TokenizedRecord]:
         """While a thread tokenizes one batch, this one stores the last and reads the next."""
@@ -104,7 +117,8 @@ class _Builder:
             yield from pending.result()
 
     def _batches(self) -> Iterator[list[_Parsed]]:
-        template = Template(self.tokenizer) if self.tokenizer else None
+        in_parts = self.processor is not None and not self.processor.is_optional
+        template = Template(self.tokenizer, in_parts) if self.tokenizer else None
         sizes = np.array([path.stat().st_size for path in self.files])
         batch: list[_Parsed] = []
         held = count = 0
@@ -114,7 +128,7 @@ class _Builder:
                 try:
                     batch.append(self._parse(file, line, record, template))
                 except UserError as error:
-                    batch.append(_Parsed(file, line, bad=self._cause_to_skip(file, line, error)))
+                    batch.append(self._skipped(file, line, error))
                 held, count = held + 64 + _size(batch[-1]), count + 1
                 if held >= _BATCH:
                     self.progress((sizes[:file].sum() + reader.done() * sizes[file]) / sizes.sum(), count)
@@ -124,37 +138,52 @@ class _Builder:
         yield batch
 
     def _parse(self, file: int, line: int, record: object, template: Template | None) -> _Parsed:
-        content, findings, weight, finish = self.columns[file].parse(record, self.vocab)
+        content, findings, weight, finish, column = self.columns[file].parse(record, self.vocab)
+        images, folder = Pending(self.processor), self.folders[file]
         if content is None or isinstance(content, list):
-            return _Parsed(file, line, (), content or (), findings)
+            images.find((), content and column, folder)
+            return _Parsed(file, line, images, (), content or (), findings)
         if template is None:
             raise SettingError("text needs a tokenizer. Set model.tokenizer to a folder, a hub name or bytes.")
-        given: Sequence[Text] = (content,) if isinstance(content, str | Completion | Chat) else content
+        given = images.find((content,) if isinstance(content, str | Completion | Chat) else content, column, folder)
         texts = [template.mark(text) if isinstance(text, Chat) else text for text in given]
         for marked in texts:
             if isinstance(marked, Marked):
                 check_text(marked.text)
                 findings = tuple(dict.fromkeys((*findings, *marked.findings, *_findings_of_a_chat(template))))
-        return _Parsed(file, line, texts, (), findings, weight, finish)
+        return _Parsed(file, line, images, texts, (), findings, weight, finish)
 
     def _tokenized(self, batch: list[_Parsed]) -> list[TokenizedRecord]:
+        if any(item.images.sources for item in batch):
+            with ThreadPoolExecutor() as decoders:
+                batch = list(decoders.map(self._with_images, batch))
         documents, records = self._documents([text for item in batch for text in item.texts]), []
-        for file, line, texts, given, findings, weight, finish, bad in batch:
-            if not texts:
-                records.append(TokenizedRecord(file, line, list(given), False, findings, bad))
-                continue
-            own = [next(documents) for _ in texts]
+        for item in batch:
+            own = [next(documents) for _ in item.texts]
             for document in own:
                 if document.ids.max(initial=0) >= self.vocab:
-                    check_vocabulary(f"{place(self.files[file], line)}: the tokenized text", document.ids, self.vocab)
+                    where = place(self.files[item.file], item.line)
+                    check_vocabulary(f"{where}: the tokenized text", document.ids, self.vocab)
             try:
-                check_weight_count(weight, len(own[0].ids))
-                own = [document.weighted(weight) for document in own]
-                prompted = not isinstance(texts[0], str)
-                records.append(TokenizedRecord(file, line, finish(own) if finish else own, prompted, findings))
+                records.append(_finished(item, own))
             except UserError as error:
-                records.append(TokenizedRecord(file, line, [], False, bad=self._cause_to_skip(file, line, error)))
+                records.append(_finished(self._skipped(item.file, item.line, error, item.images.stamps), []))
         return records
+
+    def _with_images(self, item: _Parsed) -> _Parsed:
+        try:
+            item.images.measure()
+            if (measured := item.images.measured) is None or not item.texts or self.tokenizer is None:
+                return item
+            if (token := self.tokenizer.token(measured.processor.token_id)) is None:
+                raise SettingError(
+                    f"the tokenizer lacks the image token {measured.processor.token_id}. Use the model's own."
+                )
+            return item._replace(
+                texts=[measured.in_text(text, token) for text in item.texts if isinstance(text, Marked)]
+            )
+        except UserError as error:
+            return self._skipped(item.file, item.line, error, item.images.stamps)
 
     def _documents(self, texts: list[_Text]) -> Iterator[Document]:
         tokenizer = self.tokenizer
@@ -170,11 +199,28 @@ class _Builder:
                 else _masked(text, *next(located), tokenizer)
             )
 
-    def _cause_to_skip(self, file: int, line: int, error: UserError) -> str:
+    def _skipped(self, file: int, line: int, error: UserError, stamps: Sequence[Stamp] = ()) -> _Parsed:
         """Raises the error, with its place, unless the record may be skipped."""
         if not self.skip_bad or isinstance(error, SettingError):
             raise UserError(f"{place(self.files[file], line)}: {error}") from None
-        return str(error)
+        return _Parsed(file, line, Pending(None, stamps=list(stamps)), bad=str(error))
+
+
+def _finished(item: _Parsed, tokenized: list[Document]) -> TokenizedRecord:
+    """`tokenized` has a document for each of the record's texts."""
+    images, documents = item.images, list(item.documents)
+    if item.texts:
+        tokenized = list(map(images.measured.repeated, tokenized)) if images.measured else tokenized
+        check_weight_count(item.weight, len(tokenized[0].ids))
+        documents = [document.weighted(item.weight) for document in tokenized]
+        documents = item.finish(documents) if item.finish else documents
+    elif images.measured:
+        documents = list(map(images.measured.unlabelled, documents))
+    starts = images.starts(documents)
+    placed = (images.measured, starts) if images.measured and starts is not None else None
+    prompted = bool(placed or (item.texts and not isinstance(item.texts[0], str)))
+    findings = (*item.findings, *images.findings)
+    return TokenizedRecord(item.file, item.line, documents, prompted, findings, item.bad, placed, images.stamps)
 
 
 def _findings_of_a_chat(template: Template) -> Iterator[Finding]:
@@ -185,7 +231,13 @@ def _findings_of_a_chat(template: Template) -> Iterator[Finding]:
 
 def _size(item: _Parsed) -> int:
     characters = sum(len(text if isinstance(text, str) else text.text) for text in item.texts)
-    return characters + sum(len(document.ids) for document in item.documents)
+    embedded = sum(len(each.content) // 64 for each in item.images.sources if isinstance(each.content, bytes))
+    return (
+        characters
+        + embedded
+        + _IMAGE * len(item.images.sources)
+        + sum(len(document.ids) for document in item.documents)
+    )
 
 
 def _masked(content: Completion | Marked, ids: np.ndarray, chars: Callable[[int], Any], tokenizer: Encoder) -> Document:

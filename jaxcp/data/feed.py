@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import grain
@@ -17,7 +18,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxcp.data.batch import Batch, empty_batch
+from jaxcp.data.batch import Batch
+from jaxcp.data.images.rows import ImageRows
+from jaxcp.data.images.tokens import Processor
 from jaxcp.data.rows import EMPTY, Rows
 
 _AHEAD = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
@@ -33,6 +36,7 @@ class Feed:
     seed: int | None = None  # None keeps the rows' order
     dispatch: bool = False
     only: np.ndarray | None = None  # the `row_count` rows to take, if not all
+    processor: Processor | None = None
 
     @property
     def batch_size(self) -> int:
@@ -67,23 +71,60 @@ class Feed:
 
     def whole_batch(self, row_numbers: np.ndarray) -> Batch:
         if self.rows is None:
-            return empty_batch(self.abstract.shape, self.abstract.columns)
-        return self.rows.batch(row_numbers)
+            return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), self.abstract)
+        batch, like = self._without_pixels(row_numbers), self.abstract.images
+        if like is None or batch.images is None:
+            return batch
+        *_, slots, token_bytes = like.pixels.shape
+        return batch._replace(
+            images=batch.images._replace(pixels=self._images.pixels(row_numbers, range(slots), token_bytes))
+        )
 
     def _own_part(self, row_numbers: np.ndarray) -> Batch:
-        return self._to_devices(lambda index: self.whole_batch(row_numbers[index]))
+        """Each slice of the rows that some device of this process holds is built once."""
+        depth, like = row_numbers.ndim, self.abstract.images
+        indices = self.abstract.input_ids.sharding.addressable_devices_indices_map(self.abstract.shape).values()
+        slices = {str(index[:depth]): index[:depth] for index in indices}
+
+        def assemble(like: jax.ShapeDtypeStruct, *parts: np.ndarray) -> jax.Array:
+            by_rows = dict(zip(slices, parts, strict=True))
+            return _placed(like, lambda index: by_rows[str(index[:depth])][(slice(None),) * depth + index[depth:]])
+
+        abstract = self.abstract._replace(images=like and like._replace(pixels=None))
+        batch = jax.tree.map(assemble, abstract, *(self._without_pixels(row_numbers[rows]) for rows in slices.values()))
+        if like is None:
+            return batch
+        return batch._replace(images=batch.images._replace(pixels=self._own_pixels(row_numbers, like.pixels)))
+
+    def _own_pixels(self, row_numbers: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+        """A process's `cp` ranks are neighbours, so for each slice of the rows it needs one range of the slots."""
+        *_, count, token_bytes = like.shape
+        indices, decoded = like.sharding.addressable_devices_indices_map(like.shape).values(), {}
+
+        def shard(index: Any) -> np.ndarray:
+            rows, slots = index[:-2], range(count)[index[-2]]
+            own = [range(count)[other[-2]] for other in indices if other and other[:-2] == rows]
+            first, stop = min(each.start for each in own), max(each.stop for each in own)
+            if str(rows) not in decoded:
+                decoded[str(rows)] = self._images.pixels(row_numbers[rows], range(first, stop), token_bytes)
+            return decoded[str(rows)][..., slots.start - first : slots.stop - first, :]
+
+        return _placed(like, shard)
+
+    def _without_pixels(self, row_numbers: np.ndarray) -> Batch:
+        assert self.rows is not None
+        batch, like = self.rows.batch(row_numbers), self.abstract.images
+        return batch._replace(images=like and self._images.describe(batch, row_numbers, like.starts.shape[-1]))
 
     def _broadcast(self, batch: Batch) -> Batch:
         whole = multihost_utils.broadcast_one_to_all(batch)
-        return self._to_devices(lambda index: jax.tree.map(lambda x: x[index], whole))
+        return jax.tree.map(lambda like, x: _placed(like, x.astype(like.dtype).__getitem__), self.abstract, whole)
 
-    def _to_devices(self, build: Callable[[Any], Batch]) -> Batch:
-        """`build` is called once for each slice of the rows that some device of this process holds."""
-        shape, sharding = self.abstract.shape, self.abstract.input_ids.sharding
-        slices = {str(index): index[:-1] for index in sharding.addressable_devices_indices_map(shape).values()}
+    @cached_property
+    def _images(self) -> ImageRows:
+        assert self.rows is not None and self.processor is not None
+        return ImageRows(self.rows, self.processor)
 
-        def assemble(*parts: np.ndarray) -> jax.Array:
-            by_index = dict(zip(slices, parts, strict=True))
-            return jax.make_array_from_callback(shape, sharding, lambda index: by_index[str(index)])
 
-        return jax.tree.map(assemble, *map(build, slices.values()))
+def _placed(like: jax.ShapeDtypeStruct, shard: Callable[[Any], np.ndarray]) -> jax.Array:
+    return jax.make_array_from_callback(like.shape, like.sharding, shard)

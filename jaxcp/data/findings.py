@@ -16,6 +16,7 @@ class Kind(StrEnum):
     KEPT = "kept"  # by the chat template, in a reply that is trained
     CONVERSATION = "conversation"
     MARKED_BAD = "marked bad"  # by `label: false`
+    WITHOUT_IMAGE = "without image"  # a sign of one, in a record that has none. It is harmless if no record has any
 
 
 Finding = tuple[Kind, str]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcp.config.fields import listed
 from jaxcp.data.chat.conversations import Chat, from_alpaca, from_completion, from_messages
 from jaxcp.data.files.json_stream import MAX_RECORD
 from jaxcp.data.files.kinds import Unreadable, WholeText
@@ -37,6 +38,7 @@ _TEXTUAL = {"text", "prompt", "completion", "instruction", "input", "output", "s
 _MAY_BE_EMPTY = _TEXTUAL | {"chosen", "rejected"}
 _FORMAT_COLUMNS = {column for name in FORMATS for column in (*FORMATS[name], *_OPTIONAL[name])}
 _NESTED = _FORMAT_COLUMNS - _TEXTUAL
+_IMAGES = ("images", "image")
 _WEIGHT = "weight column"  # under this name the parser holds `data.weight_column`
 _PYTHON_MESSAGES = re.compile(r"\s*\[\{'(role': '|from': '(human|gpt|system)|content': .*?'role': ')", re.DOTALL)
 
@@ -55,6 +57,7 @@ class Parsed(NamedTuple):
     findings: tuple[Finding, ...] = ()
     weight: Weight = 1.0  # that is still to be applied to the tokens of `content`
     finish: Finish | None = None  # makes the record's documents from those of its texts, if they differ
+    images: list[Any] | None = None  # the column of that name, if the record has it
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Columns:
     weight: str | None = None
     weight_optional: bool = False
     ignored: tuple[str, ...] = ()  # columns, and keys of messages, in lower case
+    sees: bool = False  # whether the model takes images
 
     @property
     def verdicts(self) -> tuple[str, ...]:
@@ -94,8 +98,20 @@ class Columns:
         verdicts = tuple(name for name in self.verdicts if name in columns and boolean_of(columns[name]) is not None)
         if marked_bad := [name for name in verdicts if not boolean_of(columns[name])]:
             return Parsed(None, ((Kind.MARKED_BAD, marked_bad[0]),))
-        keys = tuple(key for key in record if _name_of(self, key) not in verdicts) if verdicts else tuple(record)
-        return self.read(keys, columns, vocab)
+        images = self._take_images(columns) if self.sees else None
+        read = (*verdicts, *(_IMAGES if images is not None else ()))
+        keys = tuple(key for key in record if _name_of(self, key) not in read) if read else tuple(record)
+        parsed = self.read(keys, columns, vocab)
+        return parsed if images is None else parsed._replace(images=images)
+
+    def _take_images(self, columns: dict[str, Any]) -> list[Any] | None:
+        """Beside plain text, `image` is most often a web page's address, and is left among the columns."""
+        if _formats("text" if self.text else self.format, tuple(columns))[:1] == ("text",):
+            return None
+        given = [listed(unpacked(columns.pop(name))) for name in _IMAGES if name in columns]
+        if len(given) > 1 and all(given):
+            raise UserError("the record has both images and image. Keep one.")
+        return max(given, key=len, default=None)
 
     def read_whole_text(self, text: str) -> Parsed:
         return Parsed(text)

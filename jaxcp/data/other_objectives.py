@@ -8,7 +8,9 @@ from jaxcp.errors import SettingError
 
 WEIGHTS = ("loss_weight", "loss_weights", "sample_weight", "sample_weights", "token_weights", "weight")
 _OTHER_SENSES = {
-    **dict.fromkeys(("images", "videos", "pixel_values"), "a model that sees images"),
+    "images": "a model that sees images in a conversation",
+    "pixel_values": "a model that sees images, which jaxcp takes as files or bytes",
+    "videos": "a model that sees video, which jaxcp doesn't train",
     "audios": "a model that hears",
 }
 # Beside plain text these are most often a web page's addresses. Beside a prompt, they are what it asks about.

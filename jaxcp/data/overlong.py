@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxcp.data.cache import Corpus
 from jaxcp.data.files.sources import place
+from jaxcp.data.images.store import image_spans
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.errors import UserError
 
@@ -52,6 +53,8 @@ def fit_documents(
     cut = long & (index["prompted"] if policy == "auto" else policy == "cut")
     pieces_if_long = 0 if policy == "drop" else (length + seq_len - 1) // seq_len
     pieces = np.where(long & ~cut, pieces_if_long, 1) * chosen
+    ends = _ends_between_images(corpus, start, length, np.flatnonzero(long & (pieces > 0)), cut, seq_len)
+    pieces[list(ends)] = list(map(len, ends.values()))
     owner = np.repeat(np.arange(len(index)), pieces)
     first_piece = np.cumsum(pieces) - pieces
     offset = (np.arange(len(owner)) - first_piece[owner]) * seq_len
@@ -63,11 +66,37 @@ def fit_documents(
         joined=np.diff(record, prepend=-1) == 0,
         owner=owner,
     )
+    for document, its_ends in ends.items():
+        own, bounds = first_piece[document] + np.arange(len(its_ends)), np.array([start[document], *its_ends])
+        spans.start[own], spans.length[own] = bounds[:-1], np.diff(bounds)
     for piece in np.flatnonzero(long[owner]):
         first = spans.start[piece]
         spans.targets[piece] = np.count_nonzero(corpus.tokens()[first + 1 : first + spans.length[piece], 1] != IGNORE)
     labels = int(index["targets"][long].sum())
     labels_lost = labels - int(spans.targets[long[owner]].sum())
-    count = int(long.sum())
-    dropped = count if policy == "drop" else 0
-    return spans, Overlong(count, labels, labels_lost, int(cut.sum()), dropped, np.flatnonzero(long))
+    counts = int((cut & (pieces > 0)).sum()), int((long & (pieces == 0)).sum())
+    return spans, Overlong(int(long.sum()), labels, labels_lost, *counts, np.flatnonzero(long))
+
+
+def _ends_between_images(
+    corpus: Corpus, start: np.ndarray, length: np.ndarray, long: np.ndarray, cut: np.ndarray, seq_len: int
+) -> dict[int, list[int]]:
+    """For each `long` document that has images, where its pieces end. It has none if an image is longer than a row."""
+    if not len(long) or not len(views := corpus.views()):
+        return {}
+    (firsts, stops), found = np.array(list(image_spans(views))).T.copy(), {}
+    for document in long.tolist():
+        at, stop = int(start[document]), int(start[document] + length[document])
+        ends: list[int] = []
+        if np.searchsorted(firsts, at) == np.searchsorted(firsts, stop):
+            continue
+        while at < stop and not (ends and cut[document]):
+            end = min(at + seq_len, stop)
+            if (last := np.searchsorted(firsts, end) - 1) >= 0 and stops[last] > end:
+                end = int(firsts[last])
+            if end == at:
+                ends.clear()
+                break
+            ends.append(at := end)
+        found[document] = ends
+    return found

@@ -81,6 +81,12 @@ class Rows:
         for document in self.documents_in(row).tolist():
             yield Part(document, None, slice(at, at := at + self.spans.length[document]))
 
+    def runs(self, row: int) -> Iterator[tuple[slice, int]]:
+        """Each run of the corpus's tokens in a row, with the place in the row where it begins."""
+        for document, _, own in Rows.parts(self, row):
+            start = int(self.spans.start[document])
+            yield slice(start, start + own.stop - own.start), own.start
+
     def digest(self) -> str:
         """Of what every row holds. Checkpoints record it, so the same rows must give it in every release."""
         digest = hashlib.sha256(self.corpus.digest().encode())

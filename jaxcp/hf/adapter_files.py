@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 
 from jaxcp.config.schema import LoraConfig
 from jaxcp.errors import UserError, brief
-from jaxcp.hf.checkpoint_layout import WRAPPED, CheckpointLayout, own_name
-from jaxcp.hf.description import describe_saved, family_of, is_wrapped
+from jaxcp.hf.checkpoint_layout import CheckpointLayout, own_name
+from jaxcp.hf.description import describe_saved, family_of, is_wrapped, whole_layout
 from jaxcp.hf.names import HEAD, PEFT_PREFIX, adapter_name, embedding_name, token_rows_name
 from jaxcp.hf.source import ModelSource
 from jaxcp.hf.tensor_files import Files, Tensors
@@ -27,13 +28,14 @@ THEIR_NAMES = {"alpha": "lora_alpha"} | {
         "ensure_weight_tying",
     )
 }
-TOWER = ".*vision_tower.*"  # it has projections of the same names as the language model's
+TOWERS = (".*vision_tower.*", ".*vision_model.*")  # these have projections of the same names as the language model's
+WHOLE_CLASS = "auto_mapping"  # under this key, an adapter's config names a class that AutoModelForCausalLM doesn't load
 
 
-def has_tower_in_peft(fields: dict[str, Any]) -> bool:
+def has_tower_in_peft(fields: dict[str, Any], adapter: dict[str, Any]) -> bool:
     """Whether the model that PEFT puts the adapter on has a vision tower."""
     wrapper = family_of(fields).wrapper
-    return wrapper is not None and wrapper.loads_whole and is_wrapped(fields)
+    return WHOLE_CLASS in adapter or (wrapper is not None and wrapper.loads_whole and is_wrapped(fields))
 
 
 def token_ids(indices: list[int] | dict[str, list[int]] | None, embedding: str) -> tuple[list[int], list[int]]:
@@ -50,20 +52,28 @@ def adapter_config(lora: LoraConfig, source: ModelSource) -> dict[str, Any]:
     """Settings that are off are left out, since an older PEFT warns of keys that it doesn't know."""
     base = os.path.expanduser(source.name or "")
     settings = {their: getattr(lora, ours) for ours, their in THEIR_NAMES.items()}
-    settings |= {"revision": source.revision, "exclude_modules": has_tower_in_peft(source.fields) and TOWER}
+    wrapper = source.family.wrapper if is_wrapped(source.fields) else None
+    if wrapper and (wrapper.inseparable or source.spec.tower):
+        settings[WHOLE_CLASS] = {"base_model_class": wrapper.architecture, "parent_library": "transformers"}
+    if has_tower_in_peft(source.fields, settings) and isinstance(lora.target_modules, list):
+        towers = source.family.checkpoint_layout.pass_through
+        settings["exclude_modules"] = next(
+            (each for each in TOWERS if any(re.fullmatch(each, x) for x in towers)), None
+        )
+    settings["revision"] = source.revision
     return {key: value for key, value in settings.items() if value} | {
         "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": None if WHOLE_CLASS in settings else "CAUSAL_LM",
         "base_model_name_or_path": os.path.abspath(base) if os.path.isdir(base) else base,
         "lora_dropout": lora.dropout,
         "bias": "none",
     }
 
 
-def as_adapter(tensors: Tensors, fields: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+def as_adapter(tensors: Tensors, fields: dict[str, Any], config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
     """From a model's trained tensors to those of an adapter's file. `fields` is the model's config.json."""
-    layout = CheckpointLayout(WRAPPED) if has_tower_in_peft(fields) else CheckpointLayout()
+    layout = whole_layout(fields) if has_tower_in_peft(fields, config) else CheckpointLayout()
     for name, values in tensors:
         yield layout.rename(PEFT_PREFIX + name.removeprefix(PEFT_PREFIX)), values
         if name == embedding_name(family_of(fields).names) and describe_saved(fields).tied:  # PEFT wants both

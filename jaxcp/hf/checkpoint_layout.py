@@ -4,6 +4,7 @@ A model holds a layer's experts as [expert, input of the activation, inner, widt
 
     apart         a matrix for each expert and projection    experts.7.gate_proj.weight
     fused         gate above up, for all experts             experts.gate_up_proj    [expert, 2 · inner, width]
+    transposed    the same, transposed unless it is square   experts.gate_up_proj    [expert, width, 2 · inner]
     interleaved   gate and up in turns, and transposed       experts.gate_up_proj    [expert, width, 2 · inner]
 """
 
@@ -17,10 +18,10 @@ import numpy as np
 from jaxcp.hf.names import HEAD, PEFT_PREFIX
 from jaxcp.hf.tensor_files import Tensors
 
-WRAPPED = "model.language_model."
+WRAPPED, TEXT_MODEL = "model.language_model.", "model.text_model."
 _OWN = "model."
 _NESTED = "language_model.model."  # here the head is under language_model too
-_PREFIXES = (WRAPPED, _NESTED, "backbone.", _OWN)
+_PREFIXES = (WRAPPED, TEXT_MODEL, _NESTED, "backbone.", _OWN)
 _EXPERTS = re.compile(r"(.*\.experts\.)((?:gate_up|up|down)_proj)(_bias)?")
 
 Shape = tuple[int, ...]
@@ -29,24 +30,29 @@ Shape = tuple[int, ...]
 @dataclass(frozen=True)
 class CheckpointLayout:
     prefix: str = _OWN
-    experts: Literal["apart", "fused", "interleaved"] = "apart"
+    experts: Literal["apart", "fused", "transposed", "interleaved"] = "apart"
     pass_through: tuple[str, ...] = ()  # how the names start of tensors that are no part of the language model
     modules: tuple[tuple[str, str], ...] = ()  # (a module's name in the model, its name in the files)
     variants: tuple[tuple[str, str], ...] = ()  # more of those, which some files have, but not the published ones
 
     def as_in(self, tensors: Collection[str]) -> "CheckpointLayout":
         """That of files which have these tensors. A family is published in one layout, and saved in several."""
-        names = [name.removeprefix(PEFT_PREFIX) for name in tensors if not name.startswith(self.pass_through)]
+        names = [name.removeprefix(PEFT_PREFIX) for name in tensors]
+        names = [name for name in names if not name.startswith(self.pass_through)]
         prefix = next((prefix for prefix in _PREFIXES if any(name.startswith(prefix) for name in names)), self.prefix)
         pairs = (*self.modules, *self.variants)
         modules = tuple(pair for pair in pairs if any(f".{pair[1]}." in f".{name}." for name in names))
         if self.experts == "interleaved":
             return replace(self, prefix=prefix)
-        fused = any(map(_EXPERTS.fullmatch, names))
-        return replace(self, prefix=prefix, modules=modules, experts="fused" if fused else "apart")
+        layout = replace(self, prefix=prefix, modules=modules)
+        if not any(map(_EXPERTS.fullmatch, names)):
+            return replace(layout, experts="apart")
+        return layout if self.experts == "transposed" else replace(layout, experts="fused")
 
     def rename(self, name: str) -> str:
         outer = PEFT_PREFIX if name.startswith(PEFT_PREFIX) else ""
+        if name.removeprefix(outer).startswith(self.pass_through):  # a tower's names are the same everywhere
+            return name
         inner = self._rename_modules(name.removeprefix(outer))
         if inner.startswith(HEAD.removesuffix("weight")) and self.prefix == _NESTED:
             return outer + _NESTED.removesuffix(_OWN) + inner
@@ -68,6 +74,8 @@ class CheckpointLayout:
             values = np.stack([read(part, slice(None)) for part in self._apart(found, range(shape[0])[rows])])
         else:
             values = read(name, rows)
+        if self.experts == "transposed":
+            values = _transposed(values)
         if self.experts == "interleaved":
             values = values if found[3] else values.swapaxes(1, 2)
             if found[2] == "gate_up_proj":
@@ -83,6 +91,7 @@ class CheckpointLayout:
         if found[2] != "down_proj":
             values = values.swapaxes(1, 2) if self.experts == "interleaved" else values
             values = values.reshape(len(values), -1, *values.shape[3:])
+        values = _transposed(values) if self.experts == "transposed" else values
         return [(name, values.swapaxes(1, 2) if self.experts == "interleaved" and not found[3] else values)]
 
     def _apart(self, fused: re.Match[str], experts: range) -> list[str]:
@@ -95,6 +104,11 @@ class CheckpointLayout:
         for own, theirs in self.modules:
             name = name.replace(f".{own}.", f".{theirs}.")
         return name.strip(".")
+
+
+def _transposed(experts: np.ndarray) -> np.ndarray:
+    """`transformers` goes by the shape, and so takes a square matrix as it is."""
+    return experts if experts.shape[1] == experts.shape[2] else experts.swapaxes(1, 2)
 
 
 def own_name(name: str) -> str:

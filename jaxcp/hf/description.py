@@ -6,11 +6,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from jaxcp.errors import UserError, brief, did_you_mean
-from jaxcp.hf.checkpoint_layout import CheckpointLayout
-from jaxcp.hf.families import FAMILIES, Family
+from jaxcp.errors import SettingError, UserError, brief, did_you_mean
+from jaxcp.hf.checkpoint_layout import WRAPPED, CheckpointLayout
+from jaxcp.hf.families import FAMILIES, WRAPPED_FAMILIES, Family
 from jaxcp.hf.rope import Ropes
-from jaxcp.models.spec import ModelSpec
+from jaxcp.hf.towers import TowerFamily
+from jaxcp.models.spec import ModelSpec, TowerSpec
 
 # Fields that can't change a training step: bookkeeping, settings for generation, and notes left by other tools.
 _INERT = re.compile(
@@ -36,11 +37,6 @@ _OFF = re.compile(
     re.VERBOSE,
 )
 _TEXT = "text_config"
-_WRAPPERS = {
-    family.wrapper.model_type: (kind, family.wrapper.architecture)
-    for kind, family in FAMILIES.items()
-    if family.wrapper
-}
 
 
 def language_fields(fields: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +51,7 @@ def is_wrapped(fields: dict[str, Any]) -> bool:
 
 def family_of(fields: dict[str, Any]) -> type[Family]:
     """Of a saved config.json."""
-    return FAMILIES[language_fields(fields)["model_type"]]
+    return (WRAPPED_FAMILIES if is_wrapped(fields) else FAMILIES)[fields["model_type"]]
 
 
 def published_layout(fields: dict[str, Any]) -> CheckpointLayout:
@@ -64,6 +60,37 @@ def published_layout(fields: dict[str, Any]) -> CheckpointLayout:
     if family.wrapper and is_wrapped(fields):
         return replace(family.checkpoint_layout, prefix=family.wrapper.prefix)
     return family.checkpoint_layout
+
+
+def whole_layout(fields: dict[str, Any]) -> CheckpointLayout:
+    """The names of the parameters in the class of `transformers` that has the tower."""
+    family = family_of(fields)
+    if family.wrapper is None or not is_wrapped(fields):
+        return CheckpointLayout()
+    prefix = family.wrapper.prefix if family.wrapper.inseparable else WRAPPED
+    return CheckpointLayout(prefix, pass_through=family.checkpoint_layout.pass_through)
+
+
+def describe_tower(fields: dict[str, Any]) -> tuple[TowerFamily, TowerSpec]:
+    """Of a saved config.json that has one which can be trained."""
+    wrapper, given, text = family_of(fields).wrapper, fields.get("vision_config") or {}, language_fields(fields)
+    assert wrapper and wrapper.tower
+    kind = wrapper.tower
+    try:
+        if not isinstance(given, dict):
+            raise ValueError(f"it is {brief(given)}, and must be a mapping")
+        own: dict[Any, Any] = {kind.aliases.get(key, key): value for key, value in given.items()}
+        for key in sorted(own.keys() - {*kind.model_fields, *kind.inert}):
+            if own[key] not in (None, False, {}) and not _INERT.fullmatch(key) and not _NOTES.fullmatch(key):
+                raise ValueError(f"{key} is {brief(own[key])}, and jaxcp knows no such option of the tower")
+        parsed = kind.model_validate(own | {key: fields[key] for key in kind.outer if key in fields})
+        return parsed, parsed.spec(text["rope_parameters"])
+    except ValidationError as error:
+        first = error.errors()[0]
+        mistake = f"{first['loc'][0]} is {brief(first['input'])}. {first['msg']}"
+    except ValueError as error:
+        mistake = str(error)
+    raise SettingError(f"The model can't be trained on images: in its vision_config, {mistake}.")
 
 
 def describe_saved(fields: dict[str, Any]) -> ModelSpec:
@@ -77,13 +104,16 @@ def describe_saved(fields: dict[str, Any]) -> ModelSpec:
 def describe(own: dict[str, Any] | None, overrides: dict[str, Any]) -> tuple[dict[str, Any], ModelSpec]:
     """The config.json to save, and its meaning. A model from scratch has no config of its `own`."""
     if own is None:
-        if (kind := str(overrides.get("model_type"))) in _WRAPPERS:
-            raise UserError(f"model_type is {kind}, which has a vision tower. From scratch, use {_WRAPPERS[kind][0]}")
         own, overrides = overrides, {}
-        _refuse_misspelt_nulls(own)
+        if (family := WRAPPED_FAMILIES.get(str(own.get("model_type")))) is None:
+            _refuse_misspelt_nulls(own)
+        elif family in FAMILIES.values():
+            kind = own["model_type"]
+            raise UserError(f"model_type is {kind}, which has a vision tower. From scratch, use {_text_type(family)}")
     try:
-        wrapped = str(own.get("model_type")) in _WRAPPERS
-        return _describe_wrapped(own, overrides) if wrapped else _describe_language(own, overrides)
+        if str(own.get("model_type")) in WRAPPED_FAMILIES:
+            return _describe_wrapped(own, overrides)
+        return _describe_language(own, overrides, _family(own | overrides))
     except ValidationError as error:
         first = error.errors()[0]
         need = re.sub(r"^(Input|String|List) should", "It must", first["msg"].removeprefix("Value error, "))
@@ -95,23 +125,36 @@ def describe(own: dict[str, Any] | None, overrides: dict[str, Any]) -> tuple[dic
 
 def _describe_wrapped(own: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str, Any], ModelSpec]:
     """Overrides are the language model's. The rest of the config stays as it is, like the rest of the weights."""
-    (kind, architecture), outer = _WRAPPERS[own["model_type"]], dict(own)
-    _require_architecture(own, architecture)
+    family, outer = WRAPPED_FAMILIES[own["model_type"]], dict(own)
+    wrapper, kind = family.wrapper, _text_type(family)
+    assert wrapper
+    _require_architecture(own, wrapper.architecture)
     text, nested = own.get(_TEXT) or {}, overrides.get(_TEXT) or {}
     if not isinstance(text, dict) or not isinstance(nested, dict):
         raise UserError(f"{_TEXT} is {brief(nested if isinstance(text, dict) else text)}. It must be a mapping")
-    tied = {"tie_word_embeddings": True} if own.get("tie_word_embeddings") else {}
+    if wrapper.inseparable and text.get("model_type", kind) != kind:
+        raise UserError(f"{_TEXT} has the model_type {brief(text['model_type'])}. Only {kind} is supported there")
+    is_tied = bool(own.get("tie_word_embeddings"))
+    tied = {"tie_word_embeddings": is_tied} if is_tied or wrapper.inseparable else {}
     text = text | tied | {"model_type": kind, "architectures": None}
     text.setdefault("quantization_config", outer.pop("quantization_config", None))
     if overrides.get("model_type") == own["model_type"]:
         overrides = overrides | {"model_type": kind}
-    fields, spec = _describe_language(text, {key: x for key, x in (overrides | nested).items() if key != _TEXT})
+    overrides = {key: x for key, x in (overrides | nested).items() if key != _TEXT}
+    fields, spec = _describe_language(text, overrides, family if wrapper.inseparable else _family(text | overrides))
     del fields["architectures"]
-    return outer | {_TEXT: fields, "tie_word_embeddings": spec.tied, "architectures": [architecture]}, spec
+    outer |= {"vocab_size": spec.vocab} if wrapper.inseparable and "vocab_size" in outer else {}
+    return outer | {_TEXT: fields, "tie_word_embeddings": spec.tied, "architectures": [wrapper.architecture]}, spec
 
 
-def _describe_language(own: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str, Any], ModelSpec]:
-    family = _family(own | overrides)
+def _text_type(family: type[Family]) -> str:
+    inseparable = family.wrapper and family.wrapper.inseparable
+    return inseparable or next(kind for kind, other in FAMILIES.items() if other is family)
+
+
+def _describe_language(
+    own: dict[str, Any], overrides: dict[str, Any], family: type[Family]
+) -> tuple[dict[str, Any], ModelSpec]:
     fields = family.resolve_aliases(own) | family.resolve_aliases(overrides)
     if family.rope:
         fields = {key: value for key, value in fields.items() if key not in family.rope.keys}
@@ -134,7 +177,7 @@ def _family(fields: dict[str, Any]) -> type[Family]:
     kind = fields.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         named = f" ({brief(fields['architectures'])})" if fields.get("architectures") else ""
-        supported = ", ".join([*FAMILIES, *_WRAPPERS])
+        supported = ", ".join([*FAMILIES, *WRAPPED_FAMILIES])
         raise UserError(f"model_type is {brief(kind)}{named}. The supported ones are {supported}")
     _require_architecture(fields, FAMILIES[kind].architecture)
     return FAMILIES[kind]

@@ -67,16 +67,27 @@ _NAMES = {
 }
 
 
-def name_weights(model: Decoder, family_names: Mapping[str, str]) -> None:
+def name_weights(model: Decoder, family_names: Mapping[str, str], tower_names: Mapping[str, str] | None = None) -> None:
     """For a model that has only shapes yet."""
     table = _NAMES | dict(family_names)
     for path, weight in named_weights(model).items():
+        if path.startswith("tower."):
+            weight.redescribe(name=_in_tower(path.split(".")[1:], tower_names or {}))
+            continue
         parts = [path] if path in table else path.split(".")
         if parts[0] == "layers":
             _, stack, half, *rest = parts
             kind = half if half in table else type(getattr(model.layers[int(stack)], half)).__name__
             parts = ["model.layers.{}", kind, *rest]
         weight.redescribe(name=".".join(filter(None, (table.get(part, part) for part in parts))))
+
+
+def _in_tower(parts: list[str], names: Mapping[str, str]) -> str:
+    if parts[0] == "layers":
+        del parts[1]  # the number of the stack
+    elif (module := ".".join(parts[:2])) in names:
+        parts[:2] = [module]
+    return ".".join(names.get(part, part) for part in parts)
 
 
 def adapter_name(projection: str, half: str) -> str:

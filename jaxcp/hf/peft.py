@@ -10,7 +10,9 @@ from pydantic import ValidationError
 
 from jaxcp.config.schema import LoraConfig
 from jaxcp.errors import UserError, brief, did_you_mean
-from jaxcp.hf.adapter_files import THEIR_NAMES, TOWER, token_ids
+from jaxcp.hf.adapter_files import THEIR_NAMES, TOWERS, token_ids
+from jaxcp.hf.checkpoint_layout import CheckpointLayout
+from jaxcp.hf.description import whole_layout
 from jaxcp.hf.hub import ADAPTER_CONFIG, locate, read_json
 from jaxcp.hf.names import HEAD, adapter_name, embedding_name, token_rows_name
 from jaxcp.hf.source import ModelSource
@@ -39,10 +41,11 @@ def settle_lora(asked: LoraConfig, source: ModelSource) -> tuple[LoraConfig, Mod
     return config, source
 
 
-def attach_lora(model: Decoder, config: LoraConfig, source: ModelSource, dtype: str) -> LoraConfig:
-    """Add adapters to `model`, and return the config with its targets and token rows listed."""
+def attach_lora(model: Decoder, config: LoraConfig, source: ModelSource, dtype: str, frozen: set[str]) -> LoraConfig:
+    """Add adapters to `model`, but not to its `frozen` tensors. Returns the config with its targets and token rows."""
     saved = _saved_weights(model, config)
     roles: Roles = {}
+    whole = whole_layout(source.fields)
     for linear in projections(model):
         if (role := linear.weight.spec.name).split(".")[-2] not in source.family.lora_refused:
             roles.setdefault(role, []).extend(name.removesuffix(".weight") for name in linear.weight.spec.names)
@@ -51,15 +54,17 @@ def attach_lora(model: Decoder, config: LoraConfig, source: ModelSource, dtype: 
     if config.target_modules == "all-linear":
         chosen = [role for role in roles if role not in constant]
     else:
-        chosen = _choose(roles, config.target_modules or _default_targets(roles, source), experts)
+        chosen = _choose(roles, config.target_modules or _default_targets(roles, source), experts, whole)
+    chosen = _without_frozen(chosen, roles, frozen)
     if chosen and constant.issuperset(chosen):
         raise UserError("model.lora.target_modules names only the indexer, which no gradient reaches. Name others.")
     targets = [linear for linear in projections(model) if linear.weight.spec.name in set(chosen) - saved]
-    freeze(model, dtype if config.frozen_dtype == "auto" else config.frozen_dtype, but=saved)
+    others = (weight for weight in named_weights(model).values() if weight.spec.name not in saved)
+    freeze(others, dtype if config.frozen_dtype == "auto" else config.frozen_dtype)
     scale = config.alpha / (math.sqrt(config.r) if config.use_rslora else config.r)
     add_adapters(targets, config.r, scale, config.dropout, adapter_name)
     resolved = {
-        "target_modules": sorted({_as_target(role, experts, roles.keys() - chosen) for role in chosen}),
+        "target_modules": _as_targets(chosen, roles, experts, whole),
         "trainable_token_indices": _attach_token_rows(model, config, source),
     }
     return config.model_copy(update=resolved)
@@ -75,6 +80,8 @@ def _saved_weights(model: Decoder, config: LoraConfig) -> set[str]:
     everything = [HEAD, *(spec.name for spec in specs)]
     for module in config.modules_to_save:
         found = [name for name in everything if f".{module}." in f".{name}"]
+        if found and set(found) <= {spec.name for spec in specs if spec.constant}:
+            raise UserError(f"model.lora.modules_to_save has {brief(module)}, but no gradient reaches an indexer.")
         if not found or any(".experts." in name for name in found):
             known = {name.split(".")[-2] for name in everything} - {"experts"}
             why = "holds routed experts, which stay frozen" if found else "names no module, or names a single layer's"
@@ -119,27 +126,53 @@ def _attach_token_rows(model: Decoder, config: LoraConfig, source: ModelSource) 
     return found if modules[1:] and modules[1] in found else found.get(modules[0], [])
 
 
+def _without_frozen(chosen: list[str], names: Roles, frozen: set[str]) -> list[str]:
+    states = {role: {f"{module}.weight" in frozen for module in names[role]} for role in chosen}
+    if mixed := [role for role in chosen if len(states[role]) > 1]:
+        raise UserError(
+            f"model.freeze names {mixed[0].format('N')} in only some layers. LoRA adapts it in all or none."
+        )
+    if chosen and all(state == {True} for state in states.values()):
+        raise UserError(
+            "model.lora.target_modules names only frozen projections, or a tower's where no data has images."
+        )
+    return [role for role in chosen if states[role] == {False}]
+
+
+def _as_targets(chosen: list[str], names: Roles, experts: bool, whole: CheckpointLayout) -> list[str] | str:
+    """A tower's names may end as the language model's do, and then only a pattern for whole names tells them apart."""
+    if any(role.startswith(whole.pass_through) for role in chosen):
+        modules = sorted(whole.rename(role).removesuffix(".weight") for role in chosen)
+        return "|".join(re.escape(module).replace(r"\{\}", r"\d+") for module in modules)
+    others = [role for role in names.keys() - chosen if not role.startswith(whole.pass_through)]
+    return sorted({_as_target(role, experts, others) for role in chosen})
+
+
 def _default_targets(names: Roles, source: ModelSource) -> list[str]:
     targets = list(source.family.lora_targets)
     return [target for target in targets if any(role.endswith(f".{target}.weight") for role in names)] or targets
 
 
-def _choose(names: Roles, targets: str | list[str], experts: bool) -> list[str]:
+def _choose(names: Roles, targets: str | list[str], experts: bool, whole: CheckpointLayout) -> list[str]:
     known = sorted({_as_target(role, experts) for role in names})
     patterns = {targets: targets} if isinstance(targets, str) else {t: rf"(.*\.)?{re.escape(t)}" for t in targets}
     matched = set()
     for target, pattern in patterns.items():
         try:
-            found = {name for layers in names.values() for name in layers if re.fullmatch(pattern, name)}
+            modules = (name for layers in names.values() for name in layers)
+            found = {
+                name for name in modules if re.fullmatch(pattern, name) or re.fullmatch(pattern, whole.rename(name))
+            }
             beside = [name for name in ("lm_head", "model.embed_tokens") if re.fullmatch(pattern, name)]
         except re.error as error:
             raise UserError(f"model.lora.target_modules is {brief(target)}, a broken pattern: {error}.") from None
         if beside or not found:
             hint = " A single string is a pattern for the whole name: write a list." if target is targets else ""
+            what = beside[0] if beside else "nothing that can be adapted"
             frozen = " Routed experts and their routers stay frozen." if experts else ""
             raise UserError(
-                f"model.lora.target_modules has {brief(target)}, which names {beside[0] if beside else 'nothing'}. "
-                f"These can be adapted: {', '.join(known)}.{did_you_mean(target, known) or hint}{frozen}"
+                f"model.lora.target_modules has {brief(target)}, which names {what}. "
+                f"These can: {', '.join(known)}.{did_you_mean(target, known) or hint}{frozen}"
             )
         matched |= found
     for layers in names.values():
@@ -150,7 +183,7 @@ def _choose(names: Roles, targets: str | list[str], experts: bool) -> list[str]:
 
 def _as_target(role: str, experts: bool, others: Collection[str] = ()) -> str:
     """The last part of the name, as people write it, unless PEFT could take that for the experts' or the `others`."""
-    in_layer = role.removesuffix(".weight").partition("{}.")[2]
+    in_layer = role.removesuffix(".weight").rpartition("{}.")[2]
     last = in_layer.rpartition(".")[2]
     of_experts = experts and last in ("gate_proj", "up_proj", "down_proj")
     return in_layer if of_experts or any(other.endswith(f".{last}.weight") for other in others) else last
@@ -158,7 +191,7 @@ def _as_target(role: str, experts: bool, others: Collection[str] = ()) -> str:
 
 def _of_adapter(name: str, asked: LoraConfig) -> LoraConfig:
     theirs = read_json(locate("model.lora.path", name, (ADAPTER_CONFIG,)) / ADAPTER_CONFIG)
-    if theirs.get("exclude_modules") == TOWER:
+    if theirs.get("exclude_modules") in TOWERS:
         del theirs["exclude_modules"]
     odd = [key for key in _UNSUPPORTED if theirs.get(key) or (theirs.get(key) == 0 and theirs[key] is not False)]
     odd += [key for key, plain in (("peft_type", "LORA"), ("bias", "none")) if theirs.get(key, plain) != plain]

@@ -21,13 +21,16 @@ def resolve_pooled_rope(
     source: Fields, overrides: Fields, defaults: RopeDefaults, max_positions: int, head_dim: int
 ) -> tuple[Fields, Ropes]:
     """The fields of the `config.json` to save, in both spellings, and what they mean."""
+    for key in ("rope_scaling", "rope_parameters"):
+        if isinstance(flat := overrides.get(key), dict) and "rope_theta" in flat:
+            raise UserError(f"{key}.rope_theta could be either RoPE's. Set rope_theta, or {COMPRESS_THETA}")
     (old_main, old_compress), (new_main, new_compress) = (_apart(each, head_dim) for each in (source, overrides))
     main = merge_settings(old_main, new_main, defaults)
     compress = merge_settings(old_compress, new_compress, replace(defaults, theta=_DEFAULT_COMPRESS_THETA))
     if main["rope_type"] != "default" or main[_PARTIAL] != compress[_PARTIAL]:
         raise UserError(f"rope_parameters.{_MAIN} must have the type default, and the {_PARTIAL} of {COMPRESS}")
-    was_nested_yarn = (_nested(source).get(COMPRESS) or {}).get("rope_type") == "yarn"
-    if compress["rope_type"] == "yarn" and not was_nested_yarn and not _nested(overrides):
+    names_yarn = source if merge_settings(old_compress, {}, defaults)["rope_type"] == "yarn" else overrides
+    if compress["rope_type"] == "yarn" and not _nested(names_yarn):
         compress.setdefault("attention_factor", 1.0)  # as the flat spelling implies
     rope = build_rope(both_spellings(compress, max_positions)["rope_parameters"])
     if compress["rope_type"] == "yarn":

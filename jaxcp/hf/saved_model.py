@@ -9,8 +9,9 @@ from typing import Any
 from jaxcp.config.fields import listed
 from jaxcp.config.schema import ModelConfig
 from jaxcp.hf.adapter_files import adapter_config, has_tower_in_peft
-from jaxcp.hf.description import is_wrapped, language_fields
+from jaxcp.hf.description import is_wrapped, language_fields, published_layout
 from jaxcp.hf.hub import ADAPTER_CONFIG, PASSED_ON, copy_files, read_json, write_json
+from jaxcp.hf.image_processor import ImageProcessor
 from jaxcp.hf.rope import ROPE_KEYS, full_attention_settings
 from jaxcp.hf.saved_tokenizer import save_tokenizer
 from jaxcp.hf.source import ModelSource
@@ -27,6 +28,7 @@ class SavedModel:
     tokenizer: Tokenizer | None
     pretrained: Pretrained | None
     end_of_turn: int | None = None  # the token that ends the replies which it was trained on
+    processor: ImageProcessor | None = None
 
     def dtype(self, tensor: str) -> str:
         """An adapter is small, and has no type in the source."""
@@ -37,7 +39,11 @@ class SavedModel:
     @property
     def pass_through(self) -> Files:
         """The source's tensors that are not trained, such as a vision tower. An adapter leaves them in its base."""
-        return self.pretrained.pass_through if self.pretrained and not self.config.lora else {}
+        return (
+            self.pretrained.untrained(published_layout(self.source.fields))
+            if self.pretrained and not self.config.lora
+            else {}
+        )
 
     def write(self, folder: Path, tensors: Tensors) -> None:
         self.write_description(folder)
@@ -51,6 +57,8 @@ class SavedModel:
         folder.mkdir(exist_ok=True)
         if source.folder is not None:
             copy_files(source.folder, folder, PASSED_ON)
+        if self.processor:
+            self.processor.save(folder)
         if tokenizer:
             save_tokenizer(tokenizer, folder, self.end_of_turn, self._extended_length())
         if tokenizer and self.end_of_turn is not None:
@@ -61,7 +69,11 @@ class SavedModel:
 
     def loading_warnings(self, folder: Path) -> Iterator[str]:
         fields, tokenizer = self.source.fields, self.tokenizer
-        if self.config.lora and is_wrapped(fields) and not has_tower_in_peft(fields):
+        if (
+            self.config.lora
+            and is_wrapped(fields)
+            and not has_tower_in_peft(fields, read_json(folder / ADAPTER_CONFIG))
+        ):
             yield (
                 "The adapter fits the language model alone, as AutoModelForCausalLM loads it: on the model with its "
                 "vision tower, PEFT would apply none of it. For that one, use jaxcp export --merge."

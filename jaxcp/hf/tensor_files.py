@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -124,6 +124,22 @@ class BlockScaled:
 
     def samples(self) -> Iterator[np.ndarray]:
         yield from (*self.values.samples(), *self.scales.samples())
+
+
+@dataclass(frozen=True)
+class Rearranged:
+    """One of the `parts` into which another layout cuts a tensor."""
+
+    parts: Callable[[], dict[str, np.ndarray]]
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self, rows: slice = slice(None)) -> np.ndarray:
+        return self.parts()[self.name][rows]
+
+    def samples(self) -> Iterator[np.ndarray]:
+        yield self.read()
 
 
 class Tensor(Protocol):

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxcp.config.schema import ModelConfig
 from jaxcp.errors import SettingError, UserError, brief, one_line
-from jaxcp.hf.hub import DESCRIPTION_FILES, TOKENIZER_FILES, copy_files, locate, present
+from jaxcp.hf.hub import DESCRIPTION_FILES, TOKENIZER_FILES, copy_files, locate, present, read_json
 from jaxcp.hf.long_text import PIECE, encode_in_pieces
 
 _BYTES_EOS = "<eos>"
@@ -185,6 +185,8 @@ class Tokenizer:
             )
         except Exception as error:  # tokenizers raises a bare Exception for a damaged file
             raise SettingError(f"Can't load the tokenizer of {self.name}: {one_line(error)}") from None
+        if loaded.chat_template is None and self._files(("chat_template.json",)) and self.folder:  # a processor's
+            loaded.chat_template = read_json(self.folder / "chat_template.json").get("chat_template")
         if self.new_tokens and not loaded.is_fast:
             raise SettingError(f"model.add_tokens needs a tokenizer.json, and {self.name} has none.")
         # They are not special, so that a server which skips special tokens still shows them.

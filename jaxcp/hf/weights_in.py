@@ -2,6 +2,9 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +12,12 @@ import numpy as np
 from flax import nnx
 
 from jaxcp.errors import UserError
+from jaxcp.hf.checkpoint_layout import CheckpointLayout
 from jaxcp.hf.families import Family
 from jaxcp.hf.hub import ADAPTER_FILES, WEIGHT_FILES, locate
 from jaxcp.hf.names import EXPERT_TABLE, HEAD, PEFT_PREFIX
 from jaxcp.hf.source import ModelSource
-from jaxcp.hf.tensor_files import DTYPES, Files, digest, index
+from jaxcp.hf.tensor_files import DTYPES, Files, Rearranged, digest, index
 from jaxcp.hf.token_tables import with_token_tables
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.lora import IS_ADAPTER
@@ -24,6 +28,8 @@ Bounds = tuple[tuple[int, int], ...]  # of a shard along a tensor's other axes, 
 
 class Pretrained:
     """A model's tensors, or an adapter's, checked against `model` from the files' headers."""
+
+    _last_rearranged: tuple[str, dict[str, np.ndarray]] = "", {}
 
     def __init__(
         self, name: str, model: Decoder, family: type[Family], adapter: bool = False, source: ModelSource | None = None
@@ -39,23 +45,55 @@ class Pretrained:
         self.digest = digest(self._files)
         self._layout = family.checkpoint_layout.as_in(self._files)
         passed = (*self._layout.pass_through, *_prediction_layers(self._files, len(model.spec.layers)))
+        specs = [weight.spec for weight in named_weights(nnx.state(model, self._filter)).values()]
+        self._frozen = {name: spec.shape for spec in specs if spec.frozen for name in spec.names}
+        used = {name for spec in specs for name in spec.names}
         self.pass_through = {
-            tensor: self._files.pop(tensor) for tensor in list(self._files) if tensor.startswith(passed)
+            name: self._files.pop(name) for name in list(self._files) if name.startswith(passed) and name not in used
         }
         embedding, head = (self._layout.rename(self._stored(table)) for table in (model.embedding.spec.name, HEAD))
         if model.spec.tied and head in self._files:
             self._tie(embedding, head)
         if source and (source.untied or source.stored_vocab < model.spec.vocab):
             self._files = with_token_tables(self._files, embedding, head, model.spec.vocab, model.spec.tied)
-        specs = [weight.spec for weight in named_weights(nnx.state(model, self._filter)).values()]
-        parts = {name: self._layout.parts(self._stored(name), spec.shape) for spec in specs for name in spec.names}
+        parts = self._parts(specs)
+        if self._layout.experts == "transposed" and not self._has(parts):  # transformers takes either way round
+            self._layout = replace(self._layout, experts="fused")
+            parts = self._parts(specs)
         self._check({part: shape for its_parts in parts.values() for part, shape in its_parts.items()})
         self._check_expert_tables(model)
         self.dtypes = {tensor: DTYPES.get(self._files[next(iter(parts[tensor]))].dtype, "float32") for tensor in parts}
 
-    def load(self, model: Decoder) -> Decoder:
-        """A copy of `model` with the weights of these files. It may be on any mesh, or lack the last layers."""
-        return with_weights(model, map_weights(lambda _, spec: self._array(spec), nnx.state(model, self._filter)))
+    def load(self, model: Decoder, only: Any = ...) -> Decoder:
+        """A copy of `model` with the weights of these files, or `only` some. It may be on any mesh, or lack layers."""
+        wanted = nnx.state(model, nnx.All(self._filter, only))
+        return with_weights(model, map_weights(lambda _, spec: self._array(spec), wanted))
+
+    def untrained(self, layout: CheckpointLayout) -> Files:
+        """The pass-through tensors and the frozen ones, as files of that layout have them."""
+        files = dict(self.pass_through)
+        for name, shape in self._frozen.items():
+            own, wanted = self._layout.parts(name, shape), layout.parts(name, shape)
+            if list(own.values()) == list(wanted.values()):
+                files |= {new: self._files[old] for old, new in zip(own, wanted, strict=True)}
+            else:
+                parts, dtype = partial(self._rearranged, layout, name, shape), self._files[next(iter(own))].dtype
+                files |= {new: Rearranged(parts, new, size, dtype) for new, size in wanted.items()}
+        return files
+
+    def _rearranged(self, layout: CheckpointLayout, name: str, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+        """The parts of one tensor are asked for in turn, so the last one's are kept."""
+        if self._last_rearranged[0] != name:
+            values = self._layout.read(name, shape, slice(None), self._read).astype(jnp.dtype(self.dtypes[name]))
+            self._last_rearranged = name, dict(layout.write([(name, values)]))
+        return self._last_rearranged[1]
+
+    def _parts(self, specs: list[ParameterSpec]) -> dict[str, dict[str, tuple[int, ...]]]:
+        return {name: self._layout.parts(self._stored(name), spec.shape) for spec in specs for name in spec.names}
+
+    def _has(self, parts: dict[str, dict[str, tuple[int, ...]]]) -> bool:
+        shapes = (pair for each in parts.values() for pair in each.items())
+        return all(name in self._files and self._files[name].shape == shape for name, shape in shapes)
 
     def _array(self, spec: ParameterSpec) -> jax.Array:
         """Only slices of rows are read lazily, so shards that have the same rows are filled together."""

@@ -35,7 +35,7 @@ def as_published(description: Path, tensors: Tensors, pass_through: Files) -> Te
     """From a model's own tensors to those of its files. `description` is a folder as for `write_weights`."""
     fields = read_json(description / "config.json")
     if (description / ADAPTER_CONFIG).exists():
-        return as_adapter(tensors, fields)
+        return as_adapter(tensors, fields, read_json(description / ADAPTER_CONFIG))
     return chain(published_layout(fields).write(tensors), tensors_of(pass_through))
 
 

@@ -45,6 +45,15 @@ class LimitedSwiGLU:
 
 
 @dataclass(frozen=True)
+class GELU:
+    inputs: ClassVar[int] = 1
+    approximate: bool
+
+    def __call__(self, up: Array) -> Array:
+        return jax.nn.gelu(up, approximate=self.approximate)
+
+
+@dataclass(frozen=True)
 class SquaredReLU:
     inputs: ClassVar[int] = 1
 
@@ -52,4 +61,4 @@ class SquaredReLU:
         return jnp.square(jax.nn.relu(up))
 
 
-Activation = SwiGLU | GeGLU | ClampedSwiGLU | LimitedSwiGLU | SquaredReLU
+Activation = SwiGLU | GeGLU | ClampedSwiGLU | LimitedSwiGLU | GELU | SquaredReLU

@@ -24,7 +24,7 @@ from jaxcp.models.dropout import Seeds, next_seeds
 from jaxcp.models.experts import Experts, Load
 from jaxcp.models.hyper_connections import HyperConnection
 from jaxcp.models.latent_attention import LatentAttention
-from jaxcp.models.layers import FeedForward, Hidden, RMSNorm
+from jaxcp.models.layers import FeedForward, Hidden, LayerNorm, RMSNorm
 from jaxcp.models.lora import with_dropout
 from jaxcp.models.recurrent import DeltaNet, Mamba
 from jaxcp.models.row import RowContext
@@ -38,6 +38,7 @@ from jaxcp.models.spec import (
     LayerSpec,
     MambaSpec,
     ModelSpec,
+    TowerSpec,
 )
 from jaxcp.models.weights import ParameterFactory
 
@@ -51,6 +52,7 @@ _MODULES: dict[type, Callable[..., Any]] = {
     ExpertsSpec: Experts,
 }
 _LAYER_INPUT = "layer_input"
+Norm = RMSNorm | LayerNorm
 
 
 @dataclass(frozen=True)
@@ -89,10 +91,12 @@ class Carry(NamedTuple):
 
 
 class Layer(nnx.Module):
-    def __init__(self, params: ParameterFactory, model: ModelSpec, spec: LayerSpec) -> None:
+    def __init__(self, params: ParameterFactory, model: ModelSpec | TowerSpec, spec: LayerSpec) -> None:
         mixer, feed_forward = spec.mixer, spec.feed_forward
 
-        def norm(present: object) -> RMSNorm | None:
+        def norm(present: object) -> Norm | None:
+            if present and model.norm.centered:
+                return LayerNorm(params, model.width, model.norm.eps)
             return RMSNorm(params, model.width, model.norm) if present else None
 
         def streams(present: object) -> HyperConnection | None:
@@ -143,7 +147,7 @@ class Layer(nnx.Module):
 
 
 def _branch(
-    streams: HyperConnection | None, before: RMSNorm | None, after: RMSNorm | None, hidden: Hidden
+    streams: HyperConnection | None, before: Norm | None, after: Norm | None, hidden: Hidden
 ) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
     """The input of one half of a layer, and the function that joins its output to the residual path."""
     if streams is None:
@@ -152,5 +156,5 @@ def _branch(
     return _through(before, x), lambda y: mixing.add(_through(after, y))
 
 
-def _through(norm: RMSNorm | None, x: Hidden) -> Hidden:
+def _through(norm: Norm | None, x: Hidden) -> Hidden:
     return x if norm is None else norm(x)

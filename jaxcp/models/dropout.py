@@ -23,6 +23,11 @@ def token_seeds(seed: int, step: Int[Array, ""], shape: tuple[int, ...]) -> UInt
     return bits.reshape(shape)
 
 
+def patch_seeds(row_seeds: UInt32[Array, "batch 1"], index: Int[Array, "1 patches"]) -> Seeds:
+    """From the seed of each row's first token, and each patch's place among the row's."""
+    return _hash(_hash(~row_seeds) + index.astype(jnp.uint32) * _GOLDEN)[..., None]
+
+
 def next_seeds(seeds: Seeds) -> Seeds:
     """For the next layer."""
     return _hash(seeds + _GOLDEN)

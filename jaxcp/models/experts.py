@@ -22,7 +22,7 @@ TokenIds = Int[Array, "batch seq"] | None
 _SCORES = {
     "softmax": jax.nn.softmax,
     "sigmoid": jax.nn.sigmoid,
-    "sqrtsoftplus": lambda logits: jnp.sqrt(jax.nn.softplus(logits)),
+    "sqrtsoftplus": lambda logits: jnp.sqrt(jnp.maximum(jax.nn.softplus(logits), 1e-30)),  # at 0 it has no gradient
 }
 
 

@@ -83,12 +83,21 @@ def project_groups(
     x: Float[Array, "batch seq groups in"], weight: Float[Array, "groups out in"]
 ) -> Float[Array, "batch seq groups out"]:
     """Each group by its own matrix. As in `project`, the gradient is summed across devices in float32."""
-    return contract("bsgi,goi->bsgo", x, weight.astype(x.dtype)).astype(x.dtype)
+    return _contract_groups("bsgi,goi->bsgo", x, weight.astype(x.dtype)).astype(x.dtype)
+
+
+def _contract_groups(pattern: str, a: Array, b: Array) -> Array:
+    """On a CPU, XLA lacks some of these products in bfloat16. Those of the widened numbers are the same."""
+
+    def widened(a: Array, b: Array) -> Array:
+        return contract(pattern, a.astype(jnp.float32), b.astype(jnp.float32))
+
+    return jax.lax.platform_dependent(a, b, cpu=widened, default=partial(contract, pattern))
 
 
 def _groups_backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, weight = saved
-    return project_groups(dy, weight.mT), contract("bsgo,bsgi->goi", dy, x).astype(weight.dtype)
+    return project_groups(dy, weight.mT), _contract_groups("bsgo,bsgi->goi", dy, x).astype(weight.dtype)
 
 
 project_groups.defvjp(lambda *given: (project_groups(*given), given), _groups_backward)

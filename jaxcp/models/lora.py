@@ -1,6 +1,6 @@
 """Low-rank adapters: a projection becomes `W x + scale · B A dropout(x)`, and the rest of the model is frozen."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import jax
@@ -9,7 +9,7 @@ from flax import nnx
 from jaxcp.models.dropout import Seeds, dropout
 from jaxcp.models.initializers import Uniform
 from jaxcp.models.layers import Hidden, Linear
-from jaxcp.models.weights import ParameterFactory, ParameterSpec, named_weights
+from jaxcp.models.weights import ParameterFactory, ParameterSpec, Weight
 
 M = TypeVar("M", bound=nnx.Module)
 Namer = Callable[[str, str], str]  # from the name of a projection's weight, that of its half "A" or "B"
@@ -42,12 +42,11 @@ def projections(model: nnx.Module) -> list[Linear]:
     return [node for _, node in nnx.iter_graph(model) if isinstance(node, Linear)]
 
 
-def freeze(model: nnx.Module, dtype: str, but: Collection[str]) -> None:
+def freeze(weights: Iterable[Weight], dtype: str) -> None:
     """For a model that has only shapes yet. Vectors, routers and convolutions are too small to be worth rounding."""
-    for weight in named_weights(model).values():
-        if weight.spec.name not in but:
-            large = len(weight.spec.shape) > 1 and "embed" in weight.spec.axes
-            weight.redescribe(frozen=True, dtype=dtype if large else "float32")
+    for weight in weights:
+        large = len(weight.spec.shape) > 1 and "embed" in weight.spec.axes
+        weight.redescribe(frozen=True, dtype=dtype if large else "float32")
 
 
 def add_adapters(targets: Iterable[Linear], rank: int, scale: float, dropout: float, name: Namer) -> None:

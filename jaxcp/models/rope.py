@@ -57,8 +57,14 @@ class Rope:
     def rotation(self, positions: Int[Array, "batch seq"], dim: int) -> Rotation:
         return self._by(positions, self.frequencies(dim)[None, None])
 
-    def _by(self, positions: Int[Array, "batch seq"], frequencies: ArrayLike) -> Rotation:
-        angles = (positions[:, :, None].astype(jnp.float32) * frequencies)[:, :, None]
+    def rotation_by_axes(self, positions: Int[Array, "batch seq 3"], dim: int, sections: tuple[int, ...]) -> Rotation:
+        """M-RoPE. The pairs follow time, row and column in turn, and time alone once a section is used up."""
+        pair = np.arange(dim // 2)
+        axis = np.where(pair // 3 < np.array(sections)[pair % 3], pair % 3, 0)
+        return self._by(positions[:, :, axis], self.frequencies(dim)[None, None])
+
+    def _by(self, positions: Int[Array, "batch seq *pairs"], frequencies: ArrayLike) -> Rotation:
+        angles = (positions.reshape(*positions.shape[:2], -1).astype(jnp.float32) * frequencies)[:, :, None]
         return Rotation(jnp.cos(angles) * self.magnitude(), jnp.sin(angles) * self.magnitude())
 
 

@@ -28,6 +28,7 @@ class RowContext:
     prompts: Ranges | None = None  # where in the row each token's shared prompt lies
     sparse: SparseKernel = field(default_factory=XlaSparse)
     input_ids: Int[Array, "batch seq"] | None = None  # for routers that go by them
+    seen: Ranges | None = None  # the keys of each query, where attention is not causal
 
     def ranges(self) -> tuple[Ranges, ...]:
         """The tokens that each one sees in this layer, in the order of the text."""
@@ -36,7 +37,7 @@ class RowContext:
 
 
 def row_context(
-    model: ModelSpec, cp: CPContext, offsets: Int[Array, "batch seq"], position_ids: Int[Array, "batch seq"]
+    model: ModelSpec, cp: CPContext, offsets: Int[Array, "batch seq"], position_ids: Int[Array, "batch seq *axes"]
 ) -> RowContext:
     contiguous = cp.to_contiguous(offsets)
     rotations: dict[tuple[Rope, int], Rotation] = {}
@@ -45,6 +46,9 @@ def row_context(
         if isinstance(rope, LongRope):
             lengths = cp.from_contiguous(_document_lengths(contiguous))
             rotations[rope, dim] = rope.rotation_by_length(position_ids, dim, lengths)
+        elif rope is not None and position_ids.ndim == 3:
+            assert model.tower and model.tower.sections
+            rotations[rope, dim] = rope.rotation_by_axes(position_ids, dim, model.tower.sections)
         elif rope is not None:
             rotations[rope, dim] = rope.rotation(position_ids, dim)
     return RowContext(cp, offsets, contiguous, rotations)

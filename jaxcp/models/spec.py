@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from jaxcp.models.activations import Activation, SwiGLU
 from jaxcp.models.rope import Rope
@@ -12,6 +12,7 @@ from jaxcp.models.rope import Rope
 class NormSpec:
     eps: float
     plus_one: bool = False  # it multiplies by 1 + its weight, which starts at 0
+    centered: bool = False  # LayerNorm, in place of RMSNorm
 
 
 @dataclass(frozen=True)
@@ -170,10 +171,47 @@ class LayerSpec:
     window: int | None = None  # of attention; None sees the whole document
     norm_inputs: bool = True
     norm_outputs: bool = False
+    frozen: frozenset[str] = frozenset()  # its tensors that are not trained. Layers that differ in this share no stack
 
     def without_window(self) -> "LayerSpec":
         """Layers that differ only in their window have the same weights, and so share a stack."""
         return replace(self, window=None)
+
+
+@dataclass(frozen=True)
+class TowerSpec:
+    """A vision tower."""
+
+    width: int
+    layers: tuple[LayerSpec, ...]
+    norm: NormSpec
+    patch_size: int  # in pixels
+    merge_size: int  # a square of patches with this side becomes one token
+    table_side: int  # of the square table of learned positions
+    frames: int = 0  # of a video that the patch embedding takes at once; 0 if it is made for still images
+    merger_is_mlp: bool = False
+    taps: tuple[int, ...] = ()  # layers whose outputs are added after the decoder's first layers, one after each
+    sections: tuple[int, ...] | None = None  # the decoder's M-RoPE: its pairs for time, rows and columns
+    normalization: tuple[tuple[float, ...], tuple[float, ...]] = ((2 / 255,) * 3, (-1.0,) * 3)  # scales and shifts
+    streams: ClassVar[None] = None
+
+    @property
+    def merged(self) -> int:
+        """The patches of one token."""
+        return self.merge_size**2
+
+    @property
+    def token_bytes(self) -> int:
+        return self.merged * 3 * self.patch_size**2
+
+    @property
+    def attention(self) -> AttentionSpec:
+        assert isinstance(self.layers[0].mixer, AttentionSpec)
+        return self.layers[0].mixer
+
+    @property
+    def rope(self) -> Rope | None:
+        return self.attention.rope
 
 
 @dataclass(frozen=True)
@@ -189,6 +227,7 @@ class ModelSpec:
     balance: float = 0.0  # the weight of the experts' load-balancing loss
     embedding_scale: float = 1.0
     streams: StreamsSpec | None = None  # in place of one residual path
+    tower: TowerSpec | None = None  # None in a run that doesn't use it
 
     @property
     def attention_layers(self) -> list[tuple[AnyAttention, int | None]]:

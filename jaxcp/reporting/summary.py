@@ -8,11 +8,13 @@ import jax
 
 from jaxcp.config.objective import ObjectiveConfig
 from jaxcp.data.findings import Kind
+from jaxcp.data.images.store import tokens_of
 from jaxcp.data.rows import Rows
 from jaxcp.formatting import amount
 from jaxcp.hf.rope import extended, full_attention_settings
 from jaxcp.models.row import obstacle_to_sharing
 from jaxcp.models.spec import ModelSpec, is_sparse
+from jaxcp.models.weights import named_weights
 from jaxcp.reporting.console import Console
 from jaxcp.runtime.mesh import any_device
 from jaxcp.training.schedule import Schedule
@@ -35,8 +37,11 @@ def describe_setup(setup: Setup) -> Iterator[str]:
         f"{amount(len(source.spec.layers), 'layer')}, {amount(setup.parameters, 'parameter')}, {config.model.dtype}"
     )
     if lora := config.model.lora:
+        targets = lora.target_modules
+        if isinstance(targets, str):  # a pattern for whole names, with the tower's among them
+            targets = sorted({module.rpartition(".")[2] for module in targets.split("|")})
         yield (
-            f"lora       rank {lora.r}, alpha {lora.alpha:g}, on {', '.join(lora.target_modules[:12])}: "
+            f"lora       rank {lora.r}, alpha {lora.alpha:g}, on {', '.join(targets[:12])}: "
             f"{amount(setup.trained_parameters, 'parameter')} trained"
         )
         if lora.modules_to_save:
@@ -45,6 +50,9 @@ def describe_setup(setup: Setup) -> Iterator[str]:
             ids = ", ".join(map(str, rows.ids[:12])) + ", …" * (len(rows.ids) > 12)
             why = ", since they are new or the model doesn't stop at them yet" * (rows.ids == source.untrained_tokens)
             yield f"           the rows of {amount(len(rows.ids), 'token')} ({ids}) are trained too{why}"
+    elif setup.trained_parameters < setup.parameters and config.model.freeze:
+        yield f"frozen     {', '.join(config.model.freeze)}: {amount(setup.trained_parameters, 'parameter')} trained"
+    yield from describe_tower(setup)
     if source.stored_vocab < source.spec.vocab:
         yield f"tokens     the vocabulary grows from {source.stored_vocab:,} to {source.spec.vocab:,}"
     yield from describe_objective(config.objective, source.spec)
@@ -61,6 +69,17 @@ def describe_setup(setup: Setup) -> Iterator[str]:
     experts = f" {'and' if fsdp else 'with'} expert parallelism" * config.mesh.expert_parallel
     yield f"mesh       {sizes}{fsdp}{experts} on {devices}{processes}"
     yield from describe_kernels(setup)
+
+
+def describe_tower(setup: Setup) -> Iterator[str]:
+    if (tower := setup.abstract_model.tower) is None or (patches := setup.step.patches) is None:
+        return
+    trained = any(not weight.spec.frozen for weight in named_weights(tower).values())
+    state = "frozen" if not trained else "adapted" if setup.config.model.lora else "trained"
+    yield (
+        f"tower      {amount(len(tower.spec.layers), 'layer')}, {state}, {patches.kernel.name} kernel, room for "
+        f"{amount(setup.source.image_tokens, 'image token')} in a row, {patches.local_len:,} patches on a device"
+    )
 
 
 def describe_objective(config: ObjectiveConfig, model: ModelSpec) -> Iterator[str]:
@@ -89,6 +108,8 @@ def describe_kernels(setup: Setup) -> Iterator[str]:
     share = amount(cp.local_len, "token")
     if any(map(is_sparse, setup.spec.attentions)):  # then all layers are
         yield f"attention  sparse, {execution.sparse.name} kernel, {share} of each row on a device"
+        if (asked := setup.config.model.attention) != "auto":
+            yield f"           model.attention={asked} changes nothing: model.layer_kernels chooses this kernel"
         if cp.style != "ring" and cp.layout.ranks > 1:
             yield f"           mesh.cp_style={cp.style} changes nothing: sparse attention gathers its shared keys"
     else:
@@ -121,6 +142,9 @@ def describe_rows(split: str, rows: Rows, policy: str) -> Iterator[str]:
         f"of {rows.seq_len:,}, {rows.tokens / (len(rows) * rows.seq_len):.0%} full, {amount(rows.labels, 'label')}"
     )
     yield from (f"           {line}" for line in (*describe_ignored_columns(rows), *describe_overlong(rows, policy)))
+    if len(views := rows.corpus.views()):
+        images, tokens = int((views["number"] == 0).sum()), int(tokens_of(views).sum())
+        yield f"           its files have {amount(images, 'image')} of {amount(tokens, 'token')}"
     if unlabelled := int((rows.spans.targets == 0).sum()):
         yield f"           {amount(unlabelled, rows.unit)} and {amount(rows.unlabelled, 'row')} without a label"
 

@@ -23,7 +23,10 @@ from jaxcp.errors import UserError, brief
 DEFAULT_LIMIT_GB = 50
 
 # The cache may be any folder, so `trim` touches only what has one of these names.
-CORPUS_FILES = ("tokens.bin", "weights.bin", "columns.bin", "documents.bin", "digest", "notes.json", "checksums")
+CORPUS_FILES = (
+    *("tokens.bin", "weights.bin", "columns.bin", "documents.bin", "views.bin", "images.bin", "stamps.json"),
+    *("digest", "notes.json", "checksums"),
+)
 RECORDS_FILE = re.compile(r"(?P<name>.+)-(?P<digest>[0-9a-f]{16})\.rows\.jsonl")
 _ENTRY_NAME = re.compile(rf"jaxcp-[0-9a-f]{{32}}(\.partial|\.lock|\.reference)?|{RECORDS_FILE.pattern}")
 

@@ -18,7 +18,8 @@ from jaxcp.models.hyper_connections import Collapse
 from jaxcp.models.layers import GroupedLinear, Linear
 from jaxcp.models.recurrent import DeltaNet, Mamba, ShortConvolution
 from jaxcp.models.spec import AnyAttention, AttentionSpec, LatentAttentionSpec, ModelSpec
-from jaxcp.models.weights import Weight
+from jaxcp.models.vision import Tower
+from jaxcp.models.weights import Weight, named_weights
 
 
 class Work(NamedTuple):
@@ -27,14 +28,31 @@ class Work(NamedTuple):
     tokens: Any
     labels: Any
     attention: Any  # pairs of a query and a key that it sees, times the queries' width, summed over the layers
+    image_tokens: Any = 0
 
 
-def count_work(batch: Batch, model: ModelSpec) -> Work:
-    """A prompt counts once, however it lies in the row."""
+def count_work(batch: Batch, model: ModelSpec, for_patch_pairs: float = 0) -> Work:
+    """A prompt's tokens count once, however it lies in the row."""
     offsets = document_offsets(batch.segment_ids)
     if batch.records is not None:
         offsets = jnp.where((offsets < 0) | (batch.records.repeated > 0), -1, batch.position_ids)
-    return Work((offsets >= 0).sum(), (batch.targets != IGNORE).sum(), attention_work(offsets, model))
+    work = Work((offsets >= 0).sum(), (batch.targets != IGNORE).sum(), attention_work(offsets, model))
+    if batch.images is None:
+        return work
+    in_view = (batch.images.heights * batch.images.widths).astype(jnp.float32)
+    return work._replace(attention=work.attention + for_patch_pairs * in_view.sum(), image_tokens=(in_view > 0).sum())
+
+
+def patch_pairs_work(model: Decoder) -> float:
+    """The tower's `Work.attention` for each pair of tokens in one view."""
+    if (tower := model.tower) is None:
+        return 0
+    return len(tower.spec.layers) * tower.spec.width * tower.spec.merged**2 / (1 if _is_trained(tower) else 3)
+
+
+def _is_trained(tower: Tower) -> bool:
+    """Otherwise it has no backward pass."""
+    return not all(weight.spec.frozen for weight in named_weights(tower).values())
 
 
 def attention_work(offsets: Int[Array, "*rows seq"], model: ModelSpec) -> Float[Array, ""]:
@@ -89,4 +107,11 @@ def flop_rates(model: Decoder) -> Work:
                 return (18 if isinstance(mixer, DeltaNet) else 12) * state * len(module.numbers)
         return 0
 
-    return Work(sum(per_token(module) for _, module in nnx.iter_graph(model)), rate(model.head), 12)
+    def total(part: object) -> int:
+        return sum(per_token(module) for _, module in nnx.iter_graph(part))
+
+    if (tower := model.tower) is None:
+        return Work(total(model.layers) + total(model.collapse), rate(model.head), 12)
+    per_patch = total(tower.layers) + rate(tower.patches.weight) // max(tower.spec.frames, 1)
+    per_image_token = per_patch * tower.spec.merged + total((tower.merger, tower.taps))
+    return Work(total(model.layers), rate(model.head), 12, per_image_token // (1 if _is_trained(tower) else 2))

@@ -44,13 +44,14 @@ from jaxcp.models.spec import (
     LatentAttentionSpec,
     ModelSpec,
     RecurrentSpec,
+    TowerSpec,
     is_sparse,
 )
 from jaxcp.runtime.cache import cache_folder
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import shard_count
 
-Trials = dict[str, list[Trial]]  # for each of "attention", "experts", "recurrence" and "sparse"
+Trials = dict[str, list[Trial]]  # for each of "attention", "experts", "recurrence", "sparse" and "tower"
 
 
 def try_kernels(spec: ModelSpec, cp: CPContext, config: ModelConfig, rows: int, dtype: str) -> Trials:
@@ -67,6 +68,7 @@ def try_kernels(spec: ModelSpec, cp: CPContext, config: ModelConfig, rows: int, 
     )
     sparse = [_try_sparse(sizes, device, dtype) for sizes in shapes]
     layers = {"experts": experts, "recurrence": recurrences, "sparse": sparse}
+    layers["tower"] = _try_tower(spec.tower, config, cp, dtype) if spec.tower else []
     return {"attention": agree(attention)} | {kind: agree([trials]) for kind, trials in layers.items()}
 
 
@@ -77,6 +79,12 @@ def agree_on(by_process: Sequence[Trials]) -> Trials:
 def attention_context(spec: ModelSpec, cp: CPContext, config: ModelConfig, trials: Trials) -> CPContext:
     name = config.attention if spec.dense_attention_layers else "xla"
     return with_kernels(cp, choose_attention(name, any_device(cp.mesh), trials["attention"]))
+
+
+def tower_kernel(device: jax.Device, config: ModelConfig, trials: Trials) -> Kernel:
+    """cuDNN's calls are causal, so the fused kernel stands in for it."""
+    name = "pallas" if config.attention == "cudnn" else config.attention
+    return choose_attention(name, device, trials["tower"])[0]
 
 
 def kernels_by_problem(spec: ModelSpec, cp: CPContext, rows: int, dtype: str) -> dict[Problem, Kernel]:
@@ -110,6 +118,15 @@ def _attention_problems(spec: ModelSpec, cp: CPContext, rows: int, dtype: str) -
     layers = dict.fromkeys(spec.dense_attention_layers)
     problems = (attention_problem(cp, rows, each, dtype, window) for each, window in layers)
     return sorted(problems, key=lambda problem: -(problem.window or cp.seq_len))
+
+
+def _try_tower(spec: TowerSpec, config: ModelConfig, cp: CPContext, dtype: str) -> list[Trial]:
+    device = any_device(cp.mesh)
+    if config.attention == "xla" or (config.attention == "auto" and device.platform == "cpu"):
+        return []
+    return try_attention(
+        "pallas", device, attention_problem(cp, 1, spec.attention, dtype, None), cache_folder() / "kernels"
+    )
 
 
 def _try_experts(spec: ExpertsSpec, width: int, cp: CPContext, dtype: str) -> Trial:

@@ -18,7 +18,7 @@ from jaxcp.models.decoder import Decoder
 from jaxcp.models.weights import Weights, map_weights, trainable, with_weights
 from jaxcp.runtime.mesh import any_device
 
-_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
+_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm\d*($|\.)")
 
 
 class TrainState(NamedTuple):

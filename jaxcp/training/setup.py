@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import jax
@@ -10,17 +10,20 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxcp.config.conflicts import unknown_best_metric
-from jaxcp.config.schema import Config
+from jaxcp.config.schema import Config, LoraConfig
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.make import context_without_kernels
+from jaxcp.cp.patches import patch_context
 from jaxcp.data.batch import Batch
 from jaxcp.errors import UserError
+from jaxcp.hf.freezing import frozen_tensors, with_stacks_split
 from jaxcp.hf.names import name_weights
 from jaxcp.hf.peft import attach_lora, settle_lora
 from jaxcp.hf.source import ModelSource
 from jaxcp.kernels.attention.interface import Kernel, Problem
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.decoder_layer import ExecutionConfig
+from jaxcp.models.lora import freeze
 from jaxcp.models.spec import ModelSpec
 from jaxcp.models.weights import Weight, named_weights, trainable
 from jaxcp.objectives.function import FunctionObjective
@@ -36,6 +39,7 @@ from jaxcp.training.kernels import (
     kernels_by_problem,
     recurrence_kernel,
     sparse_kernel,
+    tower_kernel,
     try_kernels,
 )
 from jaxcp.training.metrics import is_reserved
@@ -76,14 +80,17 @@ class Setup:
     @property
     def train_batch(self) -> Batch:
         """Its shape and sharding."""
-        microbatches = self.config.train.gradient_accumulation_steps
-        return self.step.abstract_batch(microbatches, self.batch_size // microbatches)
+        return self.step.abstract_batch(self.config.train.gradient_accumulation_steps, self.microbatch_size)
+
+    @property
+    def microbatch_size(self) -> int:
+        return self.batch_size // self.config.train.gradient_accumulation_steps
 
     @property
     def eval_batch_size(self) -> int:
         train = self.config.train
         if train.per_device_eval_batch_size is None:
-            return self.batch_size // train.gradient_accumulation_steps
+            return self.microbatch_size
         return train.per_device_eval_batch_size * shard_count(self.mesh, "batch")
 
     @property
@@ -114,7 +121,8 @@ class Setup:
     @property
     def non_embedding_parameters(self) -> int:
         """As `Trainer` counts them: an untied head is in."""
-        return self.parameters - self.spec.vocab * self.spec.width
+        tower = self.spec.tower
+        return self.parameters - self.spec.vocab * self.spec.width - (tower.table_side**2 * tower.width if tower else 0)
 
     def model_flops(self, work: Work) -> float:
         return total_flops(self.flop_rates, work)
@@ -145,9 +153,7 @@ def set_up(config: Config, source: ModelSource, mesh: Mesh, trials: Trials | Non
     cp, dtype, device = _context(config, source, mesh), _dtype(config, mesh), any_device(mesh)
     batch_size, train = _global_batch_size(config, shard_count(mesh, "batch")), config.train
     lora, source = settle_lora(config.model.lora, source) if config.model.lora else (None, source)
-    abstract_model = Decoder(source.spec, _placement(config, source.spec, mesh))
-    name_weights(abstract_model, source.family.names)
-    lora = lora and attach_lora(abstract_model, lora, source, dtype)
+    abstract_model, lora = _abstract_model(config, lora, source, mesh, dtype)
     sizes = {"global_batch_size": batch_size, "per_device_train_batch_size": None}
     resolved = config.changed(
         model={"dtype": dtype, "lora": lora}, mesh={"dp": shard_count(mesh, "batch")}, train=sizes
@@ -166,7 +172,31 @@ def set_up(config: Config, source: ModelSource, mesh: Mesh, trials: Trials | Non
     kernels = kernels_by_problem(source.spec, cp, _microbatch_rows(config, mesh), dtype)
     has_dropout = bool(lora and lora.dropout) and not config.objective.resolved().disable_dropout
     step = Step(cp, execution, _objective(config, source.spec), resolved.train, has_dropout)
+    if (tower := source.spec.tower) and source.image_tokens:
+        patches = patch_context(cp, source.image_tokens, tower.merged, tower_kernel(device, config.model, trials))
+        step = replace(step, patches=patches, tower=tower)
     return Setup(resolved, source, abstract_model, step, batch_size, trials, kernels)
+
+
+def _abstract_model(
+    config: Config, lora: LoraConfig | None, source: ModelSource, mesh: Mesh, dtype: str
+) -> tuple[Decoder, LoraConfig | None]:
+    """With its names, its frozen weights and its adapters, and LoRA's settings as they then are."""
+
+    def build(spec: ModelSpec) -> Decoder:
+        name_weights(model := Decoder(spec, _placement(config, spec, mesh)), source.family.names, source.tower_names)
+        return model
+
+    model = build(source.spec)
+    frozen = frozen_tensors(config.model.freeze, model, source)
+    if lora:
+        return model, attach_lora(model, lora, source, dtype, frozen)
+    if frozen:
+        model = build(with_stacks_split(model, frozen))
+        freeze((weight for weight in named_weights(model).values() if weight.spec.names[0] in frozen), dtype)
+        if not named_weights(trainable(model)):
+            raise UserError("model.freeze leaves nothing to train. A vision tower trains only if the data has images.")
+    return model, None
 
 
 def _placement(config: Config, model: ModelSpec, mesh: Mesh) -> Placement:
@@ -197,6 +227,8 @@ def _context(config: Config, source: ModelSource, mesh: Mesh) -> CPContext:
     if heads and heads % tp:
         fits = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
         raise UserError(f"mesh.tp is {tp}, which does not divide the model's {heads} query heads. These do: {fits}.")
+    if (tower := source.spec.tower) and source.image_tokens and tower.attention.heads % tp:
+        raise UserError(f"mesh.tp is {tp}, which does not divide the vision tower's {tower.attention.heads} heads.")
     return context_without_kernels(mesh, config.data.seq_len, config.mesh.cp_style, config.mesh.ulysses, heads)
 
 

@@ -11,19 +11,21 @@ from jaxtyping import Array, Float, Int
 
 from jaxcp.config.training import TrainConfig
 from jaxcp.cp.context import CPContext
-from jaxcp.data.batch import PADDING, Batch, abstract_batch
+from jaxcp.data.batch import PADDING, Batch, abstract_batch, abstract_images
 from jaxcp.kernels.attention.mask import Ranges, document_offsets
 from jaxcp.models.decoder import Decoder, Output
 from jaxcp.models.decoder_layer import ExecutionConfig
 from jaxcp.models.dropout import token_seeds
 from jaxcp.models.row import obstacle_to_sharing
+from jaxcp.models.spec import TowerSpec
 from jaxcp.models.weights import Weights, map_weights, trainable, with_weights
 from jaxcp.objectives.logprobs import Scalar, logprobs_and_predictions
 from jaxcp.objectives.objective import Losses, Objective, Sums
 from jaxcp.runtime.flags import step_options
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import constrain, partition_spec
-from jaxcp.training.flops import Work, count_work
+from jaxcp.training.flops import Work, count_work, patch_pairs_work
+from jaxcp.training.images import DecoderInputs, encode, with_images
 from jaxcp.training.optimizer import Optimizer, TrainState, steps_taken
 
 _Inputs = tuple[Batch, Array | None]  # a microbatch, and its tokens' seeds for dropout
@@ -59,6 +61,8 @@ class Step:
     objective: Objective
     config: TrainConfig
     has_dropout: bool = False
+    patches: CPContext | None = None  # for the vision tower, if there are images
+    tower: TowerSpec | None = None
 
     @property
     def mesh(self) -> Mesh:
@@ -70,7 +74,11 @@ class Step:
 
     def abstract_batch(self, *rows: int) -> Batch:
         sharding = NamedSharding(self.mesh, partition_spec(*(None,) * (len(rows) - 1), "batch", None))
-        return abstract_batch((*rows, self.cp.seq_len), sharding, self.objective.columns)
+        batch = abstract_batch((*rows, self.cp.seq_len), sharding, self.objective.columns)
+        if self.patches is None or self.tower is None:
+            return batch
+        slots = self.patches.seq_len // self.tower.merged
+        return batch._replace(images=abstract_images(batch, slots, self.tower.token_bytes))
 
     def compile(self, model: Decoder, batch: Batch, tune: bool) -> jax.stages.Compiled:
         """`train`, from shapes alone. The program takes over the memory of the state that it is given."""
@@ -85,7 +93,7 @@ class Step:
         losses, grads = self.gradients(state.model, batch, seeds)
         loss, norm = losses.pop("loss"), optax.tree.norm(grads)
         state = self.optimizer.update(state, grads, learning_rate, apply=jnp.isfinite(loss) & jnp.isfinite(norm))
-        return state, StepResult(loss, norm, count_work(batch, state.model.spec), losses)
+        return state, StepResult(loss, norm, count_work(batch, state.model.spec, patch_pairs_work(state.model)), losses)
 
     def evaluate(self, model: Decoder, batch: Batch) -> tuple[Scores, Sums]:
         """Both are whole on every device. The scores are in the order of the shards."""
@@ -103,10 +111,14 @@ class Step:
         if records is not None and obstacle_to_sharing(model.spec) is None:
             prompts = Ranges(shard(records.prompt_starts, 0), shard(records.prompt_ends, 0))
         offsets = shard(document_offsets(batch.segment_ids), fill=-1)
-        batch = jax.tree.map(shard, batch._replace(records=None), PADDING)
+        images, batch = batch.images, jax.tree.map(shard, batch._replace(records=None, images=None), PADDING)
+        inputs = DecoderInputs(model.embed(batch.input_ids), batch.position_ids)
+        if images is not None and model.tower is not None and self.patches is not None:
+            features = encode(model.tower, images, self.patches, self.execution, seeds)
+            inputs = with_images(inputs, model.tower, images, features, self.cp, self.patches)
         seeds = None if seeds is None else shard(seeds, fill=0)[..., None]
-        given = model.embed(batch.input_ids), offsets, batch.position_ids, self.cp, self.execution
-        return model(*given, seeds, prompts, batch.input_ids), batch
+        given = inputs.embeddings, offsets, inputs.position_ids, self.cp, self.execution
+        return model(*given, seeds, prompts, batch.input_ids, inputs.added), batch
 
     def gradients(self, model: Decoder, batch: Batch, seeds: Array | None = None) -> _Found:
         """The step's loss and metrics, and the gradients of the trainable weights, summed over the microbatches."""

@@ -43,6 +43,7 @@ def test_defaults_are_those_of_transformers_and_all_that_it_writes_is_understood
         (tiny("deepseek_v32", index_head_dim=2), "index_head_dim is 2"),
         (tiny("glm_moe_dsa", indexer_types=["shared", "full"]), "first layer"),
         (tiny("deepseek_v4", compress_ratios=[4]), "compress_ratios has 1"),
+        (tiny("deepseek_v4", hc_mult=0), "hc_mult"),
         (tiny("deepseek_v4", output_router_logits=True), "output_router_logits"),
         ({"pad_token_id": 97}, "pad_token_id is 97"),
         ({"vocab_size": "many"}, "vocab_size is 'many'"),
@@ -173,7 +174,15 @@ def test_the_layers_that_share_an_indexer_are_those_of_transformers(sharing):
 
 
 @pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("overrides", [{}, {"rope_scaling": {"factor": 8.0}}, {"compress_rope_theta": 500.0}])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {},
+        {"rope_scaling": {"factor": 8.0}},
+        {"compress_rope_theta": 500.0},
+        {"rope_parameters": {"compress": {"factor": 4.0}}},
+    ],
+)
 def test_deepseek_v4s_two_ropes_mean_the_same_to_transformers_once_saved(nested, overrides):
     _, transformers = reference_libraries()
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}

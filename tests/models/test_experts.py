@@ -11,7 +11,8 @@ from jaxcp.hf.weights_in import Pretrained
 from jaxcp.kernels.experts.pallas import PallasExperts
 from jaxcp.kernels.experts.xla import XlaExperts
 from jaxcp.models import expert_mixing
-from jaxcp.models.experts import Experts
+from jaxcp.models.experts import Experts, Router
+from jaxcp.models.spec import RouterSpec
 from jaxcp.models.weights import ParameterFactory, gathered_tensors
 from jaxcp.runtime.sharding import Placement
 from jaxcp.training.flops import Work
@@ -112,3 +113,12 @@ def test_expert_parallelism_drops_nothing_even_if_every_token_chooses_one_expert
 def test_expert_parallelism_needs_experts():
     with pytest.raises(UserError, match="no experts"):
         setup_for("mesh.expert_parallel=true")
+
+
+def test_an_expert_whose_score_underflows_leaves_the_gradient_finite():
+    shapes = Router(ParameterFactory(Placement(make_mesh())), 1, RouterSpec(3, 2, scores="sqrtsoftplus"))
+    router = fill(shapes, lambda path, spec: jnp.array([[1.0], [2.0], [-95.0]]) if path == "weight" else jnp.zeros(3))
+
+    gradient = jax.grad(lambda x: router(x, jnp.ones((1, 1), bool))[0][0, 0, 0])(jnp.ones((1, 1, 1)))
+
+    assert np.isfinite(gradient).all() and gradient.any()

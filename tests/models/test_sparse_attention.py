@@ -15,7 +15,7 @@ from jaxcp.models.latent_attention import LatentAttention
 from jaxcp.models.row import row_context
 from jaxcp.models.weights import ParameterFactory
 from jaxcp.runtime.sharding import Placement
-from tests.support import fill, tiny, unpadded
+from tests.support import fill, relative_error, tiny, unpadded
 
 SEQ = 96  # four contiguous shards of 24, and groups of 4 or 7
 ROWS = {
@@ -97,3 +97,16 @@ def test_completions_that_share_a_prompt_choose_as_if_each_directly_followed_it(
     want_y, _, want_dweights = both_passes(*LAYERS["tokens"], make_mesh(), *apart, positions)
     np.testing.assert_allclose(y[0], np.concatenate([want_y[0, :70], want_y[1, 40:66]]), atol=1e-4)
     assert_same_gradients(dweights, want_dweights)
+
+
+@pytest.mark.parametrize("layer", ["tokens", "all pooled keys"])
+def test_bfloat16_is_near_float32_where_no_choice_can_turn(layer, monkeypatch):
+    monkeypatch.setitem(TIED, "index_topk", SEQ)
+    x, dy = np.random.default_rng(1).standard_normal((2, 1, SEQ, 24), np.float32)
+    offsets = np.arange(SEQ, dtype=np.int32)[None]
+
+    got, want = (
+        both_passes(*LAYERS[layer], make_mesh(), x.astype(kind), dy.astype(kind), offsets) for kind in ("bfloat16", "f")
+    )
+
+    assert max(relative_error(got[0], want[0]), relative_error(got[1], want[1])) < 5e-2

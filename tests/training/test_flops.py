@@ -17,7 +17,7 @@ def test_work_counts_each_layer_with_its_own_window():
 
     work = count_work(batch_of([random_documents([3, 5])], 9), setup_for(model={"config": TINY | windows}).spec)
 
-    assert work == (8, 6, (21 + 14) * 24)
+    assert work == (8, 6, (21 + 14) * 24, 0)
 
 
 def test_flops_count_projections_by_tokens_the_head_by_labels_and_attention_by_pairs():

@@ -1,11 +1,13 @@
 """One config's needs on some devices, from compiling its real step with shapes in place of arrays."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxcp.commands.plan.styles import recommend, style_overheads
+from jaxcp.commands.plan.tower import tower_needs, tower_work
 from jaxcp.commands.plan.traffic import traffic
 from jaxcp.config.schema import Config, MeshConfig
 from jaxcp.errors import UserError
@@ -65,9 +67,11 @@ class Plan:
     # On known GPUs with `cp` above 1: the seconds that each style adds to a step, with long and with short documents.
     style_overheads: dict[str, tuple[float, float]] = field(default_factory=dict)
     recommended_style: str | None = None
+    tower: dict[str, float] | None = None  # with images: the vision tower's own share
 
 
-def estimate(config: Config, source: ModelSource, target: Target) -> tuple[Plan, Setup]:
+def estimate(config: Config, source: ModelSource, target: Target, views: Sequence[int] = ()) -> tuple[Plan, Setup]:
+    """`views` are the tokens of each image, or tile of one, in a row."""
     mesh = target.mesh(config.mesh)
     if config.objective.type == "custom":
         stand_in = config.objective.with_function(negative_logprobs)
@@ -95,16 +99,19 @@ def estimate(config: Config, source: ModelSource, target: Target) -> tuple[Plan,
         device_capacity=capacity,
         host_bytes=need.host * on_host,
         host_capacity=target.host_memory,
-        flops_per_step=setup.model_flops(_full_step(setup)),
+        flops_per_step=setup.model_flops(_full_step(setup, views)),
         traffic_bytes=traffic(program.as_text() or "", most_chunks(mesh, setup.microbatch_tokens_per_device)),
         fits=not need.shortfall(capacity) and not (host and host.shortfall()),
         style_overheads=overheads,
         recommended_style=recommend(overheads),
+        tower=tower_needs(setup, views),
     )
     return plan, setup
 
 
-def _full_step(setup: Setup) -> Work:
+def _full_step(setup: Setup, views: Sequence[int]) -> Work:
     rows, seq_len = setup.batch_size, setup.config.data.seq_len
     attention = float(attention_work(jnp.arange(seq_len), setup.spec))
-    return Work(rows * seq_len, rows * (seq_len - 1), rows * attention)
+    tower = tower_work(setup, views)
+    labels = seq_len - 1 - tower.image_tokens
+    return Work(rows * seq_len, rows * labels, rows * (attention + tower.attention), rows * tower.image_tokens)

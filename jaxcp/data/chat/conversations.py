@@ -16,6 +16,7 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     options: dict[str, Any] = field(default_factory=dict)  # for the template
     calls_as_text: bool = False  # hand the template its tool calls as OpenAI writes them
+    in_parts: bool = False  # hand it each content as a list of parts, which is how it takes images
 
 
 def from_messages(columns: dict[str, Any], name: str, ignored: Collection[str]) -> Chat:

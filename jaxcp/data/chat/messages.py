@@ -15,6 +15,10 @@ REASONING_PARTS = "reasoning_parts"  # where a message keeps their text until th
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 REASONING_KEYS = frozenset((REASONING_PARTS, *REASONING_FIELDS))
 
+IMAGE = "<image_v8wkq>"  # stands in a message's text for a part of the type image
+IMAGE_PARTS = "image_parts"  # where a message keeps, for each of those, its own image, its index, or None
+
+_IMAGE_TYPES = ("image", "image_url", "input_image")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "tool_call"}
 _ROLES |= dict.fromkeys(("observation", "function", "tool_response", "function_response"), "tool")
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "tool_call")
@@ -87,7 +91,8 @@ def _message(name: str, given: Any, ignored: Collection[str]) -> Message:
     if role == "tool" and _is_result(content):
         content = json.dumps(content, ensure_ascii=False)
     elif isinstance(content, list) and (role != "tool_call" or all(map(_is_part, content))):
-        content, reasoning, called = _parts(name, content, ignored)
+        content, reasoning, called, images = _parts(name, content, ignored)
+        message |= {IMAGE_PARTS: images} if images else {}
         calls += called
         message |= {REASONING_PARTS: reasoning} if reasoning else {}
     if role == "tool_call":
@@ -113,7 +118,9 @@ def _refuse_media(name: str, message: Message) -> None:
 def _thought(name: str, key: str, value: Any) -> Any:
     """Templates skip reasoning that is not a string. `true` is a switch, and no reasoning."""
     if isinstance(value, list | dict):
-        text, reasoning, _ = _parts(f"the {key} of {name}", value if isinstance(value, list) else [value], ())
+        text, reasoning, _, images = _parts(f"the {key} of {name}", value if isinstance(value, list) else [value], ())
+        if images:
+            raise UserError(f"the {key} of {name} has an image. Put it in the content.")
         return reasoning + text
     return value
 
@@ -154,26 +161,41 @@ def _is_result(content: Any) -> bool:
 
 
 def _is_typed_part(item: Any) -> bool:
-    kinds = (*_TEXT_PARTS, "image", "image_url", "audio", "video")
+    kinds = (*_TEXT_PARTS, *_IMAGE_TYPES, "audio", "video")
     return isinstance(item, dict) and (item.get("type") in kinds or item.keys() == {"text"})
 
 
-def _parts(name: str, parts: list[Any], ignored: Collection[str]) -> tuple[str, str, list[dict[str, Any]]]:
-    """The text, the reasoning and the tool calls."""
-    texts, thoughts, calls = [], [], []
+def _parts(name: str, parts: list[Any], ignored: Collection[str]) -> tuple[str, str, list[dict[str, Any]], list[Any]]:
+    """The text, the reasoning, the tool calls and the images."""
+    texts, thoughts, calls, images = [], [], [], []
     for given in parts:
         part = _keys(given, ignored) if isinstance(given, dict) else {"text": given}
         refuse_flagged_part(name, part)
-        kind, body = part.get("type", "text"), next((part[key] for key in _PART_BODIES if key in part), None)
+        kind = part.get("type", "image" if "image" in part else "text")
+        body = next((part[key] for key in _PART_BODIES if key in part), None)
         if kind == "tool_call":
             calls += _calls(name, body or part.get("tool_call") or {k: x for k, x in part.items() if k != "type"})
+        elif kind in _IMAGE_TYPES:
+            texts.append(IMAGE)
+            images.append(_image_of(name, part))
         elif kind in _TEXT_PARTS and isinstance(body, str):
             texts.append(body)
         elif kind in _REASONING_PARTS and isinstance(body, str):
             thoughts.append(body)
         else:
             raise UserError(
-                f"{name} has the part {brief(given)}. Only text, reasoning and tool_call parts can be trained on, "
+                f"{name} has the part {brief(given)}. Only text, image, reasoning and tool_call parts are taken, "
                 'such as {"type": "text", "text": …}.'
             )
-    return "".join(texts), "".join(thoughts), calls
+    return "".join(texts), "".join(thoughts), calls, images
+
+
+def _image_of(name: str, part: dict[str, Any]) -> Any:
+    """What says where it is; or its index in the record's images; or None for the next of those."""
+    own = {key: value for key, value in part.items() if key not in ("type", "index", "detail") and value != ""}
+    if resized := sorted(own.keys() & {"resized_height", "resized_width", "min_pixels", "max_pixels"}):
+        raise SettingError(
+            f"an image of {name} has {resized[0]}, but data.image_processor sizes all images alike. To train without "
+            f"it, set data.ignore_columns=[{resized[0]}]."
+        )
+    return own or (part["index"] if type(part.get("index")) is int else None)

@@ -22,7 +22,7 @@ from typing import Any, Protocol
 
 from jaxcp.data.chat.conversations import Chat
 from jaxcp.data.chat.messages import REASONING_FIELDS, REASONING_KEYS, REASONING_PARTS, Message
-from jaxcp.data.chat.variants import as_openai_writes, variants, with_reasoning_in
+from jaxcp.data.chat.variants import as_openai_writes, as_parts, variants, with_reasoning_in
 from jaxcp.data.findings import Finding, Kind
 from jaxcp.errors import SettingError, UserError, brief
 
@@ -59,8 +59,9 @@ class Marked:
 
 
 class Template:
-    def __init__(self, renderer: Renderer) -> None:
-        self._renderer = renderer
+    def __init__(self, renderer: Renderer, in_parts: bool = False) -> None:
+        """`in_parts` is for a template that may take no plain string as a content."""
+        self._renderer, self._in_parts = renderer, in_parts
         self._prompts: dict[str, str] = {}
 
     def mark(self, chat: Chat) -> Marked:
@@ -276,6 +277,7 @@ class Template:
 
     def _render(self, chat: Chat, prompt: bool = False) -> str:
         messages = list(map(as_openai_writes, chat.messages)) if chat.calls_as_text else chat.messages
+        messages = list(map(as_parts, messages)) if chat.in_parts or self._in_parts else messages
         return self._renderer.render(messages, chat.tools, prompt, chat.options)
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxcp.data.chat.conversations import Chat
-from jaxcp.data.chat.messages import REASONING_FIELDS, REASONING_PARTS, Message
+from jaxcp.data.chat.messages import IMAGE, REASONING_FIELDS, REASONING_PARTS, Message
 
 _CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
@@ -39,6 +39,14 @@ def as_openai_writes(message: Message) -> Message:
     if "tool_calls" not in message:
         return message
     return message | {"content": message["content"] or None, "tool_calls": list(map(as_text, message["tool_calls"]))}
+
+
+def as_parts(message: Message) -> Message:
+    if message["content"] is None:
+        return message
+    first, *rest = ({"type": "text", "text": text} for text in message["content"].split(IMAGE))
+    parts = [first, *(part for text in rest for part in ({"type": "image"}, text))]
+    return message | {"content": [part for part in parts if part.get("text") != ""] or [first]}
 
 
 def with_reasoning_in(field: str | None, message: Message) -> Message:

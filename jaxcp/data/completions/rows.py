@@ -146,6 +146,10 @@ class CompletionRows(Rows):
                 start = whole.start + piece.at
                 yield Part(document, piece.completion - 1, slice(start, start + piece.length))
 
+    def runs(self, row: int) -> Iterator[tuple[slice, int]]:
+        for document, _, whole in super().parts(row):
+            yield from ((piece.source, whole.start + piece.at) for piece in self.pieces(document))
+
     def digest(self) -> str:
         borders = self.index["length"].astype("<i8").tobytes()
         return hashlib.sha256(super().digest().encode() + borders).hexdigest()[:16]

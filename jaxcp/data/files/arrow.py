@@ -16,7 +16,16 @@ from jaxcp.errors import UserError, one_line
 
 _BATCH_BYTES = 2**22
 _TEXT_FIELDS = ("content", "value", "text")
-_NEVER_TEXT = ("tools", "functions", "tool_calls", "function_call", "arguments", "chat_template_kwargs")
+_NEVER_TEXT = (
+    "images",
+    "image",
+    "tools",
+    "functions",
+    "tool_calls",
+    "function_call",
+    "arguments",
+    "chat_template_kwargs",
+)
 _PART_TYPE = re.compile(r"(\w+_)?(text|reasoning|thinking|tool_call|image|video|audio)(_\w+)?")
 _TOOL_ROLES = ("tool", "ipython", "observation", "function", "tool_response", "function_response")
 

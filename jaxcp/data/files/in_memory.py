@@ -1,7 +1,10 @@
 """Records from Python. They become a file in the cache, so that they are read, checked and continued like any other."""
 
+import base64
 import hashlib
+import io
 import json
+import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -65,7 +68,20 @@ def _records(rows: Any) -> Iterator[Any]:
 
 
 def _plain(value: Any) -> Any:
-    """Arrays become lists. Anything else, such as a date or an image, is left as the name of its type."""
+    """Arrays become lists, and images base64. Anything else, such as a date, is left as the name of its type."""
+    from PIL import Image, ImageOps
+
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    with suppress(OSError):  # other bytes, such as sound, are not worth a copy
+        if isinstance(value, Image.Image):
+            lossless = "PNG" if value.mode in ("RGB", "RGBA", "P", "L", "1") else "TIFF"
+            ImageOps.exif_transpose(value).save(encoded := io.BytesIO(), lossless)
+            value = encoded.getvalue()
+        if isinstance(value, bytes):
+            with suppress(Image.DecompressionBombError):  # it is refused when it is read
+                Image.open(io.BytesIO(value))
+            return {"bytes": base64.b64encode(value).decode()}
     return value.tolist() if hasattr(value, "tolist") else {"type": type(value).__name__}

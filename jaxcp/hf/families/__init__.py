@@ -6,6 +6,7 @@ from jaxcp.hf.families.deepseek_v4 import DeepseekV4
 from jaxcp.hf.families.gemma3 import Gemma3
 from jaxcp.hf.families.glm4_moe import Glm4Moe
 from jaxcp.hf.families.gpt_oss import GptOss
+from jaxcp.hf.families.idefics3 import Idefics3
 from jaxcp.hf.families.llama import Llama
 from jaxcp.hf.families.mistral import Mistral
 from jaxcp.hf.families.mixtral import Mixtral
@@ -15,6 +16,7 @@ from jaxcp.hf.families.phi3 import Phi3
 from jaxcp.hf.families.qwen import Qwen2, Qwen3
 from jaxcp.hf.families.qwen3_5 import Qwen35, Qwen35Moe
 from jaxcp.hf.families.qwen3_moe import Qwen3Moe
+from jaxcp.hf.families.qwen3_vl import Qwen3VL, Qwen3VLMoe
 from jaxcp.hf.families.smollm3 import SmolLM3
 
 FAMILIES: dict[str, type[Family]] = {
@@ -38,4 +40,10 @@ FAMILIES: dict[str, type[Family]] = {
     "deepseek_v32": DeepseekV32,
     "glm_moe_dsa": GlmMoeDsa,
     "deepseek_v4": DeepseekV4,
+}
+
+_INSEPARABLE: list[type[Family]] = [Qwen3VL, Qwen3VLMoe, Idefics3]
+# By the `model_type` of the whole model, with its vision tower.
+WRAPPED_FAMILIES: dict[str, type[Family]] = {
+    family.wrapper.model_type: family for family in (*FAMILIES.values(), *_INSEPARABLE) if family.wrapper
 }

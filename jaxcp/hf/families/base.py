@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from jaxcp.config.fields import Count, Whole
 from jaxcp.hf.checkpoint_layout import WRAPPED, CheckpointLayout
 from jaxcp.hf.rope import RopeDefaults, Ropes, resolve_rope
+from jaxcp.hf.towers import TowerFamily
 from jaxcp.models.rope import LongRope, Rope
 from jaxcp.models.spec import AttentionSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, ModelSpec, NormSpec, RouterSpec
 
@@ -26,6 +27,10 @@ class Wrapper(NamedTuple):
     architecture: str
     prefix: str = WRAPPED  # of the language model's tensors, as published
     loads_whole: bool = False  # whether `AutoModelForCausalLM` gives this class, and not the language model alone
+    tower: type[TowerFamily] | None = None  # None if it can only be copied
+    inseparable: str | None = (
+        None  # the `model_type` of its `text_config`, if no class of `transformers` has that alone
+    )
 
 
 class Family(BaseModel):

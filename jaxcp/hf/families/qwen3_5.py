@@ -6,17 +6,18 @@ from jaxcp.config.fields import Count
 from jaxcp.hf.checkpoint_layout import CheckpointLayout
 from jaxcp.hf.families.base import ExpertsFamily, Family, Layers, Wrapper
 from jaxcp.hf.rope import RopeDefaults
+from jaxcp.hf.towers import Qwen35Tower
 from jaxcp.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, NormSpec
 
 
 class Qwen35(Family):
     architecture = "Qwen3_5ForCausalLM"
-    wrapper = Wrapper("qwen3_5", "Qwen3_5ForConditionalGeneration")
+    wrapper = Wrapper("qwen3_5", "Qwen3_5ForConditionalGeneration", tower=Qwen35Tower)
     inert = (  # transformers reads none of these
         *("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
         *("mlp_only_layers", "norm_topk_prob", "decoder_sparse_step"),
     )
-    # Text has the same position along all of M-RoPE's axes, so its sections change nothing.
+    # Text has the same position along all of M-RoPE's axes, so only the tower reads its sections.
     rope = RopeDefaults(rotated=0.25, inert=("mrope_section", "mrope_interleaved"))
     checkpoint_layout = CheckpointLayout(experts="fused", pass_through=("model.visual.", "mtp."))
 
@@ -63,7 +64,7 @@ class Qwen35(Family):
 
 class Qwen35Moe(Qwen35, ExpertsFamily):
     architecture = "Qwen3_5MoeForCausalLM"
-    wrapper = Wrapper("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration")
+    wrapper = Wrapper("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", tower=Qwen35Tower)
 
     hidden_size: Count = 2048
     num_hidden_layers: Layers = 40

@@ -84,7 +84,7 @@ def select(scores: Ref, candidates: tuple[Ranges, ...], chosen: Ref, *, size: in
         triton.store(chosen.at[row, query, place], at, mask=taken)
         return written + taken.astype(jnp.int32).sum(), ties + tied.sum()
 
-    written, _ = over_scores(write, (jnp.int32(0), jnp.int32(0)))
+    written = over_scores(write, (jnp.int32(0), jnp.int32(0)))[0]
 
     @pl.loop(jax.lax.div(written, size), pl.cdiv(top_k, size))
     def _(block: Array) -> None:

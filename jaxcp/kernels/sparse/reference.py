@@ -1,6 +1,6 @@
 """Sparse attention through a dense mask, and how far a kernel is from it."""
 
-from functools import reduce
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -64,9 +64,8 @@ def sparse_errors(
         delta = (dout.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1)
         got = out, lse, *kernel.backward(q, keys, selection, scale, dout, lse, delta)
         q, keys, dout = (x.astype(jnp.float32) for x in (q, keys, dout))
-        out, pullback, lse = jax.vjp(
-            lambda *x: dense_sparse_attention(*x, seen, scale, value_dim), q, keys, has_aux=True
-        )
+        dense = partial(dense_sparse_attention, seen=seen, scale=scale, value_dim=value_dim)
+        out, pullback, lse = jax.vjp(dense, q, keys, has_aux=True)
         return [wrong, *map(_relative_error, got, (out, lse, *pullback(dout)))]
 
     return dict(zip(("the choice", "out", "lse", "dq", "dkeys"), map(float, errors(*inputs)), strict=True))

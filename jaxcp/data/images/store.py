@@ -1,0 +1,90 @@
+"""A corpus's images in the token cache. Three of its files hold them, and none holds pixels:
+
+views.bin     one `VIEW` for each view of each image, in the order of the tokens
+images.bin    each image's path; or its encoded bytes, if it lay inside a data file
+stamps.json   a line for each image file, with its size and time, by which a change shows
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from jaxcp.data.images.sources import ImageSource, Stamp, stamp_of
+from jaxcp.data.images.tokens import Processor, RecordImages, digest_of
+from jaxcp.errors import UserError
+
+VIEW = np.dtype(
+    [
+        *(("start", "<i8"), ("rows", "<i4"), ("columns", "<i4")),  # of its tokens
+        *(("number", "<i4"), ("width", "<i4"), ("height", "<i4"), ("digest", "V8")),  # in its image, and of that
+        *(("offset", "<i8"), ("length", "<i8"), ("is_path", "?"), ("named", "?")),  # in images.bin
+    ]
+)
+
+
+class ImageWriter(ExitStack):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        names = "views.bin", "images.bin", "stamps.json"
+        self._views, self._images, self._stamps = (self.enter_context((folder / name).open("wb")) for name in names)
+
+    def stamp(self, stamps: Iterable[Stamp]) -> None:
+        self._stamps.writelines(json.dumps(stamp).encode() + b"\n" for stamp in stamps)
+
+    def add(self, record: RecordImages, starts: np.ndarray) -> bytes:
+        """Returns what the corpus's digest takes of them, which doesn't depend on where they lie."""
+        places, about = iter(starts.tolist()), record.processor.pixel_settings().encode()
+        for source, digest, size, views, lost_transparency in record.images:
+            is_path = isinstance(source.content, Path)
+            content = os.fsencode(source.content)
+            stored = self._images.tell(), len(content), is_path, source.named
+            self._images.write(content)
+            entries = [(next(places), *view, number, *size, digest, *stored) for number, view in enumerate(views)]
+            self._views.write(np.array(entries, VIEW).tobytes())
+            about += digest + bytes([lost_transparency])
+        return about
+
+
+def changes(folder: Path) -> str | None:
+    """A digest of the present state of the corpus's image files; None if they are as they were when it was built."""
+    digest, changed = hashlib.sha256(folder.name.encode()), False
+    with (folder / "stamps.json").open("rb") as lines:
+        for line in lines:
+            then = json.loads(line)
+            digest.update(repr(now := stamp_of(then[0])).encode())
+            changed |= list(now) != then
+    return digest.hexdigest() if changed else None
+
+
+def read_source(folder: Path, view: np.void) -> ImageSource:
+    with (folder / "images.bin").open("rb") as file:
+        file.seek(view["offset"])
+        content = file.read(view["length"])
+    return ImageSource(Path(os.fsdecode(content)) if view["is_path"] else content, bool(view["named"]))
+
+
+def read_pixels(folder: Path, view: np.void, processor: Processor) -> list[np.ndarray]:
+    """Of all the views of this one's image."""
+    source = read_source(folder, view)
+    try:
+        if digest_of(encoded := source.read()) != view["digest"].tobytes():
+            raise UserError(f"the image {source} has changed.")
+    except UserError as error:
+        raise UserError(f"Since the run began, {error} Put it back, or start anew.") from None
+    return processor.pixels(source.decode(encoded)[0])
+
+
+def image_spans(views: np.ndarray) -> Iterator[tuple[int, int]]:
+    """For each image, from its first view's first token to the end of its last view."""
+    firsts = np.flatnonzero(views["number"] == 0)
+    lasts = views[np.r_[firsts[1:], len(views)][: len(firsts)] - 1]
+    return zip(views["start"][firsts].tolist(), (lasts["start"] + tokens_of(lasts)).tolist(), strict=True)
+
+
+def tokens_of(views: np.ndarray) -> np.ndarray:
+    return views["rows"].astype(np.int64) * views["columns"]

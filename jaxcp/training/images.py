@@ -1,0 +1,43 @@
+"""The step's images: from a batch's pixels to the embeddings of its image tokens."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxcp.cp.context import CPContext
+from jaxcp.cp.patches import to_tokens
+from jaxcp.data.batch import Images
+from jaxcp.models.decoder_layer import ExecutionConfig
+from jaxcp.models.dropout import patch_seeds
+from jaxcp.models.layers import Hidden
+from jaxcp.models.vision import Patches, Tower
+
+
+class DecoderInputs(NamedTuple):
+    embeddings: Hidden
+    position_ids: Int[Array, "batch seq *axes"]
+    added: tuple[Hidden, ...] = ()  # after each of the first layers
+
+
+def encode(
+    tower: Tower, images: Images, patches: CPContext, execution: ExecutionConfig, seeds: Array | None
+) -> list[Hidden]:
+    """The tower's results for each slot, in the order of the shards. `seeds` are those of whole rows of tokens."""
+    pixels, *views = map(patches.from_contiguous, (images.pixels, images.starts, images.heights, images.widths))
+    seeds = None if seeds is None else patch_seeds(seeds[:, :1], patches.index())
+    return tower(pixels, Patches.of(patches, tower.spec.merge_size, *views), patches, execution, seeds)
+
+
+def with_images(
+    text: DecoderInputs, tower: Tower, images: Images, features: list[Hidden], cp: CPContext, patches: CPContext
+) -> DecoderInputs:
+    slots = cp.shard_replicated(images.slots, -1)
+    delivered = to_tokens(patches, jnp.concatenate(features, axis=2), slots)
+    own, *added = jnp.split(delivered, len(features), axis=2)
+    positions = text.position_ids
+    if tower.spec.sections:
+        positions = jnp.moveaxis(cp.shard_replicated(jnp.moveaxis(images.positions, 2, 0), 0), 0, 2)
+    return DecoderInputs(
+        jnp.where(slots[..., None] < 0, text.embeddings.astype(own.dtype), own), positions, tuple(added)
+    )
