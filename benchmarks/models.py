@@ -24,7 +24,7 @@ FAMILIES = {
     | {"mamba_num_heads": 16, "n_groups": 2, "moe_intermediate_size": 384, "moe_shared_expert_intermediate_size": 768},
 }
 _INDEXED = _EXPERTS | {"moe_intermediate_size": 384, "q_lora_rank": 192, "qk_rope_head_dim": 32}
-_INDEXED |= {"index_topk": 512, "index_n_heads": 16, "index_head_dim": 32}
+_INDEXED |= {"index_topk": 512, "index_n_heads": 4, "index_head_dim": 64}
 SPARSE = {
     "glm_moe_dsa": _INDEXED
     | {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 32, "first_k_dense_replace": 1}
@@ -34,6 +34,14 @@ SPARSE = {
     | {"o_groups": 2, "o_lora_rank": 192, "compress_ratios": [0, 4, 128, 4], "num_hash_layers": 1},
 }
 MODELS = {"llama": LLAMA} | {kind: _SHARED | {"model_type": kind} | own for kind, own in (FAMILIES | SPARSE).items()}
+SEEING = {  # Qwen3-VL's proportions
+    "model_type": "qwen3_vl",
+    "text_config": {key: value for key, value in _SHARED.items() if key != "model_type"},
+    "vision_config": {"depth": 4, "hidden_size": 256, "intermediate_size": 1024, "num_heads": 4, "out_hidden_size": 576}
+    | {"deepstack_visual_indexes": [1]},
+    "tie_word_embeddings": True,
+    "image_token_id": 0,
+}
 
 # For the check on a GPU: one of each family, with as little to compile as will reach each of its kernels.
 _TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1, "head_dim": 64}

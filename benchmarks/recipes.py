@@ -17,9 +17,11 @@ import jax
 from models import LLAMA
 
 from jaxcp.commands.plan.estimate import Target
+from jaxcp.commands.plan.tower import source_with_images
 from jaxcp.commands.plan.traffic import computations
 from jaxcp.config.load import load_config
 from jaxcp.hf.source import open_source
+from jaxcp.reporting.console import Console
 from jaxcp.runtime.gpus import GPUS, PER_HOST
 from jaxcp.runtime.memory import Need
 from jaxcp.training.setup import set_up
@@ -67,7 +69,8 @@ def holds(case: str) -> bool:
     config = config.changed(model={"path": None, "config": config.model.config or SHAPES[recipe]})
     config = load_config(config.model_dump(), overrides)
     mesh = Target(GPUS["h100"], None, None).mesh(config.mesh)
-    program = set_up(config, open_source(config.model), mesh).compile()
+    source, _ = source_with_images(config, open_source(config.model), Console(quiet=True))
+    program = set_up(config, source, mesh).compile()
     need, counts = Need.of(program), launches_and_waits(program.as_text())
     device, host = need.device / 1e9, need.host * min(mesh.size, PER_HOST) / 1e9
     cells = mesh.size, f"{device:.3g} GB", f"{host:.0f} GB", f"{counts['launches']:,}", counts["waits"]

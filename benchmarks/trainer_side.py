@@ -1,4 +1,4 @@
-"""The `Trainer` half of the races: `create MODEL_DIR CONFIG_JSON`, or `train` or `dpo` `MODEL_DIR DATA OUT_DIR`."""
+"""The `Trainer` half of the races: `create MODEL CONFIG_JSON`, or `train`, `dpo` or `images` `MODEL DATA OUT`."""
 
 import json
 import sys
@@ -43,17 +43,17 @@ class DocumentTrainer(transformers.Trainer):
 
 def create(folder: str, config: str) -> None:
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**json.loads(config)))
+    fields = json.loads(config)
+    kind = transformers.AutoModelForImageTextToText if "vision_config" in fields else transformers.AutoModelForCausalLM
+    model = kind.from_config(transformers.AutoConfig.for_model(**fields))
     for name, table in model.named_buffers():
         if name.endswith("tid2eid"):  # a new one sends every token to expert 0
             table.copy_(torch.rand(len(table), model.config.n_routed_experts).argsort()[:, : table.shape[1]])
     model.save_pretrained(folder)
 
 
-def train(folder: str, data: str, out: str) -> None:
-    rows = [json.loads(line) for line in Path(data).read_text().splitlines()]
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)  # SDPA, if it has that
-    args = transformers.TrainingArguments(
+def arguments(out: str) -> transformers.TrainingArguments:
+    return transformers.TrainingArguments(
         out,
         per_device_train_batch_size=1,
         num_train_epochs=1,
@@ -64,7 +64,26 @@ def train(folder: str, data: str, out: str) -> None:
         use_cpu=True,
         remove_unused_columns=False,
     )
-    DocumentTrainer(model, args, train_dataset=rows, callbacks=[LossLog(Path(out, "metrics.jsonl"))]).train()
+
+
+def train(folder: str, data: str, out: str) -> None:
+    rows = [json.loads(line) for line in Path(data).read_text().splitlines()]
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)  # SDPA, if it has that
+    DocumentTrainer(model, arguments(out), train_dataset=rows, callbacks=[LossLog(Path(out, "metrics.jsonl"))]).train()
+
+
+def images(folder: str, data: str, out: str) -> None:
+    rows = [json.loads(line) for line in Path(data).read_text().splitlines()]
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+
+    def collate(batch: list[dict[str, Any]]) -> Row:
+        ids = torch.tensor([batch[0]["input_ids"]])
+        is_image = ids == model.config.image_token_id
+        text = {"input_ids": ids, "labels": ids.masked_fill(is_image, -100), "mm_token_type_ids": is_image.int()}
+        return text | dict(processor(batch[0]["images"], return_tensors="pt"))
+
+    transformers.Trainer(model, arguments(out), collate, rows, callbacks=[LossLog(Path(out, "metrics.jsonl"))]).train()
 
 
 def dpo(folder: str, data: str, out: str, scored: str) -> None:
@@ -102,4 +121,4 @@ def dpo(folder: str, data: str, out: str, scored: str) -> None:
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    {"create": create, "train": train, "dpo": dpo}[sys.argv[1]](*sys.argv[2:])
+    {"create": create, "train": train, "dpo": dpo, "images": images}[sys.argv[1]](*sys.argv[2:])

@@ -17,6 +17,8 @@ TEMPLATE = """{% for m in messages %}{{ m.role }}{{ ':' if m.content[0].type == 
 {%- for part in m.content %}{{ IMAGE if part.type == 'image' else part.text }}{% endfor %}<eot>{{ '\\n' }}
 {%- endfor %}{% if add_generation_prompt %}assistant:{% endif %}"""
 
+_STRING_OR_PARTS = "in ([{'text': m.content}] if m.content is string else m.content)"
+
 _QWEN_TOWER = {"depth": 3, "hidden_size": 16, "intermediate_size": 21, "num_heads": 2, "out_hidden_size": 24}
 _QWEN_TOWER |= {
     "patch_size": 2,
@@ -58,6 +60,8 @@ def save_description(folder, family):
     tokenizer.chat_template = TEMPLATE.replace(
         "IMAGE", "'<image>'" if family == "idefics3" else "'<start><image><stop>'"
     )
+    if family == "qwen3_5":  # its own takes plain strings too
+        tokenizer.chat_template = tokenizer.chat_template.replace("in m.content", _STRING_OR_PARTS)
     tokenizer.save_pretrained(folder)
     if family == "idefics3":
         sizes = {"size": {"longest_edge": 24}, "max_image_size": {"longest_edge": 12}}

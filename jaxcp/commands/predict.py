@@ -48,7 +48,7 @@ class Predictions:
 
 
 def run_scoring(config: Config, write: bool, use_run: bool = True) -> Predictions:
-    folder = RunFolder(config.output_dir)
+    folder, config = RunFolder(config.output_dir), config.changed(data={"image_tokens": None})  # the data says that
     path = folder.path / "predictions.jsonl"
     with joined(config) as process:
         mesh = process.mesh(config.mesh)

@@ -28,7 +28,7 @@ def with_tower_if_needed(
         trained = _has_tower(source, _tensors_of(weights))
     elif lora and lora.path:
         trained = _has_tower(source, _tensors_of(locate("model.lora.path", lora.path, ADAPTER_FILES)))
-    room = max(asked, most) if most or "train" not in image_tokens else 0
+    room = most if "train" in image_tokens else max(asked, most)
     return source.with_tower(processor, min(room, config.data.seq_len), trained) if trained or room else source
 
 

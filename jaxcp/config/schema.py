@@ -195,8 +195,8 @@ class DataConfig(Section):
     image_processor: dict[str, Any] = {}
     """Overrides of the model's `preprocessor_config.json`, such as `size`."""
     image_tokens: Annotated[Count, Field(le=MAX_SEQ_LEN)] | None = None
-    """Room for this many image tokens in each row, at least. It is for `plan` with no data, and for an online run.
-    Otherwise the fullest row decides."""
+    """The most image tokens in a row, for an online run and for `plan` with no data. Otherwise the data's fullest row
+    decides."""
     seq_len: Annotated[Count, Field(le=MAX_SEQ_LEN)]
     """Tokens in a row, up to 16,777,216. `cp` need not divide it."""
     packing: bool = True

@@ -36,7 +36,10 @@ _OFF = re.compile(
     | use_bidirectional_attention""",
     re.VERBOSE,
 )
-_TEXT = "text_config"
+_TEXT, _VISION = "text_config", "vision_config"
+_OF_THE_WHOLE = re.compile(
+    r"model_type|architectures|(text|vision)_config|(image|video|vision_\w+)_token_id|scale_factor"
+)
 
 
 def language_fields(fields: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +76,7 @@ def whole_layout(fields: dict[str, Any]) -> CheckpointLayout:
 
 def describe_tower(fields: dict[str, Any]) -> tuple[TowerFamily, TowerSpec]:
     """Of a saved config.json that has one which can be trained."""
-    wrapper, given, text = family_of(fields).wrapper, fields.get("vision_config") or {}, language_fields(fields)
+    wrapper, given, text = family_of(fields).wrapper, fields.get(_VISION) or {}, language_fields(fields)
     assert wrapper and wrapper.tower
     kind = wrapper.tower
     try:
@@ -84,6 +87,9 @@ def describe_tower(fields: dict[str, Any]) -> tuple[TowerFamily, TowerSpec]:
             if own[key] not in (None, False, {}) and not _INERT.fullmatch(key) and not _NOTES.fullmatch(key):
                 raise ValueError(f"{key} is {brief(own[key])}, and jaxcp knows no such option of the tower")
         parsed = kind.model_validate(own | {key: fields[key] for key in kind.outer if key in fields})
+        width = text.get("hidden_size", family_of(fields).model_fields["hidden_size"].default)
+        if getattr(parsed, "out_hidden_size", width) != width:
+            raise ValueError(f"out_hidden_size must be the language model's hidden_size, {width}")
         return parsed, parsed.spec(text["rope_parameters"])
     except ValidationError as error:
         first = error.errors()[0]
@@ -110,6 +116,9 @@ def describe(own: dict[str, Any] | None, overrides: dict[str, Any]) -> tuple[dic
         elif family in FAMILIES.values():
             kind = own["model_type"]
             raise UserError(f"model_type is {kind}, which has a vision tower. From scratch, use {_text_type(family)}")
+        else:
+            overrides = {key: x for key, x in own.items() if not _OF_THE_WHOLE.fullmatch(key)}
+            own = {key: x for key, x in own.items() if key not in overrides}
     try:
         if str(own.get("model_type")) in WRAPPED_FAMILIES:
             return _describe_wrapped(own, overrides)
@@ -124,7 +133,7 @@ def describe(own: dict[str, Any] | None, overrides: dict[str, Any]) -> tuple[dic
 
 
 def _describe_wrapped(own: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str, Any], ModelSpec]:
-    """Overrides are the language model's. The rest of the config stays as it is, like the rest of the weights."""
+    """Overrides are the language model's, but for `vision_config`. The rest of the config stays as it is."""
     family, outer = WRAPPED_FAMILIES[own["model_type"]], dict(own)
     wrapper, kind = family.wrapper, _text_type(family)
     assert wrapper
@@ -140,6 +149,9 @@ def _describe_wrapped(own: dict[str, Any], overrides: dict[str, Any]) -> tuple[d
     text.setdefault("quantization_config", outer.pop("quantization_config", None))
     if overrides.get("model_type") == own["model_type"]:
         overrides = overrides | {"model_type": kind}
+    if wrapper.tower and isinstance(vision := overrides.get(_VISION), dict) and isinstance(own.get(_VISION, {}), dict):
+        outer[_VISION] = own.get(_VISION, {}) | vision
+        overrides = {key: x for key, x in overrides.items() if key != _VISION}
     overrides = {key: x for key, x in (overrides | nested).items() if key != _TEXT}
     fields, spec = _describe_language(text, overrides, family if wrapper.inseparable else _family(text | overrides))
     del fields["architectures"]

@@ -34,7 +34,7 @@ _RECORDS_TO_SKIM = 1000
 def source_with_images(config: Config, source: ModelSource, console: Console) -> tuple[ModelSource, list[int]]:
     """With the tower if a run would use it, and the tokens of each view in the fullest row."""
     processor = ImageProcessor.of(source.fields, source.folder, config.data.image_processor)
-    if processor is None or config.data.image_tokens or not _mentions_images(config):
+    if processor is None or not _mentions_images(config):
         if processor and not config.data.image_tokens:
             console.say("images     none were found in the data, so this plan is for text. See data.image_tokens.")
         source = with_tower_if_needed(source, processor, config, {})
