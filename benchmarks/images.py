@@ -59,17 +59,18 @@ def config_for(folder: Path, records: int, images: int, side: int, text: int) ->
 
 def plan(scratch: Path) -> None:
     make_mesh(cp=8)
+    figures = (("Activations", "activation_bytes", "GB", 2), ("FLOPs", "flops_per_device", "GFLOPs", 0))
     print("| Images in a row | Of | `cp=1` | `cp=8` | Share |\n|---|---|---|---|---|")
     for images, side in ((1, 3616), (200, 256)):
         config = config_for(Path(tempfile.mkdtemp(dir=scratch)), 1, images, side, text=2)
         towers = [plan_step(config, f"mesh.cp={cp}", host_gb=10**4, quiet=True).tower for cp in (1, 8)]
-        for name, key, unit in (("Activations", "activation_bytes", "GB"), ("FLOPs", "flops_per_device", "GFLOPs")):
+        for name, key, unit, digits in figures:
             whole, part = (tower[key] / 1e9 for tower in towers)
             cells = (
                 f"{images} of {side} × {side}",
                 name,
-                f"{whole:,.2f} {unit}",
-                f"{part:,.2f} {unit}",
+                f"{whole:,.{digits}f} {unit}",
+                f"{part:,.{digits}f} {unit}",
                 f"{part / whole:.3f}",
             )
             print("|", " | ".join(cells), "|", flush=True)

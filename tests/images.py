@@ -51,10 +51,10 @@ def save_description(folder, family):
     _, transformers = reference_libraries()
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(MODELS[family])))
     config.save_pretrained(folder)
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({f"<0x{n:02X}>": n for n in range(256)}, [], byte_fallback=True)
-    )
-    backend.decoder = tokenizers.decoders.ByteFallback()
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())  # `AutoTokenizer` assumes these for Qwen3.5
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(SPECIAL)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eot>")
     tokenizer.chat_template = TEMPLATE.replace(

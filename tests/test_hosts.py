@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 from jaxcp.train import main, train
+from tests.images import chat, save_seeing_model
 from tests.support import (
     assert_same_steps,
     load_reference_model,
@@ -98,6 +99,20 @@ def test_a_run_is_stopped_loses_a_peer_and_ends_on_other_meshes_as_if_unbroken(c
     assert_same_steps(logged(run), logged(tmp_path / "unbroken"))
     want = reference_loss(load_reference_model(run / "model"), HELD_OUT).item()
     assert [line["eval_loss"] for line in logged(run, "eval_loss")] == [pytest.approx(want, rel=1e-5)]
+
+
+@pytest.mark.parametrize(
+    ("both", "second"), [("mesh.cp=2", ""), ("mesh.dp=2 data.dispatch=true", "data.train=absent.jsonl")]
+)
+def test_two_processes_share_images(both, second, tmp_path):
+    records = [chat(tmp_path, (20, 13), (9, 30)), chat(tmp_path, (40, 24)), chat(tmp_path, (12, 12))]
+    model, config = save_seeing_model(tmp_path / "model", "qwen3_vl"), tmp_path / "run.yaml"
+    config.write_text(json.dumps(tiny_config(tmp_path, records, 96, model, max_steps=2), default=str))
+
+    with pair(config, both, second) as processes:
+        assert statuses(processes) == [0, 0], processes[0].log.read_text()
+
+    assert_same_steps(logged(tmp_path / "run"), unbroken(config, 2))
 
 
 def unbroken(config, steps):
