@@ -10,7 +10,7 @@ from jaxcp.plan import plan
 from jaxcp.predict import predict
 from jaxcp.train import train
 from tests.images import MODELS, chat, load_seeing_model, reference_image_loss, reference_logprobs, save_seeing_model
-from tests.support import assert_same_steps, logged, setup_for, tiny_config, write_jsonl
+from tests.support import TINY, assert_same_steps, logged, setup_for, tiny_config, write_jsonl
 
 
 def run_on(folder, family, **train):
@@ -72,6 +72,18 @@ def test_a_frozen_tower_has_no_gradients_and_a_pattern_must_name_something():
     assert frozen.parameters > text.parameters
     with pytest.raises(UserError, match="Did you mean visual"):
         setup_for(model=fields | {"freeze": ["visaul"]})
+    with pytest.raises(UserError, match=r"modules_to_save names model\.visual.*frozen"):
+        setup_for(image_tokens=8, model=fields | {"freeze": ["visual"], "lora": {"modules_to_save": ["norm"]}})
+
+
+def test_freezing_a_tied_head_freezes_the_embedding():
+    whole, part = (
+        setup_for(model={"config": TINY | {"tie_word_embeddings": True}, "freeze": names})
+        for names in ([], ["lm_head"])
+    )
+
+    saved = whole.optimizer_bytes_per_device - part.optimizer_bytes_per_device
+    assert saved == 8 * TINY["vocab_size"] * TINY["hidden_size"]
 
 
 @pytest.mark.parametrize(("family", "freeze"), [("idefics3", []), ("qwen3_5", ["visual"])])

@@ -17,6 +17,7 @@ from jaxcp.data.completions.rows import Arrangement, CompletionRows
 from jaxcp.data.corpus import load_corpus
 from jaxcp.data.files.in_memory import write_rows_into
 from jaxcp.data.files.sources import find_files
+from jaxcp.data.findings import Kind
 from jaxcp.data.formats import VERDICTS, Columns, normalized
 from jaxcp.data.images.rows import ImageRows
 from jaxcp.data.mixing import held_out, mix
@@ -133,7 +134,9 @@ class SplitReader:
         paths = {split: {path.resolve() for path, _ in found} for split, found in files.items()}
         if shared := paths.pop("train", set()) & set().union(*paths.values()):
             self.console.warn(f"{min(shared)} is in both data.train and data.eval, so the eval loss is not held out.")
-        corpora = {split: self._corpus(split, found) for split, found in files.items()}
+        corpora: dict[str, Corpus] = {}
+        for split, found in files.items():
+            corpora[split] = self._corpus(split, found, any(len(each.views()) for each in corpora.values()))
         chosen: dict[str, np.ndarray | bool] = {}
         if data.eval_fraction:
             held = held_out(corpora["train"].documents(), data.eval_fraction)
@@ -175,14 +178,18 @@ class SplitReader:
             raise UserError(f"data.{split} is empty. It needs at least one record.")
         return files
 
-    def _corpus(self, split: str, files: list[tuple[Path, int]]) -> Corpus:
+    def _corpus(self, split: str, files: list[tuple[Path, int]], has_images: bool) -> Corpus:
+        """`has_images` says whether the run is known to have any. Until then, Qwen3.5 takes their signs for text."""
         data, paths = self.config.data, [path for path, _ in files]
         of_source = [self._columns(source, trains=split == "train") for source in self._sources(split)]
-        columns = [of_source[number] for _, number in files]
+        of_source = [replace(each, expects_images=each.expects_images or has_images) for each in of_source]
+        columns, skip_bad = [of_source[number] for _, number in files], data.bad_rows == "skip"
         with self.console.reading(f"reading data.{split}") as progress:
             corpus = load_corpus(
-                paths, self.tokenizer, self.vocab, progress, columns, data.bad_rows == "skip", processor=self.processor
+                paths, self.tokenizer, self.vocab, progress, columns, skip_bad, processor=self.processor
             )
+        if skip_bad and len(corpus.views()) and corpus.findings().of(Kind.WITHOUT_IMAGE):
+            return self._corpus(split, files, has_images=True)
         report_findings(f"data.{split}", corpus, data.allow_dropped if split == "train" else None, self.console.warn)
         return corpus
 
@@ -195,6 +202,7 @@ class SplitReader:
             weight_optional=not trains,
             ignored=tuple(sorted(map(normalized, data.ignore_columns))),
             sees=self.processor is not None,
+            expects_images=self.processor is not None and not self.processor.is_optional,
         )
         if objective.type == "sft":
             return columns

@@ -33,7 +33,7 @@ from jaxcp.data.images.tokens import RecordImages
 from jaxcp.data.tokenized import IGNORE, Document
 from jaxcp.runtime.cache import CORPUS_FILES, hold, size_limit, trim, unwritable
 
-FORMAT = 8  # part of the folder's name: raise it when the same files would give other bytes here
+FORMAT = 9  # part of the folder's name: raise it when the same files would give other bytes here
 
 _ENTRY = np.dtype(
     [("length", "<i4"), ("targets", "<i4"), ("file", "<i4"), ("line", "<i8"), ("joined", "?"), ("prompted", "?")]

@@ -138,8 +138,9 @@ class _Builder:
         yield batch
 
     def _parse(self, file: int, line: int, record: object, template: Template | None) -> _Parsed:
-        content, findings, weight, finish, column = self.columns[file].parse(record, self.vocab)
-        images, folder = Pending(self.processor), self.folders[file]
+        columns, folder = self.columns[file], self.folders[file]
+        content, findings, weight, finish, column = columns.parse(record, self.vocab)
+        images = Pending(self.processor, columns.expects_images, columns.has_completions)
         if content is None or isinstance(content, list):
             images.find((), content and column, folder)
             return _Parsed(file, line, images, (), content or (), findings)

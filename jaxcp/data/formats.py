@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -70,6 +70,9 @@ class Columns:
     weight_optional: bool = False
     ignored: tuple[str, ...] = ()  # columns, and keys of messages, in lower case
     sees: bool = False  # whether the model takes images
+    expects_images: bool = False  # whether every sign of an image must have one. Otherwise it may be text
+
+    has_completions: ClassVar[bool] = False  # whether a record's documents are a prompt and its completions
 
     @property
     def verdicts(self) -> tuple[str, ...]:
@@ -106,7 +109,7 @@ class Columns:
 
     def _take_images(self, columns: dict[str, Any]) -> list[Any] | None:
         """Beside plain text, `image` is most often a web page's address, and is left among the columns."""
-        if _formats("text" if self.text else self.format, tuple(columns))[:1] == ("text",):
+        if not self.expects_images and _formats("text" if self.text else self.format, tuple(columns))[:1] == ("text",):
             return None
         given = [listed(unpacked(columns.pop(name))) for name in _IMAGES if name in columns]
         if len(given) > 1 and all(given):

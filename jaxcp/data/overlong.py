@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxcp.data.cache import Corpus
 from jaxcp.data.files.sources import place
-from jaxcp.data.images.store import image_spans
+from jaxcp.data.images.store import ImageSpans
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.errors import UserError
 
@@ -84,17 +84,14 @@ def _ends_between_images(
     """For each `long` document that has images, where its pieces end. It has none if an image is longer than a row."""
     if not len(long) or not len(views := corpus.views()):
         return {}
-    (firsts, stops), found = np.array(list(image_spans(views))).T.copy(), {}
+    images, found = ImageSpans(views), {}
     for document in long.tolist():
         at, stop = int(start[document]), int(start[document] + length[document])
         ends: list[int] = []
-        if np.searchsorted(firsts, at) == np.searchsorted(firsts, stop):
+        if not images.any_between(at, stop):
             continue
         while at < stop and not (ends and cut[document]):
-            end = min(at + seq_len, stop)
-            if (last := np.searchsorted(firsts, end) - 1) >= 0 and stops[last] > end:
-                end = int(firsts[last])
-            if end == at:
+            if (end := images.whole_up_to(min(at + seq_len, stop))) == at:
                 ends.clear()
                 break
             ends.append(at := end)

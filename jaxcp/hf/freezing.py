@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from jaxcp.errors import UserError, brief, did_you_mean
 from jaxcp.hf.description import describe_tower, is_wrapped, whole_layout
-from jaxcp.hf.names import name_weights
+from jaxcp.hf.names import HEAD, name_weights
 from jaxcp.hf.source import ModelSource
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.spec import ModelSpec, TowerSpec
@@ -27,6 +27,8 @@ def frozen_tensors(patterns: list[str], model: Decoder, source: ModelSource) -> 
         return frozen
     whole = whole_layout(source.fields)
     names = {whole.rename(name): name for name in own} | {name: name for name in (*own, *_not_in_model(model, source))}
+    if model.spec.tied:  # the head is the embedding, as in PyTorch
+        names[HEAD] = model.embedding.spec.name
     for pattern in patterns:
         found = next(filter(None, (list(filter(test, names)) for test in _readings(pattern))), None)
         if found is None:

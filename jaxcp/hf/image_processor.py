@@ -1,7 +1,9 @@
 """A model's image processor from `transformers`, on Pillow. It resizes and cuts; the devices normalize the pixels."""
 
 import json
+import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -68,11 +70,7 @@ class ImageProcessor:
 
     def normalization(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """For each channel, the scale and the shift that take a byte to the tower's input."""
-        own = self._loaded
-        mean, std = np.broadcast_arrays(*((own.image_mean, own.image_std) if own.do_normalize else (0, 1)), np.ones(3))[
-            :2
-        ]
-        return tuple(((own.rescale_factor if own.do_rescale else 1) / std).tolist()), tuple((-mean / std).tolist())
+        return _normalization(self._loaded)
 
     def views(self, width: int, height: int) -> list[tuple[int, int]]:
         """The rows and columns of tokens in each view of an image of this size."""
@@ -111,6 +109,7 @@ class ImageProcessor:
         if self.overrides or self.folder is None:
             kind = self._described[0].processor.removesuffix("Pil")
             settings = {"image_processor_type": kind} | self._settings
+            settings |= {"size": dict(self._loaded.size)} if "size" in settings else {}
             write_json(folder / SETTINGS, settings)
             nested = read_json(folder / NESTED_SETTINGS) if (folder / NESTED_SETTINGS).exists() else {}
             if "image_processor" in nested:
@@ -136,7 +135,17 @@ class ImageProcessor:
         return _AS_BYTES | ({"do_pad": True} if self._cuts_tiles else {})
 
     def _tiles(self, width: int, height: int) -> tuple[int, int]:
-        return self._loaded.get_number_of_image_patches(height, width, {})[1:]
+        """The rows and columns of tiles; none if the whole image is one. The long side is stretched to whole tiles,
+        and the short side follows it. The processor's own forecast leaves that out, and can be a row short."""
+        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+
+        own, tile = self._loaded, self._loaded.max_image_size["longest_edge"]
+        height, width = get_resize_output_image_size(np.broadcast_to(0, (height, width)), own.size.longest_edge)
+        along, ratio = math.ceil(max(width, height) / tile), width / height
+        if along == 1 or not own.do_image_splitting:
+            return 0, 0
+        across = math.ceil(int(along * tile / ratio if width >= height else along * tile * ratio) / tile)
+        return (across, along) if width >= height else (along, across)
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
@@ -180,7 +189,31 @@ class ImageProcessor:
             raise SettingError(
                 f"The image processor's size is {brief(self._settings.get('size'))}. Give whole numbers."
             )
+        _try_out(loaded, self._options)
         return loaded
+
+
+def _normalization(own: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    given = (own.image_mean, own.image_std) if own.do_normalize else (0, 1)
+    mean, std = (np.broadcast_to(each, 3) for each in given)
+    return tuple(((own.rescale_factor if own.do_rescale else 1) / std).tolist()), tuple((-mean / std).tolist())
+
+
+def _try_out(own: Any, options: dict[str, Any]) -> None:
+    """A processor takes most settings unseen, and would fail at a step's first image."""
+    from PIL import Image
+
+    trials: dict[str, Callable[[], object]] = {
+        "its resample": lambda: Image.Resampling(own.resample),
+        "its rescale_factor, image_mean or image_std": lambda: _normalization(own),
+        "its settings": lambda: own([Image.new("RGB", (64, 64))], **options),
+    }
+    for what, trial in trials.items():
+        try:
+            with np.errstate(divide="raise", invalid="raise"):
+                trial()
+        except Exception as error:  # its checks raise errors of many kinds
+            raise SettingError(f"The image processor can't work with {what}: {one_line(error)}.") from None
 
 
 def _in_size(settings: dict[str, Any]) -> dict[str, Any]:

@@ -44,6 +44,12 @@ def settle_lora(asked: LoraConfig, source: ModelSource) -> tuple[LoraConfig, Mod
 def attach_lora(model: Decoder, config: LoraConfig, source: ModelSource, dtype: str, frozen: set[str]) -> LoraConfig:
     """Add adapters to `model`, but not to its `frozen` tensors. Returns the config with its targets and token rows."""
     saved = _saved_weights(model, config)
+    for spec in (weight.spec for weight in named_weights(model).values() if weight.spec.name in saved):
+        if both := frozen.intersection(spec.names):
+            raise UserError(
+                f"model.lora.modules_to_save names {min(both)}, which is frozen: it is in model.freeze, or in a tower "
+                "with no images to learn from. Give more of the module's name, or leave it out."
+            )
     roles: Roles = {}
     whole = whole_layout(source.fields)
     for linear in projections(model):

@@ -74,8 +74,9 @@ def describe_setup(setup: Setup) -> Iterator[str]:
 def describe_tower(setup: Setup) -> Iterator[str]:
     if (tower := setup.abstract_model.tower) is None or (patches := setup.step.patches) is None:
         return
-    trained = any(not weight.spec.frozen for weight in named_weights(tower).values())
-    state = "frozen" if not trained else "adapted" if setup.config.model.lora else "trained"
+    frozen = [weight.spec.frozen for weight in named_weights(tower).values()]
+    trained = "adapted" if setup.config.model.lora else "partly frozen" if any(frozen) else "trained"
+    state = "frozen" if all(frozen) else trained
     yield (
         f"tower      {amount(len(tower.spec.layers), 'layer')}, {state}, {patches.kernel.name} kernel, room for "
         f"{amount(setup.source.image_tokens, 'image token')} in a row, {patches.local_len:,} patches on a device"

@@ -10,6 +10,7 @@ from PIL import Image
 from jaxcp import UserError
 from jaxcp.commands.splits import SplitReader
 from jaxcp.config.load import load_config
+from jaxcp.config.schema import ModelConfig
 from jaxcp.data.files.in_memory import write_rows
 from jaxcp.data.images import rows as image_rows
 from jaxcp.data.images.rows import ImageRows
@@ -95,6 +96,8 @@ def test_ordinary_pictures_give_what_transformers_gives_by_name_and_from_dataset
     question = [{"role": "user", "content": "So?<image>"}, REPLY]
     column.add_column("messages", [question]).to_parquet(tmp_path / "train.parquet")
     assert_as_transformers(read(tmp_path / "train.parquet"), models["qwen3_vl"], record | column[0])
+    by_path = datasets.Dataset.from_list([{"messages": question, "image": path}]).cast_column("image", datasets.Image())
+    assert_as_transformers(read(write_rows("train", by_path)), models["qwen3_vl"], record | column[0])
     in_memory = write_rows("train", [{"messages": question, "images": column[0]["images"]}])
     assert_as_transformers(read(in_memory), models["qwen3_vl"], record | column[0])
 
@@ -118,6 +121,7 @@ def test_every_spelling_of_a_record_gives_the_same_rows(read, models, tmp_path):
         asking({"type": "image", "path": "20x13.png"}, {"type": "image_url", "image_url": {"url": address}}),
         asking({"type": "image", "image": f"file://{first}"}, {"type": "image", "text": None}, Images=[second]),
         asking({"type": "image", "index": 1}, {"type": "image", "index": 0}, images=[second, first]),
+        asking({"type": "image", "index": 1.0}, {"type": "image", "index": "0"}, images=[second, first]),
         {"instruction": "<image>So?<image>", "output": "Fine.", "images": record["images"]},
         {"input_ids": inputs["input_ids"][0].tolist(), "labels": labels.tolist(), "images": record["images"]},
     ]
@@ -160,6 +164,10 @@ def bad_records(folder):
         "token 257 5 times.*would take 4": {"input_ids": [*tokens, IMAGE_TOKEN], "images": good["images"]},
         "token 257 4 times.*0 images": {"input_ids": tokens},
         "unbroken runs": {"input_ids": [IMAGE_TOKEN, *tokens[:-2]], "images": good["images"]},
+        "with text and more": {"messages": [{"role": "user", "content": [{"text": "So?", "image": "8x8.png"}]}, REPLY]},
+        "beside plain text": {"text": "A caption.", "image": "8x8.png"},
+        r"\.\.\.A+' can't be read": good | {"images": ["A" * 9000]},
+        r"\[x can't be read": good | {"images": ["file://[x"]},
         "the part .*video": {"messages": [{"role": "user", "content": [{"type": "video", "path": "a.mp4"}]}, REPLY]},
     }
 
@@ -185,6 +193,31 @@ def test_to_qwen3_5_an_image_token_is_text_unless_the_data_has_images(read, tmp_
     assert read([text], family="qwen3_5").rows.labels == 2
     with pytest.raises(UserError, match=r"no image in 1 record .* line 1"):
         read([text, chat(tmp_path, (8, 8))], family="qwen3_5")
+    assert len(read([text, chat(tmp_path, (8, 8))], "data.bad_rows=skip", family="qwen3_5").rows.spans.length) == 1
+
+
+@pytest.mark.parametrize("edge", [10, 18, 24, 31])
+def test_tiles_are_those_that_the_processor_cuts(edge, models):
+    source = open_source(ModelConfig(path=str(models["idefics3"])))
+    ours = ImageProcessor.of(source.fields, source.folder, size := {"size": {"longest_edge": edge}})
+    theirs = reference_libraries()[1].Idefics3ImageProcessorPil.from_pretrained(source.folder, **size)
+
+    for width, height in np.random.default_rng(edge).integers(4, 120, (40, 2)).tolist():
+        cut = theirs([Image.new("RGB", (width, height))], return_row_col_info=True)
+        text = ours.text(width, height, "<image>")
+        assert len(ours.views(width, height)) == len(cut["pixel_values"][0])
+        assert (text.count("_col_1>"), text.count("<row_1_")) == (cut["rows"][0][0], cut["cols"][0][0])
+
+
+def test_only_a_lone_completion_may_have_an_image_and_is_cut_before_it(read, tmp_path):
+    images, reply = [picture(tmp_path / "a.png", 12, 12)], [5, 6, *[IMAGE_TOKEN] * 9, 7]
+    pair = {"prompt_ids": [1, 2], "chosen_ids": reply, "rejected_ids": [3], "images": images}
+    rollout = {"prompt_ids": [1, 2], "completion_ids": [reply], "advantages": [1], "images": images}
+
+    with pytest.raises(UserError, match="line 1: one of several completions has image tokens"):
+        read([pair], "objective.type=dpo")
+    for seq_len, length in ((14, 14), (13, 13), (12, 4)):
+        assert read([rollout], "objective.type=grpo", f"data.seq_len={seq_len}").rows.spans.length.tolist() == [length]
 
 
 def test_the_cache_holds_no_pixels_and_notices_a_changed_image(read, tmp_path):
@@ -230,6 +263,10 @@ def test_settings_of_the_processor_are_checked(read, tmp_path):
         ("sizes=3", "Did you mean size"),
         ("patch_size=3", "needs 2"),
         ("size.longest_edge=0", "whole"),
+        ("resample=bicubic", "resample"),
+        ("image_std=0", "image_std"),
+        ("image_mean=[0.5,0.5]", "image_mean"),
+        ("do_center_crop=true", "its settings"),
     ):
         with pytest.raises(UserError, match=words):
             read(records, f"data.image_processor.{override}", "data.bad_rows=skip")

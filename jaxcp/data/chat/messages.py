@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from jaxcp.data.chat.flags import message_weight, refuse_flagged_part
-from jaxcp.data.values import text_of, unpacked
+from jaxcp.data.values import number_of, text_of, unpacked
 from jaxcp.errors import SettingError, UserError, brief
 
 Message = dict[str, Any]
@@ -173,6 +173,9 @@ def _parts(name: str, parts: list[Any], ignored: Collection[str]) -> tuple[str, 
         refuse_flagged_part(name, part)
         kind = part.get("type", "image" if "image" in part else "text")
         body = next((part[key] for key in _PART_BODIES if key in part), None)
+        has_media = kind in _IMAGE_TYPES or any(part.get(key) for key in _MEDIA)
+        if has_media and str(part.get("text", "")).strip() not in ("", "<image>"):
+            raise UserError(f"{name} has the part {brief(given)}, with text and more. Give each a part of its own.")
         if kind == "tool_call":
             calls += _calls(name, body or part.get("tool_call") or {k: x for k, x in part.items() if k != "type"})
         elif kind in _IMAGE_TYPES:
@@ -198,4 +201,8 @@ def _image_of(name: str, part: dict[str, Any]) -> Any:
             f"an image of {name} has {resized[0]}, but data.image_processor sizes all images alike. To train without "
             f"it, set data.ignore_columns=[{resized[0]}]."
         )
-    return own or (part["index"] if type(part.get("index")) is int else None)
+    if own or part.get("index", "") == "":
+        return own or None
+    if not (index := number_of(f"the index of an image of {name}", part["index"])).is_integer():
+        raise UserError(f"an image of {name} has the index {index}. It must be a whole number.")
+    return int(index)

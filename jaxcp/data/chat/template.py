@@ -21,7 +21,7 @@ from itertools import pairwise
 from typing import Any, Protocol
 
 from jaxcp.data.chat.conversations import Chat
-from jaxcp.data.chat.messages import REASONING_FIELDS, REASONING_KEYS, REASONING_PARTS, Message
+from jaxcp.data.chat.messages import IMAGE, REASONING_FIELDS, REASONING_KEYS, REASONING_PARTS, Message
 from jaxcp.data.chat.variants import as_openai_writes, as_parts, variants, with_reasoning_in
 from jaxcp.data.findings import Finding, Kind
 from jaxcp.errors import SettingError, UserError, brief
@@ -337,7 +337,7 @@ def _kept_and_dropped(reply: Message, said: str) -> Iterator[Finding]:
             # A short thought, such as the answer itself, may stand in the answer too.
             kept = said.count(text.strip()) > answer.count(text.strip())
             yield (Kind.KEPT if kept else Kind.DROPPED), "reasoning"
-    if answer.strip() not in said:
+    if any(piece.strip() not in said for piece in answer.split(IMAGE)):
         yield Kind.DROPPED, "text of replies"
     if isinstance(calls := reply.get("function_calls"), str) and calls.strip():  # OLMo's calls, which are text
         yield (Kind.KEPT if calls.strip() in said else Kind.DROPPED), "tool calls"

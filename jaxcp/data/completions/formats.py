@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -69,6 +69,8 @@ class CompletionColumns(Columns):
     objective: str = "custom"
     names: tuple[str, ...] = ()  # of the columns that the loss reads
     scaled: bool = True  # whether advantages are divided by the rewards' standard deviation
+
+    has_completions: ClassVar[bool] = True
 
     @property
     def verdicts(self) -> tuple[str, ...]:

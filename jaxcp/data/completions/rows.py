@@ -18,6 +18,7 @@ from jaxcp.data.batch import REFERENCE, Batch, empty_batch
 from jaxcp.data.cache import Corpus
 from jaxcp.data.completions.reference import ReferenceFile
 from jaxcp.data.files.sources import place
+from jaxcp.data.images.store import ImageSpans
 from jaxcp.data.overlong import Overlong, Spans
 from jaxcp.data.rows import EMPTY, Part, Rows
 from jaxcp.data.tokenized import IGNORE
@@ -62,6 +63,10 @@ class Arrangement:
         return np.r_[np.flatnonzero(~self.index["joined"]), len(self.index)]
 
     @cached_property
+    def _images(self) -> ImageSpans:
+        return ImageSpans(self.corpus.views())
+
+    @cached_property
     def lengths(self) -> np.ndarray:
         """For each document, the room that its record takes uncut, or 0 if it is not the record's first."""
         records, ends = self._borders[:-1], self._borders[1:]
@@ -77,6 +82,9 @@ class Arrangement:
         if self.lengths[record] > self.seq_len:
             prompt = min(prompt, self.seq_len // (2 * copies)) if self.policy == SHORTEN else prompt
             lengths = cut_evenly(lengths, self.seq_len - copies * prompt)
+            if len(lengths) == 1:  # only a lone completion may have images
+                start = int(self._starts[record + 1])
+                lengths = np.array([self._images.whole_up_to(start + int(lengths[0])) - start])
         at, starts = 0, self._starts[record + 1 : end].tolist()
         for number, (start, length) in enumerate(zip(starts, lengths.tolist(), strict=True), 1):
             if number <= copies:

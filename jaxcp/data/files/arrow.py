@@ -90,6 +90,8 @@ def _decoder(kind: Any, may_be_text: bool, is_text: bool = True) -> Decoder | No
 
 
 def _object(decoders: dict[str, Decoder | None], stored: dict[str, Any]) -> dict[str, Any]:
+    if stored.keys() == {"bytes", "path"}:  # an image of `datasets`, which is known by having both
+        return stored
     from_tool = stored.get("role", stored.get("from")) in _TOOL_ROLES
     found = {}
     for key, value in stored.items():

@@ -26,6 +26,8 @@ class Pending:
     """One record's images, from parsing it to storing it."""
 
     processor: Processor | None
+    expected: bool = False  # whether every sign of an image must have one
+    of_completions: bool = False  # whether the record's documents are a prompt and its completions
     sources: list[ImageSource] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     stamps: list[Stamp] = field(default_factory=list)  # kept even if the record is skipped, so that a mended file shows
@@ -39,13 +41,17 @@ class Pending:
                 raise UserError("a message has a part of the type image, and this model is trained on text alone.")
             return texts
         if texts and not chats and column:
-            raise UserError("the record has images beside plain text. They need a conversation, or input_ids.")
-        if chats and (column is not None or any(map(has_image_parts, chats)) or not self.processor.is_optional):
+            raise UserError(
+                "the record has images beside plain text. They need a conversation, or input_ids. To train on the "
+                "text alone, put their column in data.ignore_columns."
+            )
+        marked = any(map(has_markers, chats))
+        if chats and (column is not None or any(map(has_image_parts, chats)) or (marked and self.expected)):
             texts, placed = zip(*(place_images(chat, column or []) for chat in chats), strict=True)
             if any(each != placed[0] for each in placed):
                 raise UserError("the completions have different images. Images go in the prompt.")
             column = placed[0]
-        elif any(map(has_markers, chats)):
+        elif marked:
             self.findings.append((Kind.WITHOUT_IMAGE, MARKER))
         self.sources = [source_of(value, folder) for value in column or []]
         return texts
@@ -63,12 +69,15 @@ class Pending:
         """Where each view begins among the record's tokens; None if it has no image."""
         if self.processor is None or not documents:
             return None
-        strict, video = self.measured or not self.processor.is_optional, self.processor.video_token_id
+        strict, video = self.measured or self.expected, self.processor.video_token_id
         if any((each.ids == video).any() for each in documents):
             if strict:
                 raise SettingError(f"the record has the video token {video}. jaxcp doesn't train on video.")
             self.findings.append((Kind.WITHOUT_IMAGE, "the video token"))
         if self.measured:
+            several = documents[1:] if self.of_completions and len(documents) > 2 else []
+            if any((each.ids == self.processor.token_id).any() for each in several):
+                raise UserError("one of several completions has image tokens. Images go in the prompt, before its end.")
             return self.measured.starts(documents)
         if any((each.ids == self.processor.token_id).any() for each in documents):
             if strict:

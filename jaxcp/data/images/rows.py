@@ -86,9 +86,7 @@ class ImageRows:
         def decode(uses: list[tuple[np.void, tuple[int, ...], int]]) -> bool:
             decoded = read_pixels(self.rows.corpus.folder, uses[0][0], self.processor)
             for view, place, at in uses:
-                own = decoded[view["number"]]
-                assert len(own) == view["rows"] * view["columns"], "the processor's sizes are those that it foretold"
-                own = own[max(-at, 0) : len(slots) - at]
+                own = decoded[view["number"]][max(-at, 0) : len(slots) - at]
                 pixels[place][max(at, 0) :][: len(own)] = own
             return True
 

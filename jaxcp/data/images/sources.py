@@ -7,7 +7,7 @@ import stat
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from jaxcp.errors import UserError, brief, one_line
 
@@ -26,7 +26,9 @@ class ImageSource(NamedTuple):
     named: bool
 
     def __str__(self) -> str:
-        return str(self.content) if isinstance(self.content, Path) else f"of {len(self.content):,} bytes"
+        if isinstance(self.content, bytes):
+            return f"of {len(self.content):,} bytes"
+        return path if len(path := str(self.content)) <= 1000 else brief(path)  # bare base64 is taken for a path
 
     def read(self) -> bytes:
         if isinstance(self.content, bytes):
@@ -74,7 +76,7 @@ def source_of(value: Any, folder: Path, named: bool = True) -> ImageSource:
         except ValueError as error:
             raise UserError(f"the image {brief(value)} is not valid base64 ({one_line(error)}).") from None
     if lower.startswith("file://"):
-        value = unquote(urlsplit(value.strip()).path)
+        value = unquote(value.strip()[len("file://") :].removeprefix("localhost"))
     elif "://" in lower:
         raise UserError(
             f"the image {brief(value)} is a web address, and jaxcp fetches none. Download it, and give its path."

@@ -8,7 +8,7 @@ stamps.json   a line for each image file, with its size and time, by which a cha
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -76,14 +76,27 @@ def read_pixels(folder: Path, view: np.void, processor: Processor) -> list[np.nd
             raise UserError(f"the image {source} has changed.")
     except UserError as error:
         raise UserError(f"Since the run began, {error} Put it back, or start anew.") from None
-    return processor.pixels(source.decode(encoded)[0])
+    pixels = processor.pixels(image := source.decode(encoded)[0])
+    foretold = [rows * columns for rows, columns in processor.views(*image.size)]
+    assert list(map(len, pixels)) == foretold, "the processor cuts an image into the views that its tokens stand for"
+    return pixels
 
 
-def image_spans(views: np.ndarray) -> Iterator[tuple[int, int]]:
-    """For each image, from its first view's first token to the end of its last view."""
-    firsts = np.flatnonzero(views["number"] == 0)
-    lasts = views[np.r_[firsts[1:], len(views)][: len(firsts)] - 1]
-    return zip(views["start"][firsts].tolist(), (lasts["start"] + tokens_of(lasts)).tolist(), strict=True)
+class ImageSpans:
+    """Among a corpus's tokens, each image from its first view's first token to the end of its last view."""
+
+    def __init__(self, views: np.ndarray) -> None:
+        firsts = np.flatnonzero(views["number"] == 0)
+        lasts = views[np.r_[firsts[1:], len(views)][: len(firsts)] - 1]
+        self._starts, self._stops = views["start"][firsts], lasts["start"] + tokens_of(lasts)
+
+    def any_between(self, start: int, stop: int) -> bool:
+        return bool(np.searchsorted(self._starts, start) < np.searchsorted(self._starts, stop))
+
+    def whole_up_to(self, end: int) -> int:
+        """`end`, or the start of the image that it would cut."""
+        last = np.searchsorted(self._starts, end) - 1
+        return int(self._starts[last]) if last >= 0 and self._stops[last] > end else end
 
 
 def tokens_of(views: np.ndarray) -> np.ndarray:
