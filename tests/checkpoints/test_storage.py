@@ -18,7 +18,7 @@ from jaxcp.checkpoints.manifest import read_manifest
 from jaxcp.checkpoints.tensors import StoredTensors, tensor_checksums
 from jaxcp.commands import export as exporting
 from jaxcp.export import export
-from jaxcp.models import decoder
+from jaxcp.models import stacks
 from jaxcp.models.weights import gathered_tensors, trainable
 from jaxcp.predict import predict
 from jaxcp.train import main, train
@@ -220,7 +220,7 @@ def test_an_export_that_was_killed_can_be_tried_again(run, existed, moment):
 
 
 def test_a_checkpoint_is_read_by_tensor_name_whatever_the_grouping_of_layers(run, monkeypatch):
-    monkeypatch.setattr(decoder, "find_runs", lambda kinds: [[range(n, n + 1)] for n in range(len(kinds))])
+    monkeypatch.setattr(stacks, "find_runs", lambda kinds: [[range(n, n + 1)] for n in range(len(kinds))])
     model = setup_for("mesh.cp=2 mesh.tp=2 mesh.fsdp=true").abstract_model
     stored = StoredTensors(run / "checkpoint-3", read_manifest(run / "checkpoint-3"))
 

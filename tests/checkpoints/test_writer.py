@@ -156,7 +156,9 @@ def test_two_processes_write_one_checkpoint_and_both_hear_of_either_disk(tmp_pat
         for process in processes:
             process.kill()
 
-    assert [process.returncode for process in processes] == [0, 0] and "Traceback" not in "".join(errors), errors
+    assert [process.returncode for process in processes] == [0, 0] and "Traceback" not in "".join(errors), "".join(
+        errors
+    )
     assert list(list_checkpoints(run)) == [1]
     np.testing.assert_array_equal(read(run / "checkpoint-1"), VALUES)
     (run / "checkpoint-1/state/manifest.ocdbt").unlink()  # as early releases left it in such a folder

@@ -21,7 +21,7 @@ from tests.data.permissions import bound_by_permissions
 from tests.support import write_jsonl
 
 DAMAGE = {
-    "flipped": lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+    "flipped": lambda data: data[:-1] + bytes(last ^ 1 for last in data[-1:]),
     "zeroed": lambda data: bytes(len(data)),
     "truncated": lambda data: data[:-1],
     "extended": lambda data: data + b" ",

@@ -20,7 +20,7 @@ from jaxcp.hf.tokenizer import find_tokenizer
 from jaxcp.inspect import inspect
 from jaxcp.reporting.console import Console
 from tests.images import IMAGE_TOKEN, VIDEO_TOKEN, chat, picture, reference_inputs, save_description
-from tests.support import reference_libraries, write_jsonl
+from tests.support import TINY, reference_libraries, save_reference_model, tiny_config, write_jsonl
 
 REPLY = {"role": "assistant", "content": "Fine."}
 
@@ -185,6 +185,15 @@ def test_a_bad_image_is_refused_with_its_line_or_skipped(read, tmp_path, capsys)
     assert f"Skipped {len(bad)} bad records" in "".join(capsys.readouterr())
     picture(tmp_path / "absent.png", 8, 8)
     assert len(read([*bad.values(), good], "data.bad_rows=skip").rows.spans.length) == 2
+
+
+def test_a_model_for_text_refuses_an_image_part(tmp_path):
+    record = {"messages": [{"role": "user", "content": [{"type": "image", "path": "a.png"}]}, REPLY]}
+    config = tiny_config(tmp_path, [record], model=save_reference_model(tmp_path / "model", TINY))
+    save_description(tmp_path / "words", "qwen3_vl")
+
+    with pytest.raises(UserError, match="line 1: a message has a part of the type image"):
+        inspect(config, f"model.tokenizer={tmp_path}/words")
 
 
 def test_to_qwen3_5_an_image_token_is_text_unless_the_data_has_images(read, tmp_path):

@@ -11,6 +11,7 @@ from tests.support import (
     load_reference_model,
     placed,
     random_documents,
+    reference_libraries,
     reference_loss,
     relative_error,
     save_model,
@@ -59,6 +60,14 @@ FAMILIES = {
 }
 
 
+def backward_in_float64(model, documents):
+    torch, _ = reference_libraries()
+    with pytest.MonkeyPatch.context() as patch:  # its layers cast to float32 themselves
+        patch.setattr(torch.Tensor, "float", torch.Tensor.double)
+        patch.setattr(torch, "float32", torch.float64)
+        reference_loss(model.double(), documents).backward()
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_gradients_and_saved_model_are_those_of_transformers(family, tmp_path):
     options, mesh = FAMILIES[family]
@@ -78,7 +87,10 @@ def test_loss_gradients_and_saved_model_are_those_of_transformers(family, tmp_pa
 
     reference = load_reference_model(folder)
     want = reference_loss(reference, documents)
-    want.backward()
+    if family.startswith("qwen3_5"):  # in float32, its own gradient of A_log is off by half of the tolerance
+        backward_in_float64(reference, documents)
+    else:
+        want.backward()
     assert float(loss) == pytest.approx(want.item(), rel=2e-6)
     assert setup.non_embedding_parameters == reference.num_parameters(exclude_embeddings=True)
     parameters = dict(reference.named_parameters())
