@@ -39,11 +39,15 @@ def both_passes(model, gpu, dtype, tokens):
     wide, x = (experts, activation.inputs, inner), array(tokens, width)
     weights = ExpertWeights(array(*wide, width), array(*wide) if bias else None, array(experts, width, inner))
     routing = array(tokens, experts, dtype=jnp.float32), array(tokens, top_k, dtype=jnp.int32)
+    return compiled_facts("experts", run, mesh, x, x, *routing, weights)
+
+
+def compiled_facts(prefix, run, mesh, *inputs):
     on_mesh = jax.shard_map(run, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-    program = jax.jit(on_mesh).lower(x, x, *routing, weights).compile()
+    program = jax.jit(on_mesh).lower(*inputs).compile()
     lines = program.as_text().splitlines()
     return {
-        "kernels": sorted({name for line in lines for name in re.findall(r"experts_(\w+)/pallas_call", line)}),
+        "kernels": sorted({name for line in lines for name in re.findall(rf"{prefix}_(\w+)/pallas_call", line)}),
         "waits": sum(" conditional(" in x or (" while(" in x and "known_trip_count" not in x) for x in lines),
         "temporary": program.memory_analysis().temp_size_in_bytes,
     }

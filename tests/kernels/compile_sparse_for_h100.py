@@ -1,7 +1,6 @@
 """Run by test_sparse_h100.py, in a process that has JAX's CUDA plugin. Prints what it finds as JSON."""
 
 import json
-import re
 import sys
 
 import jax
@@ -12,7 +11,7 @@ from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.sparse.interface import Selection
 from jaxcp.kernels.sparse.pallas import PallasSparse
 from jaxcp.runtime.gpus import described_devices
-from tests.kernels.compile_experts_for_h100 import TARGETS
+from tests.kernels.compile_experts_for_h100 import TARGETS, compiled_facts
 
 # heads, the keys' width, the values' width, the indexer's heads, top_k
 MODELS = {
@@ -39,14 +38,7 @@ def all_passes(model, gpu, dtype, tokens=8192, row=131072):
 
     index = array(tokens, index_heads, 128), array(tokens, index_heads, dtype=jnp.float32), array(row, 128)
     inputs = index, Ranges(*[array(tokens, dtype=jnp.int32)] * 2), array(tokens, heads, dim), array(row, dim)
-    on_mesh = jax.shard_map(run, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-    program = jax.jit(on_mesh).lower(*inputs).compile()
-    lines = program.as_text().splitlines()
-    return {
-        "kernels": sorted({name for line in lines for name in re.findall(r"sparse_(\w+)/pallas_call", line)}),
-        "waits": sum(" conditional(" in x or (" while(" in x and "known_trip_count" not in x) for x in lines),
-        "temporary": program.memory_analysis().temp_size_in_bytes,
-    }
+    return compiled_facts("sparse", run, mesh, *inputs)
 
 
 if __name__ == "__main__":

@@ -43,10 +43,14 @@ def suggest(
 
 
 def _shards(setup: Setup) -> int:
-    dp, cp, tp = setup.mesh.shape.values()
     if setup.config.mesh.expert_parallel:  # most of the weights are the experts'
-        return dp * cp * tp
-    return tp * {False: 1, "cp": cp, True: dp * cp}[setup.config.mesh.fsdp]
+        return setup.mesh.size
+    return setup.mesh.shape["tp"] * _fsdp_shards(setup)
+
+
+def _fsdp_shards(setup: Setup) -> int:
+    dp, cp, _ = setup.mesh.shape.values()
+    return {False: 1, "cp": cp, True: dp * cp}[setup.config.mesh.fsdp]
 
 
 def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object], int]]:
@@ -55,10 +59,11 @@ def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object],
     count = dp * cp * tp
     if dp * config.train.gradient_accumulation_steps < rows:
         yield {_ACCUMULATION: rows // dp}, count
-    if dp * cp > {False: 1, "cp": cp, True: dp * cp}[config.mesh.fsdp]:
+    if dp * cp > _fsdp_shards(setup):
         yield {"mesh.fsdp": True}, count
-    if setup.spec.routers and dp * cp > 1 and not config.mesh.expert_parallel:
-        yield {"mesh.expert_parallel": True}, count
+    experts = {"mesh.expert_parallel": True} if setup.spec.routers and not config.mesh.expert_parallel else {}
+    if experts and dp * cp > 1:
+        yield {**experts}, count
     if not setup.execution.checkpointing:
         yield {"train.gradient_checkpointing": True}, count
     if config.mesh.cp_style != "ring" and setup.spec.dense_attention_layers:
@@ -71,7 +76,6 @@ def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object],
         yield {_RECOMPUTE: True}, count
     if setup.cp.kernel.name == "cudnn":  # its workspace grows with the row
         yield {"model.attention": "pallas"}, count
-    experts = {"mesh.expert_parallel": True} if setup.spec.routers and not config.mesh.expert_parallel else {}
     while target.gpu is not None and 2 * count <= _MOST_GPUS:
         count *= 2
         yield {"mesh.dp": 1, "mesh.cp": count // tp, "mesh.fsdp": True} | experts, count

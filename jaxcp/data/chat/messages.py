@@ -15,6 +15,7 @@ REASONING_PARTS = "reasoning_parts"  # where a message keeps their text until th
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 REASONING_KEYS = frozenset((REASONING_PARTS, *REASONING_FIELDS))
 
+MARKER = "<image>"  # where an image stands, as people write it in a message's text
 IMAGE = "<image_v8wkq>"  # stands in a message's text for a part of the type image
 IMAGE_PARTS = "image_parts"  # where a message keeps, for each of those, its own image, its index, or None
 
@@ -174,7 +175,7 @@ def _parts(name: str, parts: list[Any], ignored: Collection[str]) -> tuple[str, 
         kind = part.get("type", "image" if "image" in part else "text")
         body = next((part[key] for key in _PART_BODIES if key in part), None)
         has_media = kind in _IMAGE_TYPES or any(part.get(key) for key in _MEDIA)
-        if has_media and str(part.get("text", "")).strip() not in ("", "<image>"):
+        if has_media and str(part.get("text", "")).strip() not in ("", MARKER):
             raise UserError(f"{name} has the part {brief(given)}, with text and more. Give each a part of its own.")
         if kind == "tool_call":
             calls += _calls(name, body or part.get("tool_call") or {k: x for k, x in part.items() if k != "type"})

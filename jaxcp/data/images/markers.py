@@ -5,11 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from jaxcp.data.chat.conversations import Chat
-from jaxcp.data.chat.messages import IMAGE, IMAGE_PARTS
+from jaxcp.data.chat.messages import IMAGE, IMAGE_PARTS, MARKER
 from jaxcp.errors import UserError
 from jaxcp.formatting import amount
 
-MARKER = "<image>"
 _PLACES = re.compile(f"{IMAGE}|{MARKER}")
 
 

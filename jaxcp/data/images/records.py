@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxcp.data.chat.conversations import Chat
+from jaxcp.data.chat.messages import MARKER
 from jaxcp.data.findings import Finding, Kind
-from jaxcp.data.images.markers import MARKER, has_image_parts, has_markers, place_images
+from jaxcp.data.images.markers import has_image_parts, has_markers, place_images
 from jaxcp.data.images.sources import ImageSource, Stamp, source_of, stamp_of
 from jaxcp.data.images.tokens import Measured, Processor, RecordImages
 from jaxcp.data.tokenized import Document

@@ -54,19 +54,13 @@ class ImageRows:
     def _describe_row(self, row: Images, number: int, documents: np.ndarray) -> None:
         """Under M-RoPE an image's tokens count rows and columns from its place, and text goes on from the largest."""
         (views, places), first = self.placed(number), 0
-        shift, ends = (
-            np.zeros(len(documents) + 1, np.int32),
-            np.r_[np.flatnonzero(np.diff(documents)) + 1, len(documents)],
-        )
+        shift = np.zeros(len(documents) + 1, np.int32)
+        ends = np.r_[np.flatnonzero(np.diff(documents)) + 1, len(documents)]
         for at, height, width in zip(places.tolist(), views["rows"].tolist(), views["columns"].tolist(), strict=True):
             within = np.arange(count := height * width)
             own, slots = slice(at, at + count), slice(first, first + count)
-            row.slots[own], row.starts[slots], row.heights[slots], row.widths[slots] = (
-                first + within,
-                first,
-                height,
-                width,
-            )
+            row.slots[own] = first + within
+            row.starts[slots], row.heights[slots], row.widths[slots] = first, height, width
             row.positions[own] = row.positions[at] + np.stack([0 * within, within // width, within % width], 1)
             shift[at + count] += max(height, width) - count
             shift[ends[np.searchsorted(ends, at, "right")]] -= max(height, width) - count

@@ -28,9 +28,7 @@ class Wrapper(NamedTuple):
     prefix: str = WRAPPED  # of the language model's tensors, as published
     loads_whole: bool = False  # whether `AutoModelForCausalLM` gives this class, and not the language model alone
     tower: type[TowerFamily] | None = None  # None if it can only be copied
-    inseparable: str | None = (
-        None  # the `model_type` of its `text_config`, if no class of `transformers` has that alone
-    )
+    inseparable: str | None = None  # its `text_config`'s `model_type`, if no class of `transformers` has that alone
 
 
 class Family(BaseModel):
@@ -47,10 +45,7 @@ class Family(BaseModel):
     rope: ClassVar[RopeDefaults | None] = RopeDefaults()
     names: ClassVar[dict[str, str]] = {}  # of modules, where they are not those in `jaxcp.hf.names`
     checkpoint_layout: ClassVar[CheckpointLayout] = CheckpointLayout()
-    lora_targets: ClassVar[tuple[str, ...]] = (
-        "q_proj",
-        "v_proj",
-    )  # PEFT's default, if it has one; a model may lack some
+    lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")  # PEFT's default, if any; a model may lack some
     lora_refused: ClassVar[tuple[str, ...]] = ()  # by PEFT
 
     vocab_size: Count = 32000

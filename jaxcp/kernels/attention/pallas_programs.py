@@ -18,6 +18,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from jaxcp.kernels.attention.interface import NO_KEYS
+from jaxcp.kernels.pallas_tiles import dot
 
 Ref = Any
 T = TypeVar("T")
@@ -27,9 +28,7 @@ LOG2_E = math.log2(math.e)
 
 
 def _dot(a: Array, b: Array, *, turn_b: bool = False) -> Array:
-    precision = jax.lax.Precision.HIGHEST if b.dtype == jnp.float32 else None
-    contracted = (((1,), (int(turn_b),)), ((), ()))
-    return jax.lax.dot_general(a.astype(b.dtype), b, contracted, precision, preferred_element_type=jnp.float32)
+    return dot(a.astype(b.dtype), b, 1, int(turn_b))
 
 
 def _over_key_tiles(
