@@ -27,11 +27,12 @@ def dense_attention(q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float) 
 def kernel_errors(
     kernel: Kernel, head_dim: int, dtype: DTypeLike, group: int = 2, value_dim: int | None = None
 ) -> dict[str, float]:
-    """The relative error of each of the kernel's results against float32 dense attention, the worst of four calls.
+    """The relative error of each of the kernel's results against float32 dense attention, the worst of several calls.
 
     The rows have long and short documents, padding and grouped queries, at a length that no tile divides. The second
     call is like a hop of the ring: it has a window, its keys lag its queries by one, and it adds to running sums.
-    The others have one document, and none, since cuDNN is then given documents of no tokens.
+    The next have one document, and none, since cuDNN is then given documents of no tokens. A kernel for any ranges gets
+    a last one, in which tokens see those after them too, as an image's patches do.
     """
     packed = np.r_[0:150, 0:3, np.tile(np.arange(5), 8), 0:200, [-1] * 28]
     index, offsets = jnp.arange(421)[None], jnp.asarray(np.stack([np.arange(421), packed]))
@@ -55,6 +56,9 @@ def kernel_errors(
         ]
 
     first_row = jnp.array([[True], [False]])
-    calls = (whole, None), (lagging, 130), (whole.only(first_row), None), (whole.only(first_row & False), None)
+    calls = [(whole, None), (lagging, 130), (whole.only(first_row), None), (whole.only(first_row & False), None)]
+    if kernel.for_any_ranges is kernel:
+        same_document = whole.start[:, :, None] == whole.start[:, None]
+        calls.append((Ranges(whole.start, whole.start + same_document.sum(-1)).only(offsets >= 0), None))
     worst = np.max([errors(*inputs, *call) for call in calls], axis=0)
     return dict(zip(("out", "lse", "dq", "dk", "dv"), worst.tolist(), strict=True))
