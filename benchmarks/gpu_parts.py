@@ -20,7 +20,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from balance import packed_positions
-from models import TINY_FOR_GPUS
+from models import IMAGE_SIZES, TINY_FOR_GPUS, TOKEN_SIDE
+from PIL import Image
 
 import jaxcp
 from jaxcp.commands.verify import TOLERANCES
@@ -176,14 +177,13 @@ def kernel_cases(name: str) -> list[tuple[str, str, Callable[..., dict[str, floa
 def family(name: str) -> None:
     """Through the command that users run. Kernels are asked for by name, so that a faulty one is an error."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder, random = Path(scratch), np.random.default_rng(0)
-        documents = [random.integers(256, size=length).tolist() for length in (700, 3, 300, 130, 520, 41, 9, 260) * 2]
-        (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in documents))
+        folder, sees = Path(scratch), "vision_config" in TINY_FOR_GPUS[name]
+        (folder / "rows.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records(folder, sees)))
         config = {
             "output_dir": "run",
             "model": {"config": TINY_FOR_GPUS[name]},
             "mesh": {"dp": 1},
-            "data": {"train": "rows.jsonl", "seq_len": 1024},
+            "data": {"train": "rows.jsonl", "seq_len": 1024, "image_processor": IMAGE_SIZES if sees else {}},
             "train": {"global_batch_size": 2, "max_steps": 2, "save_strategy": "no", "overwrite_output_dir": True},
         }
         (folder / "run.yaml").write_text(json.dumps(config))
@@ -199,13 +199,27 @@ def family(name: str) -> None:
                 row(name, dtype, used, *(f"{gap:.0e}" for gap in gaps.values()), checked)
 
 
+def records(folder: Path, with_images: bool) -> Iterator[dict[str, list]]:
+    """The longer ones may have an image, which is written to the folder. Token 0 stands for it."""
+    random = np.random.default_rng(0)
+    for number, length in enumerate((700, 3, 300, 130, 520, 41, 9, 260) * 2):
+        ids, side = random.integers(1, 256, size=length), length // 60
+        if not (with_images and side):
+            yield {"input_ids": ids.tolist()}
+            continue
+        ids[5 : 5 + side**2] = 0
+        pixels = random.integers(256, size=(side * TOKEN_SIDE, side * TOKEN_SIDE, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+        yield {"input_ids": ids.tolist(), "images": [f"{number}.png"]}
+
+
 def train(folder: Path, environment: dict[str, str], *overrides: str) -> tuple[str, dict[str, np.ndarray]]:
     """The kernels that the run names, and each step's loss and gradient norm."""
     command, environment = [sys.executable, "-m", "jaxcp.train", "run.yaml", *overrides], os.environ | environment
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(" ".join(done.stderr.split())[-200:])
-    used = re.findall(r"^(attention|experts|recurrence) .*?(\w+) kernel", done.stdout, re.MULTILINE)
+    used = re.findall(r"^(attention|experts|recurrence|tower) .*?(\w+) kernel", done.stdout, re.MULTILINE)
     lines = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     numbers = {key: np.array([line[key] for line in lines if "loss" in line]) for key in ("loss", "grad_norm")}
     return ", ".join(f"{kind} {name}" for kind, name in used), numbers

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from models import SEEING
+from models import IMAGE_SIZES, SEEING, TOKEN_SIDE
 from PIL import Image
 from race import TRAINER_SIDE, Contestant, processor, take_turns
 
@@ -30,9 +30,6 @@ from jaxcp.hf.source import open_source
 from jaxcp.plan import plan as plan_step
 from jaxcp.reporting.console import Console
 
-SIZES = {"patch_size": 16, "merge_size": 2, "size": {"shortest_edge": 1024, "longest_edge": 2**24}}
-TOKEN_SIDE = 32  # pixels
-
 
 def config_for(folder: Path, records: int, images: int, side: int, text: int) -> dict[str, Any]:
     """Each record has so many square JPEG files of its own, each followed by so many tokens of text."""
@@ -40,7 +37,7 @@ def config_for(folder: Path, records: int, images: int, side: int, text: int) ->
     model.mkdir()
     (model / "config.json").write_text(json.dumps(SEEING))
     (model / "preprocessor_config.json").write_text(
-        json.dumps(SIZES | {"image_processor_type": "Qwen2VLImageProcessor"})
+        json.dumps(IMAGE_SIZES | {"image_processor_type": "Qwen2VLImageProcessor"})
     )
     with (folder / "rows.jsonl").open("w") as file:
         for record in range(records):

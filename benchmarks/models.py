@@ -42,6 +42,8 @@ SEEING = {  # Qwen3-VL's proportions
     "tie_word_embeddings": True,
     "image_token_id": 0,
 }
+IMAGE_SIZES = {"patch_size": 16, "merge_size": 2, "size": {"shortest_edge": 1024, "longest_edge": 2**24}}
+TOKEN_SIDE = 32  # pixels
 
 # For the check on a GPU: one of each family, with as little to compile as will reach each of its kernels.
 _TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1, "head_dim": 64}
@@ -87,3 +89,8 @@ _TINY_FAMILIES = {
     "llama": {},
 }
 TINY_FOR_GPUS = {kind: _TINY | {"model_type": kind} | fields for kind, fields in _TINY_FAMILIES.items()}
+TINY_FOR_GPUS["qwen3_vl"] = SEEING | {  # the published towers' heads have 72 features
+    "text_config": _TINY,
+    "vision_config": {"depth": 1, "hidden_size": 144, "intermediate_size": 192, "num_heads": 2, "out_hidden_size": 128}
+    | {"deepstack_visual_indexes": [0]},
+}

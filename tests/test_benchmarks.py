@@ -26,14 +26,14 @@ def gpu(monkeypatch):
 
 
 def test_the_gpu_check_goes_through_every_section_in_rehearsal(tmp_path):
-    command = [sys.executable, BENCHMARKS / "gpu.py", "--rehearse", "--families", "llama", "--minutes", "30"]
+    command = [sys.executable, BENCHMARKS / "gpu.py", "--rehearse", "--families", "qwen3_vl", "--minutes", "30"]
 
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
 
     report = (tmp_path / "gpu-report.md").read_text()
     assert done.returncode == 0 and "FAILED" not in report and "not run" not in report, report + done.stderr
     assert report.count("| right |") == 6 + 1 + 2  # kernels, the family, and the two kinds of row
-    assert report.count(" GB |") == 3
+    assert report.count(" GB |") == 3 and "tower xla" in report
 
 
 def test_the_docs_give_the_memory_of_every_recipe(gpu):
@@ -42,9 +42,8 @@ def test_the_docs_give_the_memory_of_every_recipe(gpu):
 
 
 def test_the_gpu_check_has_a_model_of_every_family(gpu):
-    assert {describe(None, fields)[0]["model_type"] for fields in gpu.TINY_FOR_GPUS.values()} == FAMILIES.keys() - {
-        "kimi_k2"
-    }
+    kinds = {describe(None, fields)[0]["model_type"] for fields in gpu.TINY_FOR_GPUS.values()}
+    assert kinds == FAMILIES.keys() - {"kimi_k2"} | {"qwen3_vl"}
 
 
 def test_a_part_of_the_gpu_check_that_crashes_or_hangs_stops_no_other(gpu, tmp_path):
