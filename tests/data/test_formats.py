@@ -59,6 +59,7 @@ def test_tokenized_records_keep_their_meaning(record, documents):
         ({"messages": [{"role": "bot", "content": "a"}]}, r"messages\[0\] has the role 'bot'"),
         ({"messages": [{"role": "user"}]}, "needs content"),
         ({"messages": [{"role": "user", "content": [{"type": "video"}]}]}, "video"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": None}]}]}, "whose text is missing"),
         ({"conversations": [{"from": "function_call", "value": "f()"}]}, "JSON with a name"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "pairs"),
         ({"prompt": "[{'role': 'user', 'content': 'a'}]", "completion": "b"}, "as Python prints them"),

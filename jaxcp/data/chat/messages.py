@@ -186,6 +186,8 @@ def _parts(name: str, parts: list[Any], ignored: Collection[str]) -> tuple[str, 
             texts.append(body)
         elif kind in _REASONING_PARTS and isinstance(body, str):
             thoughts.append(body)
+        elif "type" in part and kind in (*_TEXT_PARTS, *_REASONING_PARTS):
+            raise UserError(f"{name} has the part {brief(given)}, whose text is missing or is not a string.")
         else:
             raise UserError(
                 f"{name} has the part {brief(given)}. Only text, image, reasoning and tool_call parts are taken, "
