@@ -16,6 +16,10 @@ def contract(pattern: str, a: Array, b: Array) -> Array:
     return jnp.einsum(pattern, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
+def relative_error(got: Array, want: Array) -> Array:
+    return jnp.linalg.norm(got.astype(jnp.float32) - want) / jnp.linalg.norm(want)
+
+
 def even_parts(total: int, largest: int) -> tuple[int, int]:
     """(how few parts hold `total`, and the size that they then need)"""
     count = -(-total // largest)

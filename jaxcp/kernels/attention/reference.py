@@ -24,6 +24,11 @@ def dense_attention(q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float) 
     return contract("bqhk,bkhd->bqhd", jax.nn.softmax(scores) * seen, v), jax.nn.logsumexp(scores, axis=-1)
 
 
+def attention_error(got: Array, want: Array) -> Array:
+    """A relative error, to whose scale queries that see no keys add nothing. If all are such, it is absolute."""
+    return jnp.linalg.norm(got - want) / jnp.maximum(jnp.linalg.norm(jnp.where(want == NO_KEYS, 0, want)), 1)
+
+
 def kernel_errors(
     kernel: Kernel, head_dim: int, dtype: DTypeLike, group: int = 2, value_dim: int | None = None
 ) -> dict[str, float]:
@@ -49,11 +54,7 @@ def kernel_errors(
         got = (out, lse, *kernel.backward(q, k, v, ranges, scale, dout, lse, delta, window=window, into=sums))
         q, k, v, dout = (x.astype(jnp.float32) for x in (q, k, v, dout))
         out, pullback, lse = jax.vjp(partial(dense_attention, ranges=ranges, scale=scale), q, k, v, has_aux=True)
-        want = (out, lse, *pullback(dout))
-        return [
-            jnp.linalg.norm(a - b) / jnp.maximum(jnp.linalg.norm(jnp.where(b == NO_KEYS, 0, b)), 1)
-            for a, b in zip(got, want, strict=True)
-        ]
+        return [*map(attention_error, got, (out, lse, *pullback(dout)))]
 
     first_row = jnp.array([[True], [False]])
     calls = [(whole, None), (lagging, 130), (whole.only(first_row), None), (whole.only(first_row & False), None)]

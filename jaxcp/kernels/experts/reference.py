@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxcp.kernels.base import contract
+from jaxcp.kernels.base import contract, relative_error
 from jaxcp.kernels.experts.interface import Choices, ExpertKernel, ExpertWeights, RoutingWeights, Tokens
 
 TOKENS, EXPERTS, TOP_K = 421, 4, 2
@@ -47,8 +47,7 @@ def expert_errors(
         of_weights = ExpertWeights("dup", "dup_bias" if bias else None, "ddown")
         names = "y", ("dx", "drouting", of_weights), ("frozen dx", "frozen drouting")
         return {
-            name: jnp.linalg.norm((a - b).ravel()) / jnp.linalg.norm(b.ravel())
-            for name, a, b in zip(*map(jax.tree.leaves, (names, got, want)), strict=True)
+            name: relative_error(a, b) for name, a, b in zip(*map(jax.tree.leaves, (names, got, want)), strict=True)
         }
 
     inputs = _inputs(activation.inputs, width, inner, bias, dtype)

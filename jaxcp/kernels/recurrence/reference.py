@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxcp.kernels.base import contract
+from jaxcp.kernels.base import contract, relative_error
 from jaxcp.kernels.recurrence.interface import RecurrenceKernel, RecurrentState, Steps, Values
 
 _SHARDS, _SHARD = 3, 139  # no chunk divides a shard or the row
@@ -50,7 +50,7 @@ def recurrence_errors(
     def errors(steps: Steps, dout: Values) -> list[dict[str, Array]]:
         want = _results(token_by_token, *jax.tree.map(lambda x: x.astype(jnp.float32), (steps, dout)))
         runs = (_results(run, steps, dout) for run in (kernel.run, partial(_in_shards, kernel)))
-        return [jax.tree.map(_relative_error, got, want) for got in runs]
+        return [jax.tree.map(relative_error, got, want) for got in runs]
 
     whole, cut = jax.device_get(errors(steps, dout))
     return {name: float(error) for name, error in whole.items()} | {
@@ -89,7 +89,3 @@ def _in_shards(kernel: RecurrenceKernel, steps: Steps) -> Values:
 
     cut = jax.tree.map(lambda x: x.reshape(_SHARDS, _SHARD, *x.shape[2:]), steps)
     return kernel.run(cut, incoming).reshape(steps.v.shape)
-
-
-def _relative_error(got: Array, want: Array) -> Array:
-    return jnp.linalg.norm(got.astype(jnp.float32) - want) / jnp.linalg.norm(want)

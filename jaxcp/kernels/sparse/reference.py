@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool
 
 from jaxcp.kernels.attention.interface import NO_KEYS, Partial, PerQuery, Queries
 from jaxcp.kernels.attention.mask import Ranges
+from jaxcp.kernels.attention.reference import attention_error
 from jaxcp.kernels.base import contract
 from jaxcp.kernels.sparse.interface import NONE, Chosen, Selection, SharedKeys, SparseKernel
 
@@ -66,10 +67,6 @@ def sparse_errors(
         q, keys, dout = (x.astype(jnp.float32) for x in (q, keys, dout))
         dense = partial(dense_sparse_attention, seen=seen, scale=scale, value_dim=value_dim)
         out, pullback, lse = jax.vjp(dense, q, keys, has_aux=True)
-        return [wrong, *map(_relative_error, got, (out, lse, *pullback(dout)))]
+        return [wrong, *map(attention_error, got, (out, lse, *pullback(dout)))]
 
     return dict(zip(("the choice", "out", "lse", "dq", "dkeys"), map(float, errors(*inputs)), strict=True))
-
-
-def _relative_error(got: Array, want: Array) -> Array:
-    return jnp.linalg.norm(got.astype(jnp.float32) - want) / jnp.linalg.norm(jnp.where(want == NO_KEYS, 0, want))
