@@ -20,6 +20,7 @@ from jaxcp.commands.tower import with_tower_if_needed
 from jaxcp.config.schema import Config
 from jaxcp.data.batch import Batch
 from jaxcp.data.feed import Feed
+from jaxcp.data.images.tokens import expects_images
 from jaxcp.data.rows import Rows
 from jaxcp.errors import UserError
 from jaxcp.hf.image_processor import ImageProcessor
@@ -148,7 +149,7 @@ def open_job(
     # Mistakes should show before the data is read. But which tensors there are to adapt or freeze depends on that.
     setup = _set_up(config.changed(model={"lora": None, "freeze": []}) if processor else config, source, mesh, process)
     data = SplitReader.for_model(config, tokenizer, setup.spec, console, processor).on_every_process(process, splits)
-    in_parts = processor is not None and not processor.is_optional
+    in_parts = expects_images(processor)
     end = process.on_first(
         partial(trained_end_of_turn, tokenizer, data.get("train"), in_parts, console.warn), interruptible=True
     )

@@ -20,6 +20,7 @@ from jaxcp.data.files.sources import find_files
 from jaxcp.data.findings import Kind
 from jaxcp.data.formats import VERDICTS, Columns, normalized
 from jaxcp.data.images.rows import ImageRows
+from jaxcp.data.images.tokens import expects_images
 from jaxcp.data.mixing import held_out, mix
 from jaxcp.data.other_objectives import WEIGHTS
 from jaxcp.data.overlong import Spans, fit_documents
@@ -202,7 +203,7 @@ class SplitReader:
             weight_optional=not trains,
             ignored=tuple(sorted(map(normalized, data.ignore_columns))),
             sees=self.processor is not None,
-            expects_images=self.processor is not None and not self.processor.is_optional,
+            expects_images=expects_images(self.processor),
         )
         if objective.type == "sft":
             return columns

@@ -19,7 +19,7 @@ from jaxcp.data.findings import Finding, Kind
 from jaxcp.data.formats import Columns, Completion, Finish, check_text
 from jaxcp.data.images.records import Pending
 from jaxcp.data.images.sources import Stamp
-from jaxcp.data.images.tokens import Processor
+from jaxcp.data.images.tokens import Processor, expects_images
 from jaxcp.data.tokenized import IGNORE, Document, Weight, check_vocabulary, check_weight_count
 from jaxcp.errors import SettingError, UserError
 from jaxcp.runtime.cache import RECORDS_FILE, is_cache_entry, token_folder
@@ -117,8 +117,7 @@ class _Builder:
             yield from pending.result()
 
     def _batches(self) -> Iterator[list[_Parsed]]:
-        in_parts = self.processor is not None and not self.processor.is_optional
-        template = Template(self.tokenizer, in_parts) if self.tokenizer else None
+        template = Template(self.tokenizer, expects_images(self.processor)) if self.tokenizer else None
         sizes = np.array([path.stat().st_size for path in self.files])
         batch: list[_Parsed] = []
         held = count = 0

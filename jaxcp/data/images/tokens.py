@@ -37,6 +37,11 @@ class Processor(Protocol):
     def pixels(self, image: Any) -> list[np.ndarray]: ...
 
 
+def expects_images(processor: Processor | None) -> bool:
+    """Whether the model exists only with its tower. Its template then reads every message as a list of parts."""
+    return processor is not None and not processor.is_optional
+
+
 class Measured(NamedTuple):
     """An image that has been decoded once, and is sound."""
 
