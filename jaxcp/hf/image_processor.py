@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +14,7 @@ import numpy as np
 from jaxcp.errors import SettingError, UserError, brief, did_you_mean, one_line
 from jaxcp.hf.description import describe_tower, family_of
 from jaxcp.hf.hub import read_json, write_json
+from jaxcp.hf.imports import from_transformers
 from jaxcp.hf.towers import Idefics3Tower, TowerFamily
 from jaxcp.models.spec import TowerSpec
 
@@ -137,9 +137,9 @@ class ImageProcessor:
     def _tiles(self, width: int, height: int) -> tuple[int, int]:
         """The rows and columns of tiles; none if the whole image is one. The long side is stretched to whole tiles,
         and the short side follows it. The processor's own forecast leaves that out, and can be a row short."""
+        own, tile = self._loaded, self._loaded.max_image_size["longest_edge"]
         from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
-        own, tile = self._loaded, self._loaded.max_image_size["longest_edge"]
         height, width = get_resize_output_image_size(np.broadcast_to(0, (height, width)), own.size.longest_edge)
         along, ratio = math.ceil(max(width, height) / tile), width / height
         if along == 1 or not own.do_image_splitting:
@@ -162,11 +162,8 @@ class ImageProcessor:
 
     @cached_property
     def _loaded(self) -> Any:
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it advises installing PyTorch
-        import transformers
-
         family = self._described[0]
-        kind = getattr(transformers, family.processor)
+        kind = from_transformers(family.processor)
         known = {*kind.valid_kwargs.__annotations__, "min_pixels", "max_pixels"}
         for key in sorted(self.overrides.keys() - known):
             raise SettingError(

@@ -15,6 +15,7 @@ import numpy as np
 from jaxcp.config.schema import ModelConfig
 from jaxcp.errors import SettingError, UserError, brief, one_line
 from jaxcp.hf.hub import DESCRIPTION_FILES, TOKENIZER_FILES, copy_files, locate, present, read_json
+from jaxcp.hf.imports import from_transformers
 from jaxcp.hf.long_text import PIECE, encode_in_pieces
 
 _BYTES_EOS = "<eos>"
@@ -174,15 +175,9 @@ class Tokenizer:
 
     @cached_property
     def _loaded(self) -> Any:
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it advises installing PyTorch
-        from transformers import AddedToken, AutoTokenizer
-
+        auto, added_token = from_transformers("AutoTokenizer"), from_transformers("AddedToken")
         try:
-            loaded = (
-                AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-                if self.folder
-                else _bytes_tokenizer()
-            )
+            loaded = auto.from_pretrained(self.folder, trust_remote_code=False) if self.folder else _bytes_tokenizer()
         except Exception as error:  # tokenizers raises a bare Exception for a damaged file
             raise SettingError(f"Can't load the tokenizer of {self.name}: {one_line(error)}") from None
         if loaded.chat_template is None and self._files(("chat_template.json",)) and self.folder:  # a processor's
@@ -191,7 +186,7 @@ class Tokenizer:
             raise SettingError(f"model.add_tokens needs a tokenizer.json, and {self.name} has none.")
         # They are not special, so that a server which skips special tokens still shows them.
         known = loaded.get_added_vocab()
-        loaded.add_tokens([AddedToken(token, normalized=False) for token in self.new_tokens if token not in known])
+        loaded.add_tokens([added_token(token, normalized=False) for token in self.new_tokens if token not in known])
         return loaded
 
 
@@ -233,9 +228,9 @@ def _find_template(given: str) -> Templates:
 def _bytes_tokenizer() -> Any:
     """Ids 0 to 255 are the bytes of UTF-8, and 256 is EOS."""
     import tokenizers
-    from transformers import PreTrainedTokenizerFast
 
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     backend.decoder = tokenizers.decoders.ByteFallback()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_BYTES_EOS, split_special_tokens=True)
+    fast = from_transformers("PreTrainedTokenizerFast")
+    return fast(tokenizer_object=backend, eos_token=_BYTES_EOS, split_special_tokens=True)
