@@ -14,7 +14,7 @@ from jaxcp.errors import UserError, one_line
 from jaxcp.runtime.host import gpu_files, visible_gpus
 
 _TO_EMULATE = "To emulate the mesh on the CPU instead, set JAX_PLATFORMS=cpu."
-_GPU_TABLES = ("jax._src.gpu_info", "jax._src.pallas.triton.gpu_info")  # in jax 0.12 and 0.11; 0.10 has none
+_GPU_TABLES = ("jax._src.gpu_info", "jax._src.pallas.triton.gpu_info")  # JAX has moved it; 0.10 has none
 
 
 def start_devices() -> list[jax.Device]:

@@ -1,5 +1,6 @@
 """Machines are stood in for by folders with the files that Linux would show."""
 
+import importlib.util
 import logging
 import os
 from types import SimpleNamespace
@@ -132,7 +133,7 @@ def test_a_back_end_that_raises_is_the_users_error_too(monkeypatch):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="it has no table of GPUs")
 def test_pallas_learns_the_architecture_of_a_gpu_whose_name_it_does_not_know(monkeypatch):
-    table = pytest.importorskip("jax._src.gpu_info" if jax.__version_info__ >= (0, 12) else backend._GPU_TABLES[1])
+    table = importlib.import_module(next(filter(importlib.util.find_spec, backend._GPU_TABLES)))
     monkeypatch.setattr(table, "registry", {})
     monkeypatch.setattr(table, "get_device_kind", lambda: "GRID H800-80C")
 
