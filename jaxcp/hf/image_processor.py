@@ -78,8 +78,7 @@ class ImageProcessor:
         if self._cuts_tiles:
             rows, columns = self._tiles(width, height)
             return [(self.tower.table_side // self.tower.merge_size,) * 2] * (rows * columns + 1)
-        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
-
+        smart_resize = from_transformers("smart_resize", "transformers.models.qwen2_vl.image_processing_pil_qwen2_vl")
         try:
             height, width = smart_resize(height, width, side, own.size.shortest_edge, own.size.longest_edge)
         except ValueError as error:
@@ -138,9 +137,9 @@ class ImageProcessor:
         """The rows and columns of tiles; none if the whole image is one. The long side is stretched to whole tiles,
         and the short side follows it. The processor's own forecast leaves that out, and can be a row short."""
         own, tile = self._loaded, self._loaded.max_image_size["longest_edge"]
-        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
-
-        height, width = get_resize_output_image_size(np.broadcast_to(0, (height, width)), own.size.longest_edge)
+        module = "transformers.models.idefics3.image_processing_pil_idefics3"
+        resized = from_transformers("get_resize_output_image_size", module)
+        height, width = resized(np.broadcast_to(0, (height, width)), own.size.longest_edge)
         along, ratio = math.ceil(max(width, height) / tile), width / height
         if along == 1 or not own.do_image_splitting:
             return 0, 0
