@@ -35,6 +35,7 @@ from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.attention.pallas import PallasKernel
 from jaxcp.kernels.attention.reference import TOLERANCE, kernel_errors
 from jaxcp.kernels.attention.xla import XlaKernel
+from jaxcp.kernels.base import relative_error
 from jaxcp.kernels.experts.pallas import PallasExperts
 from jaxcp.kernels.experts.reference import expert_errors
 from jaxcp.kernels.recurrence.pallas import PallasRecurrence
@@ -264,8 +265,8 @@ def difference_on_longest_document(results: list[jax.Array], qkv: list[jax.Array
     end = positions.argmax() + 1
     document = slice(end - positions.max() - 1, end)
     wanted = both_passes(baseline, [x[:, document] for x in qkv])
-    pairs = ((a[:, document].astype(jnp.float32), b.astype(jnp.float32)) for a, b in zip(results, wanted, strict=True))
-    return float(np.max([jnp.linalg.norm((a - b).ravel()) / jnp.linalg.norm(b.ravel()) for a, b in pairs]))
+    pairs = zip(results, wanted, strict=True)
+    return float(np.max([relative_error(got[:, document], want.astype(jnp.float32)) for got, want in pairs]))
 
 
 def sparse(name: str) -> None:
