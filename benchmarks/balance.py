@@ -10,10 +10,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxcp.kernels.attention.pallas import PallasKernel, ProgramTiles
 
 from jaxcp.cp.layout import Layout
 from jaxcp.kernels.attention.mask import Ranges, causal_ranges
-from jaxcp.kernels.attention.pallas import PallasKernel, ProgramTiles
 
 SEQ_LEN, RANKS = 2**17, 8
 TILES = ProgramTiles.for_heads(128, itemsize=2).forward

@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from balance import packed_positions
+from jaxcp.kernels.attention.pallas import PallasKernel
 from models import IMAGE_SIZES, TINY_FOR_GPUS, TOKEN_SIDE
 from PIL import Image
 
@@ -32,7 +33,6 @@ from jaxcp.errors import one_line
 from jaxcp.hf.source import open_source
 from jaxcp.kernels.attention.interface import Kernel
 from jaxcp.kernels.attention.mask import Ranges
-from jaxcp.kernels.attention.pallas import PallasKernel
 from jaxcp.kernels.attention.reference import TOLERANCE, kernel_errors
 from jaxcp.kernels.attention.xla import XlaKernel
 from jaxcp.kernels.base import relative_error

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["TRITON_INTERPRET"] = "1"  # tests that compile for a GPU, or run on one, do so in another process
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # the programs are tiny: compiling them is the cost
 if jax.__version_info__ < (0, 11):  # the older code generator compiles twice as fast
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"

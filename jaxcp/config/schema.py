@@ -85,11 +85,11 @@ class ModelConfig(Section):
     optimizer state, softmax statistics and the loss are always float32."""
     save_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of the saved weights: `auto` is the source's, or float32 from scratch."""
-    attention: Literal["auto", "xla", "pallas", "cudnn"] = "auto"
-    """The kernel for dense attention. On a GPU, `auto` checks `cudnn` and `pallas`, times them, and takes the faster;
+    attention: Literal["auto", "xla", "triton", "cudnn"] = "auto"
+    """The kernel for dense attention. On a GPU, `auto` checks `cudnn` and `triton`, times them, and takes the faster;
     on a CPU it is `xla`. A named one that can't run is an error."""
-    layer_kernels: Literal["auto", "xla", "pallas"] = "auto"
-    """The kernels for experts, recurrent layers and sparse attention. `auto` is the fused `pallas` on a GPU where it
+    layer_kernels: Literal["auto", "xla", "triton"] = "auto"
+    """The kernels for experts, recurrent layers and sparse attention. `auto` is the fused `triton` on a GPU where it
     passes a check, and otherwise `xla`. A named one that can't run is an error."""
     lora: LoraConfig | None = None
 

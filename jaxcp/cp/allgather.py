@@ -19,13 +19,14 @@ class AllGather:
 
     def forward(self, q: Queries, k: Keys, v: Keys, ranges: Mask) -> Partial:
         k, v = self._gather(k), self._gather(v)
-        return self.layer.kernel(q, k, v).forward(q, k, v, ranges, self.layer.scale)
+        return self.layer.kernel(q, k, v).forward(q, k, v, ranges, self.layer.scale, rounded=True)
 
     def backward(
         self, q: Queries, k: Keys, v: Keys, ranges: Mask, dout: Queries, lse: PerQuery, delta: PerQuery
     ) -> Gradients:
         k, v = self._gather(k), self._gather(v)
-        dq, dk, dv = self.layer.kernel(q, k, v).backward(q, k, v, ranges, self.layer.scale, dout, lse, delta)
+        kernel = self.layer.kernel(q, k, v)
+        dq, dk, dv = kernel.backward(q, k, v, ranges, self.layer.scale, dout, lse, delta, rounded=True)
         return dq, self._sum_home(dk), self._sum_home(dv)
 
     def _gather(self, x: Array) -> Array:

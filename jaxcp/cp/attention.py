@@ -14,7 +14,7 @@ from jaxcp.cp.context import CPContext
 from jaxcp.cp.style import Style
 from jaxcp.kernels.attention.interface import Keys, Partial, PerQuery, Queries
 from jaxcp.kernels.attention.latent import LatentQueries
-from jaxcp.kernels.attention.mask import Mask, Ranges, SharedRanges, causal_ranges, prompt_ranges
+from jaxcp.kernels.attention.mask import Mask, Ranges, TreeRanges, causal_ranges, prompt_ranges
 from jaxcp.kernels.base import ATTENTION
 from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, mesh_axes, partition_spec
 
@@ -46,7 +46,7 @@ def attend_within(
 
 def causal_mask(cp: CPContext, offsets: Int[Array, "batch seq"], window: int | None, prompts: Ranges | None) -> Mask:
     own = causal_ranges(cp.index(), offsets, cp.short_window(window))
-    return own if prompts is None else SharedRanges(own, prompt_ranges(prompts, offsets, cp.short_window(window)))
+    return own if prompts is None else TreeRanges(own, (prompt_ranges(prompts, offsets, cp.short_window(window)),))
 
 
 def keep_with_sinks(out: Queries, lse: PerQuery, sinks: Sinks, dtype: DTypeLike) -> Partial:

@@ -38,7 +38,7 @@ def make_context(
     Args:
         style: `ring`, `ulysses`, `hybrid` or `allgather`.
         ulysses: Under `hybrid`, the ranks in each Ulysses group. Defaults to the most that one host has.
-        attention: The kernel: `auto`, `xla`, `pallas` or `cudnn`.
+        attention: The kernel: `auto`, `xla`, `triton` or `cudnn`.
         head_dim, dtype: What a GPU kernel is checked and timed with before it is chosen.
     """
     cp, device = context_without_kernels(mesh, seq_len, style, ulysses), any_device(mesh)

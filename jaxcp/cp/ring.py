@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike
 from jaxcp.cp.layout import Layout
 from jaxcp.cp.style import LayerAttention
 from jaxcp.kernels.attention.interface import NO_SUMS, Gradients, Keys, Partial, PerQuery, Queries, Sums
+from jaxcp.kernels.attention.latent import no_keys_yet
 from jaxcp.kernels.attention.mask import Mask, Ranges
 
 Arrays = list[Array]
@@ -35,7 +36,7 @@ class Ring:
     def forward(self, q: Queries, k: Keys, v: Keys, ranges: Mask) -> Partial:
         kernel, route = self.layer.kernel(q, k, v, self.layout.ranks), self._route(ranges)
 
-        def attend(hop: ArrayLike, block: Arrays, into: Partial | None) -> Partial:
+        def attend(hop: ArrayLike, block: Arrays, into: Partial) -> Partial:
             on_block = self._on_block(ranges, hop)
             return kernel.forward(q, block[0], block[1], on_block, self.layer.scale, window=self._window, into=into)
 
@@ -43,9 +44,9 @@ class Ring:
             return self._pass_on(carry[0], meanwhile=attend(hop, *carry))
 
         if self.layout.ranks == 1:
-            return attend(0, [k, v], None)
+            return kernel.forward(q, k, v, ranges, self.layer.scale, window=self._window, rounded=True)
         block, _ = self._pass_on([k, v], None, steps=route[0])
-        return attend(route[-1], *jax.lax.fori_loop(route[0], route[-1], one_hop, (block, kernel.nothing_seen(q, v))))
+        return attend(route[-1], *jax.lax.fori_loop(route[0], route[-1], one_hop, (block, no_keys_yet(q, v))))
 
     def backward(
         self, q: Queries, k: Keys, v: Keys, ranges: Mask, dout: Queries, lse: PerQuery, delta: PerQuery
@@ -68,9 +69,11 @@ class Ring:
             return block, (dq, dk + more_dk, dv + more_dv)
 
         if self.layout.ranks == 1:
-            return gradients(0, [k, v], ranges)
+            return kernel.backward(
+                q, k, v, ranges, self.layer.scale, dout, lse, delta, window=self._window, rounded=True
+            )
         # Half a causal block is no causal block, and a short window has too little work to hide anything.
-        in_parts = not kernel.kernel.needs_stripes and route[0] == 0
+        in_parts = not kernel.needs_stripes and route[0] == 0
         first_part = self.layout.rounds * 2 // 3 * self.layout.chunk if in_parts else q.shape[1]  # half the work
         early = jnp.arange(q.shape[1])[None] < first_part
         block, _ = self._pass_on([k, v], None, steps=route[0])

@@ -9,7 +9,6 @@ from jaxcp.errors import UserError
 from jaxcp.kernels.attention.interface import Gradients, Kernel, Keys, Partial, PerQuery, Problem, Queries
 from jaxcp.kernels.attention.latent import ExpandingKernel, LatentQueries, expand
 from jaxcp.kernels.attention.mask import Mask
-from jaxcp.kernels.attention.masked import MaskedKernel
 
 
 class Style(Protocol):
@@ -34,11 +33,11 @@ class LayerAttention:
     scale: float
     window: int | None
 
-    def kernel(self, q: Queries, k: Keys, v: Keys, ring: int = 1) -> MaskedKernel:
-        kind = MaskedKernel
-        if isinstance(q, LatentQueries):
-            kind, (k, v) = ExpandingKernel, jax.eval_shape(expand, q, k, v)
-        return kind(kernel_for(self.kernels, Problem.of(q, k, v, self.window, ring)))
+    def kernel(self, q: Queries, k: Keys, v: Keys, ring: int = 1) -> Kernel | ExpandingKernel:
+        if not isinstance(q, LatentQueries):
+            return kernel_for(self.kernels, Problem.of(q, k, v, self.window, ring))
+        k, v = jax.eval_shape(expand, q, k, v)
+        return ExpandingKernel(kernel_for(self.kernels, Problem.of(q, k, v, self.window, ring)))
 
 
 def kernel_for(kernels: tuple[Kernel, ...], problem: Problem) -> Kernel:

@@ -21,6 +21,7 @@ class Trial(NamedTuple):
     obstacle: str | None = None  # why it can't be used, in words that follow "the kernel"
     faulty: bool = False  # it should have worked here, and did not
     seconds: float | None = None  # None if it was not timed; infinite if it ran out of memory
+    tiles: dict[str, int] | None = None  # of a Triton kernel, for `Launcher.with_tiles`
 
 
 def is_described(device: jax.Device) -> bool:
@@ -33,11 +34,6 @@ def device_obstacle(device: jax.Device, least: int) -> str | None:
     if device.platform == "gpu" and capability.isdigit() and int(capability) >= least:
         return None
     return f"needs an NVIDIA GPU of compute capability {least}.0 or more, and the device is {device.device_kind}"
-
-
-def is_lean(device: jax.Device) -> bool:
-    """Whether a block has only 99 KB of shared memory, and not the 163 KB or more of data-centre GPUs."""
-    return str(device.compute_capability) not in ("8.0", "9.0", "10.0", "10.3")
 
 
 def outside_jit(function: Callable[[], T]) -> T:
@@ -65,17 +61,19 @@ def worst_of_variants(errors: Callable[[Any], dict[str, float]], kernel: object)
 
 def could_not_run(kernel: str, error: Exception) -> Trial:
     if re.search("CUDA_ERROR_(ILLEGAL|MISALIGNED|LAUNCH_FAILED)", str(error)):  # nothing runs in this process after it
-        remedy = "model.attention=pallas" if kernel == "cudnn" else "model.attention=xla or model.layer_kernels=xla"
+        remedy = "model.attention=triton" if kernel == "cudnn" else "model.attention=xla or model.layer_kernels=xla"
         raise UserError(f"A {kernel} kernel crashed the GPU in its check: {one_line(error)}. Set {remedy}.") from None
     return Trial(kernel, f"could not run ({type(error).__name__}: {one_line(error)})", faulty=True)
 
 
 def agree(by_process: Sequence[Sequence[Trial]]) -> list[Trial]:
-    """One verdict for all: a kernel must work on every process, and the slowest process sets its time."""
+    """One verdict for all: a kernel must work on every process, the slowest sets its time, and the first its tiles."""
     worst: dict[str, Trial] = {}
     for trial in (Trial(*trial) for trials in by_process for trial in trials):
         both = worst.get(trial.kernel, trial), trial
-        worst[trial.kernel] = max(both, key=lambda trial: (trial.obstacle is not None, trial.seconds or 0))
+        tiles = (trial.tiles or {}) | (both[0].tiles or {}) or None
+        slower = max(both, key=lambda trial: (trial.obstacle is not None, trial.seconds or 0))
+        worst[trial.kernel] = slower._replace(tiles=tiles)
     return list(worst.values())
 
 

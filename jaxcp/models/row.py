@@ -8,7 +8,7 @@ from jaxtyping import Array, Int
 
 from jaxcp.cp.attention import causal_mask
 from jaxcp.cp.context import CPContext
-from jaxcp.kernels.attention.mask import Ranges
+from jaxcp.kernels.attention.mask import Ranges, all_ranges
 from jaxcp.kernels.recurrence.interface import RecurrenceKernel
 from jaxcp.kernels.recurrence.xla import XlaRecurrence
 from jaxcp.kernels.sparse.interface import SparseKernel
@@ -32,8 +32,7 @@ class RowContext:
 
     def ranges(self) -> tuple[Ranges, ...]:
         """The tokens that each one sees in this layer, in the order of the text."""
-        mask = causal_mask(self.cp, self.offsets, self.window, self.prompts)
-        return (mask,) if isinstance(mask, Ranges) else (mask.prompt, mask.own)
+        return all_ranges(causal_mask(self.cp, self.offsets, self.window, self.prompts))
 
 
 def row_context(

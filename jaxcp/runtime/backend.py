@@ -1,10 +1,8 @@
 """Starting JAX on the machine's GPUs. Left alone, it falls back to the CPU when they fail."""
 
-import importlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from importlib.metadata import distributions
 
 import jax
@@ -14,7 +12,6 @@ from jaxcp.errors import UserError, one_line
 from jaxcp.runtime.host import gpu_files, visible_gpus
 
 _TO_EMULATE = "To emulate the mesh on the CPU instead, set JAX_PLATFORMS=cpu."
-_GPU_TABLES = ("jax._src.gpu_info", "jax._src.pallas.triton.gpu_info")  # JAX has moved it; 0.10 has none
 
 
 def start_devices() -> list[jax.Device]:
@@ -34,7 +31,6 @@ def start_devices() -> list[jax.Device]:
             cause = _why_no_cuda(logged)
             logged.clear()
             raise UserError(f"This machine has NVIDIA GPUs, but JAX could not start them: {cause}. {_TO_EMULATE}")
-    name_gpus(devices)
     return devices
 
 
@@ -63,23 +59,3 @@ def _holding_log() -> Iterator[list[logging.LogRecord]]:
         xla_bridge.logger.removeFilter(hold)
         for record in held:
             xla_bridge.logger.handle(record)
-
-
-def name_gpus(devices: Sequence[jax.Device]) -> None:
-    """Tell Pallas the architecture of these GPUs.
-
-    From jax 0.11 on it looks that up by the GPU's name, and refuses to compile for a name that it doesn't know. Before
-    0.11.2 those include the H800, H20 and L40S, and after it virtual GPUs. Its own table still wins over these entries.
-    """
-    kinds = {device.device_kind: getattr(device, "compute_capability", "") for device in devices}
-    nvidia = {kind: capability for kind, capability in kinds.items() if capability.replace(".", "").isdigit()}
-    for name in _GPU_TABLES if nvidia else ():
-        try:
-            table = importlib.import_module(name)
-        except ModuleNotFoundError:
-            continue
-        for kind, capability in nvidia.items():
-            number = int(capability.replace(".", ""))
-            info = partial(table.GpuInfo, gpu_version=None, arch_name=capability, compute_capability=number)
-            table.registry.setdefault(kind, info)
-        return

@@ -1,6 +1,6 @@
 """The kernels that a model needs on a mesh: trying them on this process's device, and choosing by the trials."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,28 +13,22 @@ from jaxcp.cp.make import device_problem, with_kernels
 from jaxcp.cp.style import kernel_for
 from jaxcp.errors import UserError
 from jaxcp.kernels.attention.interface import Kernel, Problem
-from jaxcp.kernels.attention.reference import TOLERANCE
 from jaxcp.kernels.attention.select import choose_attention, try_attention
 from jaxcp.kernels.experts.interface import ExpertKernel
 from jaxcp.kernels.experts.reference import expert_errors
+from jaxcp.kernels.experts.workload import expert_workload
 from jaxcp.kernels.experts.xla import XlaExperts
+from jaxcp.kernels.gpu.launcher import Launcher
+from jaxcp.kernels.gpu.select import Candidate, launcher_for, try_triton
 from jaxcp.kernels.recurrence.interface import RecurrenceKernel
 from jaxcp.kernels.recurrence.reference import recurrence_errors
+from jaxcp.kernels.recurrence.workload import recurrence_workload
 from jaxcp.kernels.recurrence.xla import XlaRecurrence
 from jaxcp.kernels.sparse.interface import SparseKernel
 from jaxcp.kernels.sparse.reference import sparse_errors
+from jaxcp.kernels.sparse.workload import SparseSizes, sparse_workload
 from jaxcp.kernels.sparse.xla import XlaSparse
-from jaxcp.kernels.trial import (
-    Trial,
-    agree,
-    check,
-    could_not_run,
-    device_obstacle,
-    is_described,
-    is_lean,
-    warn_of_losses,
-    worst_of_variants,
-)
+from jaxcp.kernels.trial import Trial, agree, warn_of_losses
 from jaxcp.models.spec import (
     AnyAttention,
     AttentionSpec,
@@ -57,17 +51,20 @@ Trials = dict[str, list[Trial]]  # for each of "attention", "experts", "recurren
 def try_kernels(spec: ModelSpec, cp: CPContext, config: ModelConfig, rows: int, dtype: str) -> Trials:
     """Each kind of attention is checked and timed at its widest window, which has the most work."""
     device, problems = any_device(cp.mesh), _attention_problems(spec, cp, rows, dtype)
-    fused = config.layer_kernels == "pallas" or (config.layer_kernels == "auto" and device.platform != "cpu")
+    cache = cache_folder() / "kernels"
+    fused = config.layer_kernels == "triton" or (config.layer_kernels == "auto" and device.platform != "cpu")
     parts = dict.fromkeys(part for layer in spec.layers for part in (layer.mixer, layer.feed_forward) if fused)
-    experts = [_try_experts(part, spec.width, cp, dtype) for part in parts if isinstance(part, ExpertsSpec)]
-    recurrences = [_try_recurrence(part, device, dtype) for part in parts if isinstance(part, RecurrentSpec)]
     widest = {replace(problem, window=None): problem for problem in reversed(problems)}.values()
-    attention = [try_attention(config.attention, device, problem, cache_folder() / "kernels") for problem in widest]
-    shapes = dict.fromkeys(
+    attention = [try_attention(config.attention, device, problem, cache) for problem in widest]
+    sparse = dict.fromkeys(
         _sparse_sizes(each, spec, config, cp) for each in spec.attentions if fused and is_sparse(each)
     )
-    sparse = [_try_sparse(sizes, device, dtype) for sizes in shapes]
-    layers = {"experts": experts, "recurrence": recurrences, "sparse": sparse}
+    candidates = {
+        "experts": [_experts(part, spec.width, cp, rows, dtype) for part in parts if isinstance(part, ExpertsSpec)],
+        "recurrence": [_recurrence(part, cp, rows, dtype) for part in parts if isinstance(part, RecurrentSpec)],
+        "sparse": [_sparse(sizes, cp, dtype) for sizes in sparse],
+    }
+    layers = {kind: [try_triton(each, device, cache) for each in some] for kind, some in candidates.items()}
     layers["tower"] = _try_tower(spec.tower, config, cp, dtype) if spec.tower else []
     return {"attention": agree(attention)} | {kind: agree([trials]) for kind, trials in layers.items()}
 
@@ -83,7 +80,7 @@ def attention_context(spec: ModelSpec, cp: CPContext, config: ModelConfig, trial
 
 def tower_kernel(device: jax.Device, config: ModelConfig, trials: Trials) -> Kernel:
     """cuDNN's calls are causal, so the fused kernel stands in for it."""
-    name = "pallas" if config.attention == "cudnn" else config.attention
+    name = "triton" if config.attention == "cudnn" else config.attention
     return choose_attention(name, device, trials["tower"])[0]
 
 
@@ -92,16 +89,18 @@ def kernels_by_problem(spec: ModelSpec, cp: CPContext, rows: int, dtype: str) ->
 
 
 def expert_kernel(device: jax.Device, config: ModelConfig, trials: Trials) -> ExpertKernel:
-    return _fused_experts(device) if _passed("experts", config, trials) else XlaExperts(device.platform)
+    launcher = _launcher("experts", device, config, trials)
+    return _triton_experts(launcher) if launcher else XlaExperts(device.platform)
 
 
 def recurrence_kernel(device: jax.Device, config: ModelConfig, trials: Trials) -> RecurrenceKernel:
-    return _fused_recurrence(device) if _passed("recurrence", config, trials) else XlaRecurrence(device.platform)
+    launcher = _launcher("recurrence", device, config, trials)
+    return _triton_recurrence(launcher) if launcher else XlaRecurrence(device.platform)
 
 
 def sparse_kernel(device: jax.Device, config: ModelConfig, trials: Trials) -> SparseKernel:
-    if _passed("sparse", config, trials):
-        return _fused_sparse(device)
+    if launcher := _launcher("sparse", device, config, trials):
+        return _triton_sparse(launcher)
     return XlaSparse() if device.platform == "cpu" else XlaSparse(tile=1024, tiles_in_block=8, gathered=2**27)
 
 
@@ -125,86 +124,73 @@ def _try_tower(spec: TowerSpec, config: ModelConfig, cp: CPContext, dtype: str) 
     if config.attention == "xla" or (config.attention == "auto" and device.platform == "cpu"):
         return []
     return try_attention(
-        "pallas", device, attention_problem(cp, 1, spec.attention, dtype, None), cache_folder() / "kernels"
+        "triton", device, attention_problem(cp, 1, spec.attention, dtype, None), cache_folder() / "kernels"
     )
 
 
-def _try_experts(spec: ExpertsSpec, width: int, cp: CPContext, dtype: str) -> Trial:
-    expert, width = spec.expert, spec.latent or width
+def _experts(spec: ExpertsSpec, width: int, cp: CPContext, rows: int, dtype: str) -> Candidate:
+    expert, router = spec.expert, spec.router
     inner = -(-expert.width // shard_count(cp.mesh, "mlp"))
-    errors = partial(
-        expert_errors, activation=expert.activation, width=width, inner=inner, bias=expert.bias, dtype=dtype
-    )
-    return _try_fused(_fused_experts, any_device(cp.mesh), errors, dtype, lambda _: None)
+    sizes: dict[str, Any] = {"width": spec.latent or width, "inner": inner, "bias": expert.bias, "dtype": dtype}
+    workload = expert_workload(expert.activation, rows * cp.local_len, router.experts, router.top_k, **sizes)
+    errors = partial(expert_errors, activation=expert.activation, **sizes)
+    return Candidate(_triton_experts, lambda _: None, workload, errors, dtype)
 
 
-def _try_recurrence(spec: RecurrentSpec, device: jax.Device, dtype: str) -> Trial:
+def _recurrence(spec: RecurrentSpec, cp: CPContext, rows: int, dtype: str) -> Candidate:
     sizes: dict[str, Any] = {
         "key_dim": spec.key_dim,
         "value_dim": spec.value_dim,
         "in_group": spec.heads // spec.groups,
     }
-    errors = partial(recurrence_errors, delta_rule=isinstance(spec, DeltaNetSpec), dtype=dtype, **sizes)
-    return _try_fused(_fused_recurrence, device, errors, dtype, lambda it: it.obstacle(spec.key_dim, spec.value_dim))
+    sizes |= {"delta_rule": isinstance(spec, DeltaNetSpec), "dtype": dtype}
+    workload = recurrence_workload(rows, cp.local_len, -(-spec.groups // shard_count(cp.mesh, "heads")), **sizes)
+    errors = partial(recurrence_errors, **sizes)
+    return Candidate(_triton_recurrence, lambda it: it.obstacle(spec.key_dim, spec.value_dim), workload, errors, dtype)
 
 
-def _sparse_sizes(spec: AnyAttention, model: ModelSpec, config: ModelConfig, cp: CPContext) -> tuple[int, ...]:
-    """A device's heads, and the widths of keys, values and the indexer's heads. An adapter may widen the latents."""
-    indexers = (each.indexer for each in model.attentions if not isinstance(each, AttentionSpec))
-    index_dim = max((indexer.head_dim for indexer in indexers if indexer), default=16)
+def _sparse_sizes(spec: AnyAttention, model: ModelSpec, config: ModelConfig, cp: CPContext) -> SparseSizes:
+    """An adapter may widen the latents."""
+    indexed = (each for each in model.attentions if not isinstance(each, AttentionSpec))
+    index = next(((it.heads, it.head_dim, each.top_k or 1) for each in indexed if (it := each.indexer)), (1, 16, 16))
     key_dim = value_dim = spec.head_dim
     if isinstance(spec, LatentAttentionSpec):
         value_dim = spec.latent_rank + (config.lora.r if config.lora else 0)
         key_dim = value_dim + spec.rotated_dim
-    return spec.heads // shard_count(cp.mesh, "heads"), key_dim, value_dim, index_dim
+    return SparseSizes(spec.heads // shard_count(cp.mesh, "heads"), key_dim, value_dim, *index)
 
 
-def _try_sparse(sizes: tuple[int, ...], device: jax.Device, dtype: str) -> Trial:
-    heads, key_dim, value_dim, index_dim = sizes
+def _sparse(sizes: SparseSizes, cp: CPContext, dtype: str) -> Candidate:
+    heads, key_dim, value_dim, _, index_dim, _ = sizes
     errors = partial(sparse_errors, heads=heads, key_dim=key_dim, value_dim=value_dim, index_dim=index_dim, dtype=dtype)
-    return _try_fused(_fused_sparse, device, errors, dtype, lambda it: it.obstacle(key_dim, index_dim, dtype))
+    workload = sparse_workload(cp.local_len, cp.seq_len, sizes, dtype)
+    return Candidate(_triton_sparse, lambda it: it.obstacle(key_dim, index_dim, dtype), workload, errors, dtype)
 
 
-def _try_fused(
-    build: Callable[[jax.Device], Any],
-    device: jax.Device,
-    errors: Callable[[Any], dict[str, float]],
-    dtype: str,
-    obstacle: Callable[[Any], str | None],
-) -> Trial:
-    """There is nothing to time: the other kernel waits for the host, or takes a hundred times the launches."""
-    try:
-        why = device_obstacle(device, 8) or obstacle(build(device))
-    except ImportError as error:  # a later JAX may have dropped the Triton back end
-        return could_not_run("pallas", error)
-    if why or is_described(device):
-        return Trial("pallas", why)
-    return check("pallas", partial(worst_of_variants, errors, build(device)), TOLERANCE[dtype])
-
-
-def _passed(kind: str, config: ModelConfig, trials: Trials) -> bool:
+def _launcher(kind: str, device: jax.Device, config: ModelConfig, trials: Trials) -> Launcher | None:
+    """None if the layer takes plain XLA. The two are not timed: that one waits for the host, or launches far more."""
     if not trials[kind]:
-        return False
+        return None
     (trial,) = trials[kind]
-    if trial.obstacle and config.layer_kernels == "pallas":
-        raise UserError(f"model.layer_kernels is 'pallas', but the {kind} kernel {trial.obstacle}. Set it to 'auto'.")
+    if trial.obstacle and config.layer_kernels == "triton":
+        raise UserError(f"model.layer_kernels is 'triton', but the {kind} kernel {trial.obstacle}. Set it to 'auto'.")
     warn_of_losses(kind, trials[kind], "xla")
-    return trial.obstacle is None
+    return None if trial.obstacle else launcher_for(device, trial)
 
 
-def _fused_experts(device: jax.Device) -> ExpertKernel:
-    from jaxcp.kernels.experts.pallas import PallasExperts  # slow to import, and of no use on a CPU
+def _triton_experts(launcher: Launcher) -> ExpertKernel:
+    from jaxcp.kernels.experts.triton import TritonExperts
 
-    return PallasExperts(lean=is_lean(device))
-
-
-def _fused_recurrence(device: jax.Device) -> RecurrenceKernel:
-    from jaxcp.kernels.recurrence.pallas import PallasRecurrence
-
-    return PallasRecurrence(lean=is_lean(device))
+    return TritonExperts(launcher)
 
 
-def _fused_sparse(device: jax.Device) -> SparseKernel:
-    from jaxcp.kernels.sparse.pallas import PallasSparse
+def _triton_recurrence(launcher: Launcher) -> RecurrenceKernel:
+    from jaxcp.kernels.recurrence.triton import TritonRecurrence
 
-    return PallasSparse.on(device)
+    return TritonRecurrence(launcher)
+
+
+def _triton_sparse(launcher: Launcher) -> SparseKernel:
+    from jaxcp.kernels.sparse.triton import TritonSparse
+
+    return TritonSparse(launcher)

@@ -75,7 +75,7 @@ def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object],
     if not setup.execution.recompute_attention:
         yield {_RECOMPUTE: True}, count
     if setup.cp.kernel.name == "cudnn":  # its workspace grows with the row
-        yield {"model.attention": "pallas"}, count
+        yield {"model.attention": "triton"}, count
     while target.gpu is not None and 2 * count <= _MOST_GPUS:
         count *= 2
         yield {"mesh.dp": 1, "mesh.cp": count // tp, "mesh.fsdp": True} | experts, count

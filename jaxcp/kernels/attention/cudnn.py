@@ -15,12 +15,12 @@ from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
 from jaxcp.kernels.attention import cudnn_calls
 from jaxcp.kernels.attention.cudnn_calls import Documents
 from jaxcp.kernels.attention.interface import (
-    MAX_FUSED_HEAD_DIM,
     NO_KEYS,
     NO_SUMS,
     Gradients,
@@ -34,9 +34,11 @@ from jaxcp.kernels.attention.interface import (
     merge,
     nothing_seen,
 )
-from jaxcp.kernels.attention.mask import Ranges
+from jaxcp.kernels.attention.mask import Mask, Ranges
 
 T = TypeVar("T")
+
+_MOST_FEATURES = 256
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,8 @@ class CudnnKernel:
         dim, window, ring = problem.key_dim, problem.window, problem.ring
         if problem.dtype not in ("bfloat16", "float16"):
             return f"does not take {problem.dtype}"
-        if dim > MAX_FUSED_HEAD_DIM or dim % 8:
-            return f"takes heads of up to {MAX_FUSED_HEAD_DIM} features in multiples of 8, and these have {dim}"
+        if dim > _MOST_FEATURES or dim % 8:
+            return f"takes heads of up to {_MOST_FEATURES} features in multiples of 8, and these have {dim}"
         if problem.value_dim != dim:
             return f"takes packed values only as wide as the keys, and these have {problem.value_dim} and {dim}"
         if problem.keys != problem.queries:
@@ -76,10 +78,10 @@ class CudnnKernel:
         return self.rest.obstacle(problem)
 
     def forward(
-        self, q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float,
-        *, window: int | None = None, into: Partial | None = None,
+        self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float,
+        *, window: int | None = None, into: Partial | None = None, rounded: bool = False,
     ) -> Partial:  # fmt: skip
-        documents = longest_documents(ranges, window, len(q) * self.documents)
+        documents = longest_documents(_own(mask), window, len(q) * self.documents)
         document, place, taken = _locate(documents.first_query, documents.length, q)
 
         def some_heads(heads: _Heads, sums: Partial) -> Partial:
@@ -88,14 +90,15 @@ class CudnnKernel:
             out, lse = merge(None if into is None else (heads.of(sums[0]), heads.of(sums[1])), more)
             return heads.put(sums[0], out), heads.put(sums[1], lse)
 
-        sums = self._over_heads(some_heads, q, k, into or nothing_seen(q, v))
-        return self.rest.forward(q, k, v, ranges.only(~taken), scale, window=window, into=sums)
+        out, lse = nothing_seen(q, v)
+        sums = self._over_heads(some_heads, q, k, into or (out.astype(_type_of_sums(q, mask, rounded)), lse))
+        return self.rest.forward(q, k, v, _without(mask, taken), scale, window=window, into=sums)
 
     def backward(
-        self, q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery,
-        *, window: int | None = None, into: Sums = NO_SUMS,
+        self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery,
+        *, window: int | None = None, into: Sums = NO_SUMS, rounded: bool = False,
     ) -> Gradients:  # fmt: skip
-        documents = longest_documents(ranges, window, len(q) * self.documents)
+        documents = longest_documents(_own(mask), window, len(q) * self.documents)
         taken = _locate(documents.first_query, documents.length, q)[2]
         keys_taken = _locate(documents.first_key, documents.length, k)[2]
 
@@ -105,20 +108,23 @@ class CudnnKernel:
             inputs = heads.of(q), heads.of_keys(k), heads.of_keys(v)
             dq, dk, dv = cudnn_calls.backward(*inputs, documents, scale, window, *saved)
             return (
-                heads.put(sums[0], heads.of(sums[0]) + _written(dq, taken)),
+                heads.put(sums[0], heads.of(sums[0]) + _written(dq, taken).astype(sums[0].dtype)),
                 heads.add_to_keys(sums[1], _written(dk, keys_taken)),
                 heads.add_to_keys(sums[2], _written(dv, keys_taken)),
             )
 
-        dq, dk, dv = (jnp.zeros(x.shape) if old is None else old for x, old in zip((q, k, v), into, strict=True))
+        zeros = jnp.zeros(q.shape, _type_of_sums(q, mask, rounded)), jnp.zeros(k.shape), jnp.zeros(v.shape)
+        dq, dk, dv = (zero if old is None else old for zero, old in zip(zeros, into, strict=True))
         sums = self._over_heads(some_heads, q, k, (dq, dk, dv))
-        return self.rest.backward(q, k, v, ranges.only(~taken), scale, dout, lse, delta, window=window, into=sums)
+        return self.rest.backward(q, k, v, _without(mask, taken), scale, dout, lse, delta, window=window, into=sums)
 
     def _over_heads(self, step: Callable[["_Heads", T], T], q: Queries, k: Keys, sums: T) -> T:
         """A few heads at a time, which bounds cuDNN's workspace and keeps its offsets within 32 bits."""
         heads, group = q.shape[2], q.shape[2] // k.shape[2]
         even = [n for n in range(1, heads + 1) if heads % n == 0 and (n % group == 0 or group % n == 0)]
         count = max(n for n in even if n == 1 or q.size // heads * n <= self.most_elements)
+        if count == heads:
+            return step(_Heads(0, count, group), sums)
         return jax.lax.fori_loop(0, heads // count, lambda n, sums: step(_Heads(n * count, count, group), sums), sums)
 
 
@@ -126,7 +132,7 @@ class CudnnKernel:
 class _Heads:
     """Some neighbouring query heads: whole groups, or a part of one."""
 
-    first: Array
+    first: Array | int
     count: int
     group: int
 
@@ -137,10 +143,24 @@ class _Heads:
         return jax.lax.dynamic_slice_in_dim(x, self.first // self.group, -(-self.count // self.group), axis=2)
 
     def put(self, x: Array, part: Array) -> Array:
-        return jax.lax.dynamic_update_slice_in_dim(x, part, self.first, axis=2)
+        return jax.lax.dynamic_update_slice_in_dim(x, part.astype(x.dtype), self.first, axis=2)
 
     def add_to_keys(self, x: Array, more: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(x, self.of_keys(x) + more, self.first // self.group, axis=2)
+
+
+def _own(mask: Mask) -> Ranges:
+    return mask if isinstance(mask, Ranges) else mask.own
+
+
+def _without(mask: Mask, taken: Bool[Array, "batch seq"]) -> Mask:
+    """What is left for the other kernel. cuDNN takes only causal blocks, and so none of a tree's earlier ranges."""
+    return mask.only(~taken) if isinstance(mask, Ranges) else mask._replace(own=mask.own.only(~taken))
+
+
+def _type_of_sums(q: Queries, mask: Mask, rounded: bool) -> DTypeLike:
+    """With one range, a query belongs to one kernel alone, so nothing is added to its rounded result."""
+    return q.dtype if rounded and isinstance(mask, Ranges) else jnp.float32
 
 
 def longest_documents(ranges: Ranges, window: int | None, count: int) -> Documents:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcp.kernels.attention.mask import Ranges
+from jaxcp.kernels.attention.mask import Mask
 
 Queries = Float[Array, "batch queries heads dim"]
 Keys = Float[Array, "batch keys kv_heads dim"]
@@ -20,8 +20,6 @@ NO_SUMS: Sums = (None, None, None)
 
 # The lse of a query that sees no key. It is finite so that differences of two such values are not NaN.
 NO_KEYS = -1e30
-
-MAX_FUSED_HEAD_DIM = 256
 
 
 @dataclass(frozen=True)
@@ -48,9 +46,9 @@ class Problem:
 class Kernel(Protocol):
     """Grouped-query attention of one block of queries on one block of keys. Results are float32.
 
-    `ranges` say which keys each query sees. `window` repeats, as a constant, the most keys that a window leaves in a
+    `mask` says which keys each query sees. `window` repeats, as a constant, the most keys that a window leaves in a
     range: a kernel whose mask is compiled in needs that. `into` holds the results for other keys, which the new ones
-    join, in place where the kernel can.
+    join, in place where the kernel can. With `rounded`, `out` and `dq` are final, and may come in the type of `q`.
     """
 
     @property
@@ -66,20 +64,20 @@ class Kernel(Protocol):
 
     @property
     def for_any_ranges(self) -> "Kernel":
-        """Itself, unless it is made for causal ranges. The queries of several completions see the same prompt."""
+        """Itself, unless it is made for causal ranges."""
 
     def obstacle(self, problem: Problem) -> str | None:
         """Why it can't do this, in words that follow "the kernel"; None if it can."""
 
     def forward(
-        self, q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float,
-        *, window: int | None = None, into: Partial | None = None,
+        self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float,
+        *, window: int | None = None, into: Partial | None = None, rounded: bool = False,
     ) -> Partial:  # fmt: skip
         """The output, and the log of the sum of exponentiated scores: 0 and `NO_KEYS` for an empty range."""
 
     def backward(
-        self, q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery,
-        *, window: int | None = None, into: Sums = NO_SUMS,
+        self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery,
+        *, window: int | None = None, into: Sums = NO_SUMS, rounded: bool = False,
     ) -> Gradients:  # fmt: skip
         """This block's share of (dq, dk, dv). `lse` and `delta = Σ dout · out` are over all keys, not these alone."""
 
@@ -93,10 +91,13 @@ def merge(a: Partial | None, b: Partial) -> Partial:
     if a is None:
         return b
     (out_a, lse_a), (out_b, lse_b) = a, b
-    share = jax.nn.sigmoid(lse_b - lse_a)[..., None]
-    return out_a + share * (out_b - out_a), jnp.logaddexp(lse_a, lse_b)
+    share, wide = jax.nn.sigmoid(lse_b - lse_a)[..., None], out_a.astype(jnp.float32)
+    return (wide + share * (out_b.astype(jnp.float32) - wide)).astype(out_a.dtype), jnp.logaddexp(lse_a, lse_b)
 
 
 def add_gradients(sums: Sums, more: Gradients) -> Gradients:
-    dq, dk, dv = (new if old is None else old + new for old, new in zip(sums, more, strict=True))
+    dq, dk, dv = (
+        new if old is None else (old.astype(jnp.float32) + new).astype(old.dtype)
+        for old, new in zip(sums, more, strict=True)
+    )
     return dq, dk, dv

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcp.kernels.attention.interface import NO_SUMS, Keys, Partial, PerQuery, Queries, nothing_seen
+from jaxcp.kernels.attention.interface import NO_SUMS, Kernel, Keys, Partial, PerQuery, Queries, nothing_seen
 from jaxcp.kernels.attention.mask import Mask
-from jaxcp.kernels.attention.masked import MaskedKernel
 from jaxcp.kernels.base import contract
 
 
@@ -40,26 +39,32 @@ def expand(queries: LatentQueries, latents: Keys, rotated: Keys) -> tuple[Keys, 
     return jnp.concatenate([k, jnp.repeat(rotated, heads // copies, axis=2)], axis=3), v
 
 
-@dataclass(frozen=True)
-class ExpandingKernel(MaskedKernel):
-    def nothing_seen(self, q: Any, v: Keys) -> Partial:
-        unrotated = q.shape[3] - v.shape[3]
-        return nothing_seen(q.q, q.up[:, unrotated:, 0])
+def no_keys_yet(q: Queries | LatentQueries, v: Keys) -> Partial:
+    """`nothing_seen`, for either kind of query."""
+    if isinstance(q, LatentQueries):
+        return nothing_seen(q.q, q.up[:, q.shape[3] - v.shape[3] :, 0])
+    return nothing_seen(q, v)
 
-    def forward(
-        self, q: Any, k: Keys, v: Keys, mask: Mask, scale: float,
-        *, window: int | None = None, into: Partial | None = None,
-    ) -> Partial:  # fmt: skip
-        return super().forward(q.q, *expand(q, k, v), mask, scale, window=window, into=into)
+
+@dataclass(frozen=True)
+class ExpandingKernel:
+    kernel: Kernel
+
+    @property
+    def needs_stripes(self) -> bool:
+        return self.kernel.needs_stripes
+
+    def forward(self, q: Any, k: Keys, v: Keys, mask: Mask, scale: float, **options: Any) -> Partial:
+        return self.kernel.forward(q.q, *expand(q, k, v), mask, scale, **options)
 
     def backward(
         self, q: Any, k: Keys, v: Keys, mask: Mask, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery,
-        *, window: int | None = None, into: Any = NO_SUMS,
+        *, into: Any = NO_SUMS, **options: Any,
     ) -> tuple[Any, Keys, Keys]:  # fmt: skip
         """Of `into`, only the queries' sums may be given."""
         (so_far, dup), copies = into[0] or (None, 0), k.shape[2]
         given = q.q, *expand(q, k, v), mask, scale, dout, lse, delta
-        dq, dk, dv = super().backward(*given, window=window, into=(so_far, None, None))
+        dq, dk, dv = self.kernel.backward(*given, into=(so_far, None, None), **options)
         dk, drotated = jnp.split(dk, [dk.shape[3] - v.shape[3]], axis=3)
         dwide = _by_copy(jnp.concatenate([dk, dv], axis=3).astype(k.dtype), 2, copies)
         dup += contract("btcho,btcr->chor", dwide, k).reshape(q.up.shape)

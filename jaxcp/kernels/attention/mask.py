@@ -22,17 +22,27 @@ class Ranges(NamedTuple):
         return Ranges(self.start, jnp.where(queries, self.end, self.start))
 
 
-class SharedRanges(NamedTuple):
-    """For rows in which several completions follow one copy of their prompt. Each query sees both ranges."""
+class TreeRanges(NamedTuple):
+    """For rows in which several sequences share their beginnings. A query sees all of its ranges, which don't overlap.
 
-    own: Ranges  # in its own segment: the prompt, or one completion
-    prompt: Ranges  # for a completion's queries; empty for the others
+    A prefix tree, laid out depth first with the heaviest child first, needs at most 1 + log₂(leaves) of them. A window
+    only moves their starts. Kernels skip tiles best if neighbouring queries' n-th ranges lie near each other, as they
+    do when `earlier` counts from the root.
+    """
 
-    def only(self, queries: Bool[Array, "*batch queries"]) -> "SharedRanges":
-        return SharedRanges(self.own.only(queries), self.prompt.only(queries))
+    own: Ranges  # ends at the query itself
+    earlier: tuple[Ranges, ...]  # in the order of the text, such as a completion's prompt; empty where there are fewer
+
+    def only(self, queries: Bool[Array, "*batch queries"]) -> "TreeRanges":
+        return TreeRanges(self.own.only(queries), tuple(ranges.only(queries) for ranges in self.earlier))
 
 
-Mask = Ranges | SharedRanges
+Mask = Ranges | TreeRanges
+
+
+def all_ranges(mask: Mask) -> tuple[Ranges, ...]:
+    """In the order of the text."""
+    return (mask,) if isinstance(mask, Ranges) else (*mask.earlier, mask.own)
 
 
 def document_offsets(segment_ids: Int[Array, "*batch seq"]) -> Int[Array, "*batch seq"]:
@@ -71,25 +81,22 @@ def key_tiles(ranges: Ranges, query_tile: int, key_tile: int) -> Ranges:
     return Ranges(jnp.minimum(first, stop), stop)
 
 
-def whole_key_tiles(ranges: Ranges, query_tile: int, key_tile: int) -> Ranges:
-    """For each tile of queries, the key tiles that all of them see whole. They lie within `key_tiles`."""
-    start, end = (bound.reshape(*bound.shape[:-1], -1, query_tile) for bound in ranges)
-    touched = key_tiles(ranges, query_tile, key_tile)
-    first = jnp.clip(-(-start.max(-1) // key_tile), *touched)
-    return Ranges(first, jnp.clip(end.min(-1) // key_tile, first, touched.end))
+def query_plan(ranges: Ranges, query_tile: int, key_tile: int, count: int) -> Int[Array, "*batch count 4"]:
+    """For each of `count` key tiles, four numbers of query tiles.
 
-
-def query_tiles(ranges: Ranges, query_tile: int, key_tile: int, count: int) -> Ranges:
-    """For each of `count` key tiles, a range of query tiles that holds every one that touches it.
-
-    It holds no others where later queries see later keys, as in every causal mask.
+    All that touch it lie from the first number to the last. Those between the middle two see it whole.
     """
+    start, end = (bound.reshape(*bound.shape[:-1], 1, -1, query_tile) for bound in ranges)
+    touched = Ranges(*(bound[..., None, :] for bound in key_tiles(ranges, query_tile, key_tile)))
+    shape = (*start.shape[:-3], count, start.shape[-2])
+    keys, queries = (jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - back) for back in (2, 1))
 
-    def one_row(first: Array, stop: Array) -> Ranges:
-        tile, live = jnp.arange(len(first)), first < stop
-        ends_at = jnp.full(count, len(first)).at[jnp.where(live, stop - 1, count)].min(tile, mode="drop")
-        starts_at = jnp.zeros(count, tile.dtype).at[jnp.where(live, first, count)].max(tile + 1, mode="drop")
-        stop = jax.lax.cummax(starts_at)
-        return Ranges(jnp.minimum(jax.lax.cummin(ends_at, reverse=True), stop), stop)
+    def span(marked: Array) -> tuple[Array, Array]:
+        stop = jnp.where(marked, queries + 1, 0).max(-1)
+        return jnp.minimum(jnp.where(marked, queries, shape[-1]).min(-1), stop), stop
 
-    return jax.vmap(one_row)(*key_tiles(ranges, query_tile, key_tile))
+    first, stop = span((touched.start <= keys) & (keys < touched.end))
+    whole = (start.max(-1) <= keys * key_tile) & ((keys + 1) * key_tile <= end.min(-1))
+    inner = span(whole)
+    unbroken = (whole.sum(-1) == inner[1] - inner[0]) & (inner[1] > 0)
+    return jnp.stack([first, *(jnp.where(unbroken, bound, first) for bound in inner), stop], axis=-1)

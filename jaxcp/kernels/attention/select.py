@@ -13,8 +13,11 @@ import jax
 from jaxcp.errors import UserError, brief
 from jaxcp.kernels.attention.interface import Kernel, Problem
 from jaxcp.kernels.attention.reference import TOLERANCE, kernel_errors
-from jaxcp.kernels.attention.timing import attention_seconds, cached_seconds
+from jaxcp.kernels.attention.workload import attention_workload
 from jaxcp.kernels.attention.xla import XlaKernel
+from jaxcp.kernels.gpu.launcher import Launcher
+from jaxcp.kernels.gpu.select import Candidate, launcher_for, try_triton
+from jaxcp.kernels.gpu.tuning import cached
 from jaxcp.kernels.trial import (
     Trial,
     check,
@@ -22,30 +25,31 @@ from jaxcp.kernels.trial import (
     device_obstacle,
     fastest_first,
     is_described,
-    is_lean,
     outside_jit,
     warn_of_losses,
     worst_of_variants,
 )
 
-NAMES = ("auto", "xla", "pallas", "cudnn")
+NAMES = ("auto", "xla", "triton", "cudnn")
 NOT_COMPILED = "can be compiled only on a real GPU"
-
-_LEAST_CAPABILITY = {"pallas": 8, "cudnn": 9}  # cuDNN takes packed documents from Hopper on
 
 
 def try_attention(name: str, device: jax.Device, problem: Problem, cache: Path) -> list[Trial]:
-    """The candidates for `model.attention=name`. Under `cudnn`, the Pallas kernel takes the short documents."""
+    """The candidates for `model.attention=name`. Under `cudnn`, the Triton kernel takes the short documents."""
     if name not in NAMES:
         raise UserError(f"The attention kernel is {brief(name)}. It must be one of {', '.join(NAMES)}.")
     if name == "xla" or (name == "auto" and device.platform == "cpu"):
         return []
-    trials: list[Trial] = []
-    for candidate in ("pallas",) if name == "pallas" else ("pallas", "cudnn"):
-        trials.append(_check(candidate, device, problem, trials))
+    workload, errors = attention_workload(problem), partial(_errors, problem)
+    trials = [
+        try_triton(Candidate(_triton, lambda it: it.obstacle(problem), workload, errors, problem.dtype), device, cache)
+    ]
+    if name != "triton":
+        trials.append(_try_cudnn(device, problem, trials))
     if name != "auto" or len(fastest_first(trials)) < 2:
         return trials
-    return [_time(build_kernel(trial.kernel, device, trials), device, problem, cache) for trial in trials]
+    timed = (_time(build_kernel(trial.kernel, device, trials), device, problem, cache) for trial in trials)
+    return [new._replace(tiles=old.tiles) for old, new in zip(trials, timed, strict=True)]
 
 
 def choose_attention(name: str, device: jax.Device, trials: Sequence[Trial]) -> tuple[Kernel, ...]:
@@ -55,7 +59,7 @@ def choose_attention(name: str, device: jax.Device, trials: Sequence[Trial]) -> 
     elif obstacle := next((trial.obstacle for trial in trials if trial.kernel == name), None):
         if obstacle != NOT_COMPILED:
             raise UserError(f"model.attention is {name!r}, but that kernel {obstacle}. Set it to 'auto'.")
-        ranking = ["pallas"]
+        ranking = ["triton"]
     else:
         ranking = [name]
     warn_of_losses("attention", trials, ranking[0])
@@ -63,41 +67,42 @@ def choose_attention(name: str, device: jax.Device, trials: Sequence[Trial]) -> 
 
 
 def build_kernel(name: str, device: jax.Device, trials: Sequence[Trial]) -> Kernel:
-    """The GPU kernels are slow to import, and of no use on a CPU."""
-    if name == "pallas":
-        from jaxcp.kernels.attention.pallas import PallasKernel
-
-        return PallasKernel(lean=is_lean(device))
+    if name == "triton":
+        return _triton(launcher_for(device, next((trial for trial in trials if trial.kernel == name), None)))
     if name == "cudnn":
-        from jaxcp.kernels.attention.cudnn import CudnnKernel
+        from jaxcp.kernels.attention.cudnn import CudnnKernel  # it leans on private parts of JAX
 
-        return CudnnKernel(rest=build_kernel("pallas" if "pallas" in fastest_first(trials) else "xla", device, trials))
+        return CudnnKernel(rest=build_kernel("triton" if "triton" in fastest_first(trials) else "xla", device, trials))
     # A CPU wants a tile's scores to stay in its cache. A GPU wants few, large launches.
     return XlaKernel() if device.platform == "cpu" else XlaKernel(tile=1024)
 
 
-def _check(name: str, device: jax.Device, problem: Problem, earlier: Sequence[Trial]) -> Trial:
-    if obstacle := device_obstacle(device, _LEAST_CAPABILITY[name]):
-        return Trial(name, obstacle)
+def _triton(launcher: Launcher) -> Kernel:
+    from jaxcp.kernels.attention.triton import TritonKernel
+
+    return TritonKernel(launcher)
+
+
+def _errors(p: Problem, kernel: Kernel) -> dict[str, float]:
+    return kernel_errors(kernel, p.key_dim, p.dtype, max(p.heads // p.kv_heads, 2), p.value_dim)
+
+
+def _try_cudnn(device: jax.Device, problem: Problem, earlier: Sequence[Trial]) -> Trial:
+    if obstacle := device_obstacle(device, 9):  # it takes packed documents from Hopper on
+        return Trial("cudnn", obstacle)
     try:
-        kernel = build_kernel(name, device, earlier)
-    except ImportError as error:  # a later JAX may have moved cuDNN's primitives, or dropped the Triton back end
-        return could_not_run(name, error)
-    if obstacle := kernel.obstacle(problem):
-        return Trial(name, obstacle)
-    if is_described(device):
-        return Trial(name, NOT_COMPILED if name == "cudnn" else None)
-    group = max(problem.heads // problem.kv_heads, 2)
-    errors = partial(
-        kernel_errors, head_dim=problem.key_dim, dtype=problem.dtype, group=group, value_dim=problem.value_dim
-    )
-    return check(name, partial(worst_of_variants, errors, kernel), TOLERANCE[problem.dtype])
+        kernel = build_kernel("cudnn", device, earlier)
+    except ImportError as error:  # a later JAX may have moved cuDNN's primitives
+        return could_not_run("cudnn", error)
+    if obstacle := kernel.obstacle(problem) or (is_described(device) and NOT_COMPILED):
+        return Trial("cudnn", obstacle)
+    return check("cudnn", partial(worst_of_variants, partial(_errors, problem), kernel), TOLERANCE[problem.dtype])
 
 
 def _time(kernel: Kernel, device: jax.Device, problem: Problem, cache: Path) -> Trial:
     def seconds() -> float:
         conditions = kernel, problem, device.device_kind, _library_versions(device)
-        return cached_seconds(cache, partial(attention_seconds, kernel, problem), *conditions)
+        return cached(cache, partial(attention_workload(problem).seconds, kernel), *conditions)
 
     try:
         return Trial(kernel.name, seconds=outside_jit(seconds))

@@ -8,6 +8,7 @@ The inner loop's bounds come from the ranges, so a tile that no query sees costs
 """
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import ClassVar
 
 import jax
@@ -27,7 +28,7 @@ from jaxcp.kernels.attention.interface import (
     add_gradients,
     merge,
 )
-from jaxcp.kernels.attention.mask import Ranges, key_tiles
+from jaxcp.kernels.attention.mask import Mask, Ranges, all_ranges, key_tiles
 from jaxcp.kernels.base import contract, pad_axis
 
 
@@ -94,9 +95,20 @@ class XlaKernel:
         return None
 
     def forward(
-        self, q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float,
-        *, window: int | None = None, into: Partial | None = None,
+        self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float,
+        *, window: int | None = None, into: Partial | None = None, rounded: bool = False,
     ) -> Partial:  # fmt: skip
+        parts = (self._forward(q, k, v, ranges, scale) for ranges in all_ranges(mask))
+        return reduce(merge, parts, merge(into, next(parts)))
+
+    def backward(
+        self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery,
+        *, window: int | None = None, into: Sums = NO_SUMS, rounded: bool = False,
+    ) -> Gradients:  # fmt: skip
+        parts = (self._backward(q, k, v, ranges, scale, dout, lse, delta) for ranges in all_ranges(mask))
+        return reduce(add_gradients, parts, add_gradients(into, next(parts)))
+
+    def _forward(self, q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float) -> Partial:
         queries, keys = (_Tiling.of(x, k.shape[2], self.tile) for x in (q, k))
         k, v = keys.cut(k), keys.cut(v)
 
@@ -118,12 +130,11 @@ class XlaKernel:
             return out / total[..., None], peak + jnp.log(total)
 
         out, lse = jax.lax.map(query_tile, (queries.cut(q), *_plan(ranges, queries, keys)))
-        return merge(into, (queries.join(out), queries.join(lse)))
+        return queries.join(out), queries.join(lse)
 
-    def backward(
-        self, q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery,
-        *, window: int | None = None, into: Sums = NO_SUMS,
-    ) -> Gradients:  # fmt: skip
+    def _backward(
+        self, q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery
+    ) -> Gradients:
         queries, keys = (_Tiling.of(x, k.shape[2], self.tile) for x in (q, k))
         k, v = keys.cut(k), keys.cut(v)
 
@@ -152,4 +163,4 @@ class XlaKernel:
         zeros = jnp.zeros(k.mT.shape, jnp.float32), jnp.zeros(v.mT.shape, jnp.float32)
         tiles = [queries.cut(x) for x in (q, dout, lse, delta)]
         (dk, dv), dq = jax.lax.scan(query_tile, zeros, (tiles, *_plan(ranges, queries, keys)))
-        return add_gradients(into, (queries.join(dq), keys.join(dk.mT), keys.join(dv.mT)))
+        return queries.join(dq), keys.join(dk.mT), keys.join(dv.mT)

@@ -1,0 +1,144 @@
+"""Dense attention on a GPU: the tiles that the programs of `triton_programs` may take, and their launches."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxcp.kernels.attention import triton_programs as programs
+from jaxcp.kernels.attention.interface import NO_SUMS, Gradients, Keys, Partial, PerQuery, Problem, Queries, Sums
+from jaxcp.kernels.attention.mask import Mask, Ranges, all_ranges, query_plan
+from jaxcp.kernels.attention.triton_programs import Sizes
+from jaxcp.kernels.base import pad_axis
+from jaxcp.kernels.gpu.language import LOG2_E, tile_side
+from jaxcp.kernels.gpu.launcher import Launcher, Tiles
+
+MOST_FEATURES = 512
+
+# (owned tokens, streamed tokens, features, warps, stages), by a program and the bytes of its widest head. Tiles that
+# spill registers in a loop are not here, and those that need more shared memory than a GPU has are dropped for it.
+_CANDIDATES = {
+    "forward": {
+        256: [(128, 128, 128, 8, 3), (128, 64, 128, 8, 3), (128, 64, 128, 8, 2), (64, 32, 128, 4, 2)],
+        512: [(128, 64, 256, 8, 2), (128, 32, 256, 8, 2), (64, 32, 128, 4, 1)],
+        1024: [(64, 32, 256, 4, 2), (64, 16, 128, 4, 1), (16, 16, 128, 4, 1)],
+        2048: [(16, 16, 64, 4, 1)],
+    },
+    "query_gradient": {
+        256: [(128, 64, 128, 8, 3), (128, 32, 128, 8, 3), (64, 32, 128, 4, 2)],
+        512: [(128, 32, 256, 8, 2), (64, 32, 256, 4, 2), (32, 16, 128, 4, 1)],
+        1024: [(64, 16, 256, 4, 2), (16, 16, 128, 4, 1)],
+        2048: [(16, 16, 64, 4, 1)],
+    },
+    "key_gradients": {
+        256: [(128, 64, 128, 8, 3), (128, 32, 128, 8, 3), (64, 32, 128, 4, 2)],
+        512: [(128, 32, 256, 8, 2), (64, 32, 256, 4, 2), (32, 16, 128, 4, 1)],
+        1024: [(64, 16, 256, 4, 2), (16, 16, 128, 4, 1)],
+        2048: [(16, 16, 64, 4, 1)],
+    },
+}
+
+
+@dataclass(frozen=True)
+class TritonKernel:
+    name: ClassVar[str] = "triton"
+    tile: ClassVar[int] = programs.LARGEST_TILE.value
+    needs_stripes: ClassVar[bool] = False
+    launch: Launcher
+
+    @property
+    def for_any_ranges(self) -> "TritonKernel":
+        return self
+
+    def obstacle(self, problem: Problem) -> str | None:
+        if (dim := max(problem.key_dim, problem.value_dim)) > MOST_FEATURES:
+            return f"takes heads of up to {MOST_FEATURES} features, and these have {dim}"
+        if problem.dtype not in ("bfloat16", "float16", "float32"):
+            return f"does not take {problem.dtype}"
+        return None
+
+    def forward(
+        self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float,
+        *, window: int | None = None, into: Partial | None = None, rounded: bool = False,
+    ) -> Partial:  # fmt: skip
+        call, like = self._call(q, k, v, mask, scale), jax.ShapeDtypeStruct
+        out, lse = like((*q.shape[:3], v.shape[3]), q.dtype if rounded else jnp.float32), like(q.shape[:3], jnp.float32)
+        found = call("forward", {"out": into[0] if into else out}, {"lse": lse}, lse_before=into and into[1])
+        return found["out"], found["lse"]
+
+    def backward(
+        self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery,
+        *, window: int | None = None, into: Sums = NO_SUMS, rounded: bool = False,
+    ) -> Gradients:  # fmt: skip
+        stats = _whole_tiles(jnp.stack([lse.mT * LOG2_E.value, delta.mT], axis=2))
+        call = partial(self._call(q, k, v, mask, scale), dout=_aligned(dout), stats=stats)
+        dq, dk, dv = (
+            jax.ShapeDtypeStruct(x.shape, q.dtype if rounded and number == 0 else jnp.float32) if old is None else old
+            for number, (x, old) in enumerate(zip((q, k, v), into, strict=True))
+        )
+        found = call("query_gradient", {"dq": dq})
+        # The registers hold both results only of narrow heads.
+        if _head_bytes(q, v) <= 256 and (into[1] is None) == (into[2] is None):
+            found |= call("key_gradients", {"dk": dk, "dv": dv})
+        else:
+            found |= call("key_gradients", {"dk": dk}, dv=None) | call("key_gradients", {"dv": dv}, dk=None)
+        return found["dq"], found["dk"], found["dv"]
+
+    def _call(self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float) -> Any:
+        """A function that launches a program on these. A sum is an array to add to, or the shape of a new one."""
+        q, k, v = map(_aligned, (q, k, v))
+        bounds = _whole_tiles(jnp.stack([jnp.stack(ranges, axis=1) for ranges in all_ranges(mask)], axis=1))
+        dims = q.shape[3], v.shape[3]
+        sizes = Sizes(q.shape[2], k.shape[2], *dims, *map(tile_side, dims), bounds.shape[1])
+
+        def call(program: str, sums: dict[str, Any], results: dict[str, Any] | None = None, **more: Any) -> Any:
+            batch, tokens, heads, _ = next(iter(sums.values())).shape
+            width, adding = max(x.shape[3] for x in sums.values()), all(isinstance(x, jax.Array) for x in sums.values())
+            shapes = {name: jax.eval_shape(_aligned, x) for name, x in sums.items() if not adding}
+
+            def grid(tiles: Tiles) -> tuple[int, ...]:
+                return -(-tokens // tiles["OWNED"]), heads * -(-width // tiles["FEATURES"]), batch
+
+            def plans(tiles: Tiles) -> Array:
+                ranges = Ranges(bounds[:, :, 0], bounds[:, :, 1])
+                return query_plan(ranges, tiles["STREAMED"], tiles["OWNED"], grid(tiles)[0])
+
+            found = self.launch(
+                f"attention_{program}", getattr(programs, program), grid, self._candidates(program, q, v, width),
+                results=shapes | (results or {}), updated={name: _aligned(x) for name, x in sums.items() if adding},
+                q=q, k=k, v=v, bounds=bounds, queries=q.shape[1], keys=k.shape[1], SCALE=scale, S=sizes, ADD=adding,
+                **more, **({"plans": plans} if program == "key_gradients" else {}),
+            )  # fmt: skip
+            return found | {name: found[name][..., : x.shape[3]] for name, x in sums.items()}
+
+        return call
+
+    def _candidates(self, program: str, q: Queries, v: Keys, width: int) -> list[Tiles]:
+        head = _head_bytes(q, v)
+        *larger, smallest = (
+            Tiles(warps, stages, OWNED=owned, STREAMED=streamed, FEATURES=min(features, tile_side(width)))
+            for owned, streamed, features, warps, stages in _CANDIDATES[program][max(head, 256)]
+        )
+
+        def fits(tiles: Tiles) -> bool:
+            held = tiles["OWNED"] * (1 if program == "forward" else 2)
+            return (held + 2 * tiles["STREAMED"] * tiles.stages) * head <= self.launch.shared_kib * 1024
+
+        return [*filter(fits, larger), smallest]
+
+
+def _head_bytes(q: Queries, v: Keys) -> int:
+    return tile_side(max(q.shape[3], v.shape[3])) * q.dtype.itemsize
+
+
+def _aligned(x: Array) -> Array:
+    """A tensor descriptor's rows start at multiples of 16 bytes. Added features are 0, and add nothing to a score."""
+    return pad_axis(x, 3, x.shape[3] + -x.shape[3] % 8)
+
+
+def _whole_tiles(x: Array) -> Array:
+    """Along the last axis, which is of queries. Those that are added have empty ranges."""
+    return pad_axis(x, -1, x.shape[-1] + -x.shape[-1] % TritonKernel.tile)

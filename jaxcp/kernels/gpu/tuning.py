@@ -1,0 +1,91 @@
+"""Timing kernels on the user's GPU, and choosing each program's tiles by that. Results are cached.
+
+`jax-triton` can tune a launch by itself, but that won't do here. It does so in each process apart, without saying what
+it chose, and before the step has computed the ranges and routes from which our programs take their loops' lengths.
+"""
+
+import hashlib
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+
+from jaxcp import __version__
+from jaxcp.kernels.gpu.launcher import Launch, Launcher, Tiles
+
+T = TypeVar("T")
+
+_LONG_ENOUGH, _MOST_RUNS = 0.5, 10  # seconds, beside which a timer's noise doesn't count
+_NOT_WORTH_TUNING = 1e-3  # seconds. Such work is mostly the cost of launching it
+
+
+class Workload(NamedTuple):
+    """A kernel's work in one layer, forward and backward, at a run's shapes and on typical data."""
+
+    run: Callable[..., Any]  # takes the kernel, and then the inputs
+    inputs: Callable[[], tuple[Any, ...]]  # makes them
+
+    def seconds(self, kernel: Any) -> float:
+        """The least of several runs, after one that loads the programs."""
+        inputs, times = jax.jit(self.inputs)(), list[float]()
+        program = jax.jit(partial(self.run, kernel))
+        jax.block_until_ready(program(*inputs))
+        while sum(times) < _LONG_ENOUGH and len(times) < _MOST_RUNS:
+            began = time.perf_counter()
+            jax.block_until_ready(program(*inputs))
+            times.append(time.perf_counter() - began)
+        return min(times)
+
+    def launches(self, build: Callable[[Launcher], Any], launcher: Launcher) -> list[tuple[Launch, Tiles]]:
+        """Each with each of its candidates, from shapes alone. `build` makes the kernel."""
+        log: list[tuple[Launch, Tiles]] = []
+        jax.eval_shape(lambda: self.run(build(replace(launcher, log=log)), *self.inputs()))
+        return log
+
+
+def fastest_tiles(
+    build: Callable[[Launcher], Any], launcher: Launcher, workload: Workload, cache: Path, *conditions: object
+) -> dict[str, int]:
+    """For `Launcher.with_tiles`. All programs start from their smallest tiles, and then each in turn tries the rest."""
+    counts = {launch.key: len(launch.candidates) for launch, _ in workload.launches(build, launcher)}
+
+    def search() -> dict[str, int]:
+        best = {key: count - 1 for key, count in counts.items()}
+        least = workload.seconds(build(launcher.with_tiles(best)))
+        for key, count in counts.items() if least > _NOT_WORTH_TUNING else ():
+            for number in range(count - 1):
+                if (seconds := attempt(best | {key: number})) < least:
+                    best, least = best | {key: number}, seconds
+        return best
+
+    def attempt(tuned: dict[str, int]) -> float:
+        try:
+            return workload.seconds(build(launcher.with_tiles(tuned)))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "shared memory" in str(error).lower() or "TMEM" in str(error):  # too large for this GPU, at these sizes
+                return math.inf
+            raise
+
+    return cached(cache, search, counts, jax.eval_shape(workload.inputs), *conditions)
+
+
+def cached(folder: Path, measure: Callable[[], T], *conditions: object) -> T:
+    """Under other conditions, or another version of jaxcp or JAX, it is measured again. So it is if the cache fails."""
+    described = repr((__version__, jax.__version__, *conditions))
+    path = folder / f"{hashlib.sha256(described.encode()).hexdigest()[:32]}.json"
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads(path.read_bytes())["measured"]
+    measured, own = measure(), path.with_suffix(f".{os.getpid()}")
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        own.write_text(json.dumps({"measured": measured, "of": described}))
+        own.replace(path)
+    return measured
