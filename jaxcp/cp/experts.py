@@ -68,7 +68,7 @@ class TravellingTokens:
         return jax.lax.all_gather(x, self.axes, tiled=True)
 
     def _home(self, x: Tokens) -> Tokens:
-        return jax.lax.psum_scatter(x, self.axes, tiled=True)
+        return jax.lax.psum_scatter(x.astype(jnp.float32), self.axes, tiled=True)
 
 
 def _joined(rounds: Array, like: Array) -> Array:

@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxcp.kernels.experts.interface import Formula
+
 
 @dataclass(frozen=True)
 class SwiGLU:
     inputs: ClassVar[int] = 2
+    formula: ClassVar[Formula] = Formula("swish")
 
     def __call__(self, gate: Array, up: Array) -> Array:
         return jax.nn.silu(gate) * up
@@ -19,6 +22,7 @@ class SwiGLU:
 @dataclass(frozen=True)
 class GeGLU:
     inputs: ClassVar[int] = 2
+    formula: ClassVar[Formula] = Formula("gelu_tanh")
 
     def __call__(self, gate: Array, up: Array) -> Array:
         return jax.nn.gelu(gate, approximate=True) * up
@@ -34,6 +38,10 @@ class ClampedSwiGLU:
         gate = jnp.minimum(gate, self.limit)
         return gate * jax.nn.sigmoid(self.sharpness * gate) * (jnp.clip(up, -self.limit, self.limit) + 1)
 
+    @property
+    def formula(self) -> Formula:
+        return Formula("swish", self.sharpness, self.limit, offset=1.0)
+
 
 @dataclass(frozen=True)
 class LimitedSwiGLU:
@@ -42,6 +50,10 @@ class LimitedSwiGLU:
 
     def __call__(self, gate: Array, up: Array) -> Array:
         return jax.nn.silu(jnp.minimum(gate, self.limit)) * jnp.clip(up, -self.limit, self.limit)
+
+    @property
+    def formula(self) -> Formula:
+        return Formula("swish", limit=self.limit)
 
 
 @dataclass(frozen=True)
@@ -52,10 +64,15 @@ class GELU:
     def __call__(self, up: Array) -> Array:
         return jax.nn.gelu(up, approximate=self.approximate)
 
+    @property
+    def formula(self) -> Formula:
+        return Formula("gelu_tanh" if self.approximate else "gelu")
+
 
 @dataclass(frozen=True)
 class SquaredReLU:
     inputs: ClassVar[int] = 1
+    formula: ClassVar[Formula] = Formula("relu_squared")
 
     def __call__(self, up: Array) -> Array:
         return jnp.square(jax.nn.relu(up))

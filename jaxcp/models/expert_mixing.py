@@ -3,14 +3,15 @@
 Tokens stay where they are and meet all the experts, unless the experts are placed for expert parallelism.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxcp.cp.experts import TravellingTokens
 from jaxcp.kernels.experts.interface import Choices, ExpertKernel, ExpertWeights, Products, RoutingWeights
+from jaxcp.models.activations import Activation
 from jaxcp.models.layers import Hidden
 from jaxcp.runtime.sharding import BY_TOKEN, mesh_axes, partition_spec, shard_count
 
@@ -24,7 +25,7 @@ _InputGradients = tuple[Hidden, RoutingWeights, ExpertWeights | None]
 def mix_experts(
     kernel: ExpertKernel,
     weight_specs: ExpertWeights,
-    activation: Callable[..., Array],
+    activation: Activation,
     x: Hidden,
     routing: RoutingWeights,
     choices: Choices,
@@ -36,7 +37,7 @@ def mix_experts(
         y = _products(kernel, weight_specs, activation, choices).forward(
             _flat(x), _flat(routing), _flat(choices), weights
         )
-        return jax.lax.psum(y, mesh_axes("mlp")).astype(x.dtype).reshape(x.shape)
+        return _whole(y, x)
 
     specs = (BY_TOKEN, BY_TOKEN, BY_TOKEN, _in_use(weight_specs))
     on_mesh = jax.shard_map(local, mesh=weight_specs.up.mesh, in_specs=specs, out_specs=BY_TOKEN, check_vma=False)
@@ -44,13 +45,13 @@ def mix_experts(
 
 
 def _forward(
-    kernel: ExpertKernel, weight_specs: ExpertWeights, activation: Callable[..., Array], *saved: *_Inputs
+    kernel: ExpertKernel, weight_specs: ExpertWeights, activation: Activation, *saved: *_Inputs
 ) -> tuple[Hidden, _Inputs]:
     return mix_experts(kernel, weight_specs, activation, *saved), saved
 
 
 def _backward(
-    kernel: ExpertKernel, weight_specs: ExpertWeights, activation: Callable[..., Array], saved: _Inputs, dy: Hidden
+    kernel: ExpertKernel, weight_specs: ExpertWeights, activation: Activation, saved: _Inputs, dy: Hidden
 ) -> tuple[Hidden, RoutingWeights, None, ExpertWeights | None]:
     (x, routing, choices, stored), frozen = saved, weight_specs.up.frozen
 
@@ -59,9 +60,8 @@ def _backward(
     ) -> _InputGradients:
         products = _products(kernel, weight_specs, activation, choices)
         dx, drouting, dweights = products.backward(_flat(x), _flat(routing), _flat(choices), weights, _flat(dy), frozen)
-        dx, drouting = jax.lax.psum((dx, drouting), mesh_axes("mlp"))
         summed = None if frozen else jax.tree.map(lambda spec, part: spec.sum_gradient(part), weight_specs, dweights)
-        return dx.astype(x.dtype).reshape(x.shape), drouting.reshape(routing.shape), summed
+        return _whole(dx, x), _whole(drouting, routing), summed
 
     dx, drouting, dstored = jax.shard_map(
         local,
@@ -77,9 +77,7 @@ def _backward(
 mix_experts.defvjp(_forward, _backward)
 
 
-def _products(
-    kernel: ExpertKernel, weight_specs: ExpertWeights, activation: Callable[..., Array], choices: Choices
-) -> Products:
+def _products(kernel: ExpertKernel, weight_specs: ExpertWeights, activation: Activation, choices: Choices) -> Products:
     (experts, *_), (axis, *_), top_k = weight_specs.up.shape, weight_specs.up.axes, choices.shape[-1]
     if (ranks := shard_count(weight_specs.up.mesh, axis)) == 1:
         return kernel.products(activation, choices.size // experts)
@@ -97,3 +95,10 @@ def _in_use(weight_specs: ExpertWeights) -> ExpertWeights:
 
 def _flat(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
+
+
+def _whole(part: Array, like: Array) -> Array:
+    """The sum over the `tp` ranks, in float32."""
+    if jax.lax.axis_size(mesh_axes("mlp")) > 1:
+        part = jax.lax.psum(part.astype(jnp.float32), mesh_axes("mlp"))
+    return part.astype(like.dtype).reshape(like.shape)

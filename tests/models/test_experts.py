@@ -8,8 +8,9 @@ import pytest
 
 from jaxcp import UserError, make_mesh
 from jaxcp.hf.weights_in import Pretrained
-from jaxcp.kernels.experts.pallas import PallasExperts
+from jaxcp.kernels.experts.triton import TritonExperts
 from jaxcp.kernels.experts.xla import XlaExperts
+from jaxcp.kernels.gpu.launcher import Launcher
 from jaxcp.models import expert_mixing
 from jaxcp.models.experts import Experts, Router
 from jaxcp.models.spec import RouterSpec
@@ -60,7 +61,7 @@ def test_flops_count_the_experts_that_a_token_meets():
     assert per_token(num_experts_per_tok=3) - per_token(num_experts_per_tok=2) == 6 * 2 * 3 * 11 * 24
 
 
-@pytest.mark.parametrize(("family", "dtype", "limit"), [("gpt_oss", "float32", 1e-5), ("nemotron_h", "bfloat16", 1e-2)])
+@pytest.mark.parametrize(("family", "dtype", "limit"), [("gpt_oss", "float32", 1e-5), ("nemotron_h", "float16", 2e-3)])
 def test_a_layer_on_a_mesh_gives_the_same_with_the_fused_kernel(family, dtype, limit):
     spec, random = setup_for(model={"config": tiny(family)}).source.spec, np.random.default_rng(0)
     shapes = Experts(ParameterFactory(Placement(make_mesh(cp=2, tp=2), True)), spec.width, spec.layers[1].feed_forward)
@@ -72,14 +73,14 @@ def test_a_layer_on_a_mesh_gives_the_same_with_the_fused_kernel(family, dtype, l
         y, pullback = jax.vjp(lambda layer, x: layer(x, real, kernel)[0], layer, x)
         return y, pullback(dy)
 
-    kernels = PallasExperts(interpret=True), XlaExperts()
+    kernels = TritonExperts(Launcher(interpret=True)), XlaExperts()
     got, want = (jax.tree.leaves(jax.jit(both_passes, static_argnums=0)(kernel, layer, x)) for kernel in kernels)
 
     for ours, theirs in zip(got, want, strict=True):
         assert relative_error(ours, theirs) < limit if theirs.any() else not ours.any()
 
 
-@pytest.mark.parametrize("kernel", [XlaExperts(), PallasExperts(interpret=True)], ids=["xla", "pallas"])
+@pytest.mark.parametrize("kernel", [XlaExperts(), TritonExperts(Launcher(interpret=True))], ids=["xla", "triton"])
 def test_expert_parallelism_drops_nothing_even_if_every_token_chooses_one_expert(kernel, monkeypatch):
     """Four ranks own two, two, one and none of five experts, and the tokens come in three rounds."""
     monkeypatch.setattr(expert_mixing, "TOKENS_IN_ROUND", 32)

@@ -1,7 +1,7 @@
 """What every kernel for experts offers."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
 
 from jaxtyping import Array, Float, Int
 
@@ -18,16 +18,43 @@ class ExpertWeights(NamedTuple):
     down: Any  # [experts, width, inner]
 
 
+Gradients = tuple[Tokens, RoutingWeights, ExpertWeights | None]
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`curve(min(gate, limit))`, times `clip(up, -limit, limit) + offset` if there is a second input."""
+
+    curve: Literal["swish", "gelu", "gelu_tanh", "relu_squared"]
+    sharpness: float = 1.0  # of swish
+    limit: float | None = None
+    offset: float = 0.0
+
+
+class Activation(Protocol):
+    @property
+    def formula(self) -> Formula:
+        """The same function, for a kernel that can't trace JAX."""
+
+    @property
+    def __call__(self) -> Any: ...
+
+
 class Products(Protocol):
-    def forward(self, x: Tokens, routing: RoutingWeights, choices: Choices, weights: ExpertWeights) -> Tokens: ...
+    """Results that have a row for each token are summed in float32, and may then be rounded to the type of `x`."""
+
+    def forward(self, x: Tokens, routing: RoutingWeights, choices: Choices, weights: ExpertWeights) -> Tokens:
+        """Each token's sum of its experts' outputs times their routing weights."""
 
     def backward(
-        self, x: Tokens, routing: RoutingWeights, choices: Choices, weights: ExpertWeights, dy: Tokens, frozen: bool
-    ) -> tuple[Tokens, RoutingWeights, ExpertWeights | None]: ...
+        self, x: Tokens, routing: RoutingWeights, choices: Choices, weights: ExpertWeights, dy: Tokens, frozen: bool,
+        into: ExpertWeights | None = None,
+    ) -> Gradients:  # fmt: skip
+        """The gradients of `x`, of `routing` and, unless they are frozen, of the weights, which are added to `into`."""
 
 
 class ExpertKernel(Protocol):
     @property
     def name(self) -> str: ...
 
-    def products(self, activation: Callable[..., Array], tokens_per_expert: int) -> Products: ...
+    def products(self, activation: Activation, tokens_per_expert: int) -> Products: ...

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxcp.kernels.base import contract, pad_axis
-from jaxcp.kernels.experts.interface import Choices, ExpertWeights, Products, RoutingWeights, Tokens
+from jaxcp.kernels.experts.interface import Choices, ExpertWeights, Gradients, Products, RoutingWeights, Tokens
 
 T = TypeVar("T")
 
@@ -38,7 +38,6 @@ class GroupedProducts:
     tiles: tuple[int, ...]  # their sizes, from the largest down
 
     def forward(self, x: Tokens, routing: RoutingWeights, choices: Choices, weights: ExpertWeights) -> Tokens:
-        """Each token's sum of its experts' outputs times their routing weights, in float32."""
         tokens, bounds = self._sort(choices, len(weights.up))
 
         def one_expert(y: Tokens, own: tuple[ExpertWeights, Array, Array]) -> tuple[Tokens, None]:
@@ -53,9 +52,9 @@ class GroupedProducts:
         return jax.lax.scan(one_expert, jnp.zeros(x.shape), (weights, routing.T, bounds))[0]
 
     def backward(
-        self, x: Tokens, routing: RoutingWeights, choices: Choices, weights: ExpertWeights, dy: Tokens, frozen: bool
-    ) -> tuple[Tokens, RoutingWeights, ExpertWeights | None]:
-        """The float32 gradients of `x`, of `routing` and, unless they are frozen, of the weights."""
+        self, x: Tokens, routing: RoutingWeights, choices: Choices, weights: ExpertWeights, dy: Tokens, frozen: bool,
+        into: ExpertWeights | None = None,
+    ) -> Gradients:  # fmt: skip
         tokens, bounds = self._sort(choices, len(weights.up))
 
         def one_expert(dx: Tokens, own: tuple[ExpertWeights, Array, Array]) -> tuple[Tokens, Any]:
@@ -83,7 +82,7 @@ class GroupedProducts:
             return dx, (droute, dexpert)
 
         dx, (drouting, dweights) = jax.lax.scan(one_expert, jnp.zeros(x.shape), (weights, routing.T, bounds))
-        return dx, drouting.T, dweights
+        return dx, drouting.T, dweights if into is None else jax.tree.map(jnp.add, into, dweights)
 
     def _inner(self, expert: ExpertWeights, wide: Array, route_weight: Float[Array, " tile"]) -> Array:
         return self.activation(*jnp.split(wide, len(expert.up), axis=1)) * route_weight[:, None]

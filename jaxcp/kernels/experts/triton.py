@@ -1,0 +1,240 @@
+"""Experts on a GPU: the tiles that the programs of `triton_programs` and `triton_routes` may take, and their launches.
+
+    forward     x ─ activate → inner ─ product → one output for each choice ─ sum → y
+    backward    dy ─ product → dinner ─ activation_gradient → dwide ─ product → one for each choice ─ sum → dx
+                the gradients of the weights, from (dwide, x) and from (dy, inner)
+
+The grids have room for any routing, and only the programs read how many rows an expert has, so the host never waits.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+from triton import cdiv
+
+from jaxcp.kernels.base import even_parts, pad_axis
+from jaxcp.kernels.experts import triton_programs as programs
+from jaxcp.kernels.experts import triton_routes as routes
+from jaxcp.kernels.experts.interface import (
+    Activation,
+    Choices,
+    ExpertWeights,
+    Formula,
+    Gradients,
+    Products,
+    RoutingWeights,
+    Tokens,
+)
+from jaxcp.kernels.gpu.language import tile_side
+from jaxcp.kernels.gpu.launcher import Launcher, Tiles
+
+# (rows, columns, depth, warps, stages), by the bytes of a number. An activation's inputs share the columns.
+_CANDIDATES = {
+    2: [(128, 256, 64, 8, 4), (128, 256, 64, 8, 3), (128, 128, 64, 4, 3), (64, 128, 32, 4, 3)],
+    4: [(128, 64, 32, 8, 3), (64, 64, 16, 4, 2)],
+}
+
+
+@dataclass(frozen=True)
+class TritonExperts:
+    name: ClassVar[str] = "triton"
+    launch: Launcher
+    workspace: int = 2**31  # bytes of intermediate results; tokens that need more are taken in chunks
+
+    @property
+    def in_small_pieces(self) -> "TritonExperts":
+        return replace(self, workspace=2**22)
+
+    def products(self, activation: Activation, tokens_per_expert: int) -> Products:
+        """The tiles don't depend on the number of tokens, so a small check runs the programs of a large step."""
+        return FusedProducts(self, activation.formula)
+
+
+@dataclass(frozen=True)
+class FusedProducts:
+    kernel: TritonExperts
+    formula: Formula
+
+    def forward(self, x: Tokens, routing: RoutingWeights, choices: Choices, weights: ExpertWeights) -> Tokens:
+        def one_chunk(_: None, chunk: tuple[Array, ...]) -> tuple[None, Tokens]:
+            return None, _Chunk(self, aligned, *chunk).forward()
+
+        aligned = _aligned_weights(weights)
+        _, y = self._in_chunks(one_chunk, None, weights, choices, routing, _aligned(x, 1))
+        return y[:, : x.shape[1]]
+
+    def backward(
+        self, x: Tokens, routing: RoutingWeights, choices: Choices, weights: ExpertWeights, dy: Tokens, frozen: bool,
+        into: ExpertWeights | None = None,
+    ) -> Gradients:  # fmt: skip
+        def one_chunk(sums: ExpertWeights | None, chunk: tuple[Array, ...]) -> tuple[Any, Any]:
+            dx, drouting, sums = _Chunk(self, aligned, *chunk[:3]).backward(chunk[3], frozen, sums)
+            return sums, (dx, drouting)
+
+        aligned, sums = _aligned_weights(weights), into and _aligned_weights(into)
+        if not frozen and sums is None and len(x) > self._most_tokens(weights, choices):
+            sums = jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), aligned)
+        by_token = routing, _aligned(x, 1), _aligned(dy, 1)
+        sums, (dx, drouting) = self._in_chunks(one_chunk, sums, weights, choices, *by_token)
+        dweights = sums and jax.tree.map(
+            lambda one, like: jax.lax.slice(one, [0] * one.ndim, like.shape), sums, weights
+        )
+        return dx[:, : x.shape[1]], drouting, dweights
+
+    def _most_tokens(self, weights: ExpertWeights, choices: Choices) -> int:
+        _, inputs, inner, width = weights.up.shape
+        per_token = choices.shape[1] * (width + (inputs + 2) * inner) * weights.up.dtype.itemsize
+        return max(self.kernel.workspace // per_token, 1)
+
+    def _in_chunks(
+        self, step: Callable[..., Any], sums: Any, weights: ExpertWeights, choices: Choices, *by_token: Array
+    ) -> tuple[Any, Any]:
+        """A scan over equal chunks of the tokens. Those that fill the last one choose no expert."""
+        count, size = even_parts(len(choices), self._most_tokens(weights, choices))
+        if count == 1:
+            return step(sums, (choices, *by_token))
+        padded = pad_axis(choices, 0, count * size, len(weights.up)), *(pad_axis(x, 0, count * size) for x in by_token)
+        sums, chunks = jax.lax.scan(step, sums, tuple(x.reshape(count, size, -1) for x in padded))
+        return sums, jax.tree.map(lambda x: x.reshape(count * size, -1)[: len(choices)], chunks)
+
+
+class _Chunk:
+    """The launches for tokens that are taken at once."""
+
+    def __init__(
+        self, products: FusedProducts, weights: ExpertWeights, choices: Choices, routing: RoutingWeights, x: Tokens
+    ) -> None:
+        self.launch, self.formula = products.kernel.launch, products.formula
+        self.weights, self.choices, self.routing, self.x = weights, choices, routing, x
+        experts, strips = len(weights.up), cdiv(weights.up.shape[2], programs.STRIP.value)
+        self.sizes = programs.Sizes(*weights.up.shape, choices.shape[1], strips, tile_side(experts), tile_side(strips))
+        tiles = choices.size // routes.TILE.value + experts
+        self.rows = tiles * routes.TILE.value
+        shapes = {"of_row": (self.rows,), "of_tile": (tiles,), "spans": (experts, 2)}
+        self.routes = self.launch(
+            "experts_route", routes.route, lambda _: (experts,), [Tiles(16, 1, STREAMED=4096)],
+            results={name: jax.ShapeDtypeStruct(shape, jnp.int32) for name, shape in shapes.items()},
+            choices=choices, count=choices.size, tiles=tiles,
+        )  # fmt: skip
+        self.spans = self.routes.pop("spans")
+
+    def forward(self) -> Tokens:
+        inner = self._activation("activate", {"inner": self._by_row(self.sizes.inner)})["inner"]
+        parts = self._product("down", inner, self.weights.down, gather=False, transpose=True)
+        return self._sum("sum", parts, {}, drouting_parts=None, drouting=None)["out"]
+
+    def backward(self, dy: Tokens, frozen: bool, sums: ExpertWeights | None) -> Gradients:
+        """The weights' gradients are added to `sums` in place."""
+        sizes, (up, up_bias, down) = self.sizes, self.weights
+        dinner = self._product("inner_gradient", dy, down, gather=True, transpose=False)
+        results = {
+            "dwide": self._by_row(sizes.inputs * sizes.inner),
+            "drouting_parts": _float32(self.choices.size, sizes.strips),
+        }
+        if frozen:
+            found = self._activation("activation_gradient", results, dinner=dinner, inner=None)
+        else:
+            found = self._activation("activation_gradient", results | {"inner": _like(dinner)}, dinner=dinner)
+        dwide, stacked = found["dwide"], up.reshape(sizes.experts, -1, sizes.width)
+        parts = self._product("input_gradient", dwide, stacked, gather=False, transpose=False)
+        drouting = {"drouting": _float32(*self.routing.shape)}
+        by_token = self._sum("sum_gradients", parts, drouting, drouting_parts=found["drouting_parts"])
+        if frozen:
+            return by_token["out"], by_token["drouting"], None
+        sums = sums or ExpertWeights(None, None, None)
+        dweights = ExpertWeights(
+            self._weight_gradient("up_gradient", up, sums.up, dwide, self.x, gather_a=False),
+            None if up_bias is None else self._bias_gradient(sums.up_bias, dwide),
+            self._weight_gradient("down_gradient", down, sums.down, dy, found["inner"], gather_a=True),
+        )
+        return by_token["out"], by_token["drouting"], dweights
+
+    def _activation(self, program: str, results: dict[str, Any], **more: Any) -> dict[str, Array]:
+        sizes = self.sizes
+        return self.launch(
+            f"experts_{program}", getattr(programs, program), self._grid(sizes.inner),
+            self._candidates(sizes.inner, sizes.width, sizes.inputs), results=results, **self.routes, x=self.x,
+            routing=self.routing, up=self.weights.up, up_bias=self.weights.up_bias, S=sizes, F=self.formula, **more,
+        )  # fmt: skip
+
+    def _product(self, name: str, a: Array, weight: Array, gather: bool, transpose: bool) -> Array:
+        inputs, outputs = a.shape[1], weight.shape[1 if transpose else 2]
+        out = self._by_row(outputs) if gather else jax.ShapeDtypeStruct((self.choices.size, outputs), a.dtype)
+        return self.launch(
+            f"experts_{name}", programs.product, self._grid(outputs), self._candidates(outputs, inputs),
+            results={"out": out}, **self.routes, a=a, weight=weight, TOP_K=self.sizes.top_k, INPUTS=inputs,
+            OUTPUTS=outputs, GATHER=gather, TRANSPOSE=transpose,
+        )["out"]  # fmt: skip
+
+    def _weight_gradient(self, name: str, like: Array, old: Array | None, a: Array, b: Array, gather_a: bool) -> Array:
+        def grid(tiles: Tiles) -> tuple[int, ...]:
+            return cdiv(b.shape[1], tiles["COLUMNS"]), cdiv(a.shape[1], tiles["ROWS"]), len(like)
+
+        # Its loop loads the tokens' numbers and then the tokens, and Triton gives each of the two half of the stages.
+        candidates = [Tiles(it.warps, 2 * it.stages - 1, **it.sizes) for it in self._candidates(b.shape[1], self.rows)]
+        out: Any = {"results": {"out": _float32(*like.shape)}} if old is None else {"updated": {"out": old}}
+        return self.launch(
+            f"experts_{name}", programs.weight_gradient, grid, candidates, **out, of_row=self.routes["of_row"],
+            spans=self.spans, a=a, b=b, TOP_K=self.sizes.top_k, A=a.shape[1], B=b.shape[1], GATHER_A=gather_a,
+            ADD=old is not None,
+        )["out"]  # fmt: skip
+
+    def _bias_gradient(self, old: Array | None, dwide: Array) -> Array:
+        experts, wide = self.sizes.experts, dwide.shape[1]
+        found = self.launch(
+            "experts_bias_gradient", programs.bias_gradient, lambda tiles: (cdiv(wide, tiles["COLUMNS"]), experts),
+            [Tiles(4, 1, COLUMNS=128, DEPTH=64)], results={"out": _float32(*self.weights.up_bias.shape)},
+            spans=self.spans, dwide=dwide, WIDE=wide,
+        )["out"]  # fmt: skip
+        return found if old is None else old + found
+
+    def _sum(self, name: str, parts: Array, results: dict[str, Any], **more: Any) -> dict[str, Array]:
+        tokens, width = self.x.shape
+        columns = min(tile_side(width), 256)
+        rows = min(4096 // columns, 64)
+        return self.launch(
+            f"experts_{name}", routes.sum_choices, lambda _: (cdiv(tokens, rows), cdiv(width, columns)),
+            [Tiles(8, 1, ROWS=rows, COLUMNS=columns)], results={"out": _like(self.x), **results}, choices=self.choices,
+            parts=parts, tokens=tokens, S=self.sizes, **more,
+        )  # fmt: skip
+
+    def _candidates(self, outputs: int, inputs: int, matrices: int = 1) -> list[Tiles]:
+        """Those whose pipelines fit the shared memory, and no wider or deeper than small matrices need."""
+        itemsize, widest = self.x.dtype.itemsize, max(tile_side(outputs), programs.STRIP.value)
+        return [
+            Tiles(
+                warps, stages, ROWS=rows, COLUMNS=min(columns // matrices, widest), DEPTH=min(depth, tile_side(inputs))
+            )
+            for rows, columns, depth, warps, stages in _CANDIDATES[itemsize]
+            if (rows + columns) * depth * stages * itemsize < self.launch.shared_kib * 1024
+        ]
+
+    def _grid(self, columns: int) -> Callable[[Tiles], tuple[int, ...]]:
+        return lambda tiles: (self.rows // tiles["ROWS"] * cdiv(columns, tiles["COLUMNS"]),)
+
+    def _by_row(self, columns: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.rows, columns), self.x.dtype)
+
+
+def _aligned(x: Array, *axes: int) -> Array:
+    """A tensor descriptor's rows start at multiples of 16 bytes. Published models need no padding for that."""
+    for axis in axes:
+        x = pad_axis(x, axis, x.shape[axis] + -x.shape[axis] % 8)
+    return x
+
+
+def _aligned_weights(weights: ExpertWeights) -> ExpertWeights:
+    up, up_bias, down = weights
+    return ExpertWeights(_aligned(up, 2, 3), None if up_bias is None else _aligned(up_bias, 2), _aligned(down, 1, 2))
+
+
+def _float32(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _like(x: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
