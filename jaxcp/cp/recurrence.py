@@ -7,6 +7,7 @@
 The short convolution gets the last few tokens of the shards before it in the same way.
 """
 
+from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -15,8 +16,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.ulysses import share_heads
-from jaxcp.kernels.base import contract, pad_axis
-from jaxcp.kernels.recurrence.interface import RecurrenceKernel, RecurrentState, Steps, Values
+from jaxcp.kernels.base import pad_axis
+from jaxcp.kernels.recurrence.interface import RecurrenceKernel, Steps, Values
 from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, partition_spec, shard_count
 
 Channels = Float[Array, "batch seq channels"]
@@ -28,22 +29,21 @@ def recur(cp: CPContext, kernel: RecurrenceKernel, steps: Steps) -> Values:
     copies, padded, groups = share_heads(heads, steps.k.shape[2], shard_count(cp.mesh, "heads"))
     q, k = (pad_axis(jnp.repeat(x, copies, axis=2), 2, groups) for x in steps[:2])
     v, log_decay, beta = jax.tree.map(lambda x: pad_axis(x, 2, padded), steps[2:5])
-    local = partial(
-        kernel.run,
-        incoming=partial(_incoming, cp.axis) if cp.layout.ranks > 1 else None,
-    )
+    local = partial(kernel.run, ranks=_Ranks(cp.axis) if cp.layout.ranks > 1 else None)
     specs = Steps(*[BY_HEAD] * 5, BY_TOKEN)  # type: ignore[call-arg, arg-type]
     on_mesh = jax.shard_map(local, mesh=cp.mesh, in_specs=(specs,), out_specs=BY_HEAD, check_vma=False)
     return on_mesh(Steps(q, k, v, log_decay, beta, steps.starts))[:, :, :heads]
 
 
-def _incoming(axis: str, kept: Array, added: RecurrentState) -> RecurrentState:
-    def through(state: RecurrentState, shard: tuple[Array, ...]) -> tuple[RecurrentState, None]:
-        earlier, kept, added = shard
-        return jnp.where(earlier, contract("bgred,bgrdf->bgref", state, kept) + added, state), None
+@dataclass(frozen=True)
+class _Ranks:
+    axis: str
 
-    earlier = jnp.arange(jax.lax.axis_size(axis)) < jax.lax.axis_index(axis)
-    return jax.lax.scan(through, jnp.zeros_like(added), (earlier, *jax.lax.all_gather((kept, added), axis)))[0]
+    def gather(self, x: Array) -> Array:
+        return jax.lax.all_gather(x, self.axis)
+
+    def own(self, batch: int) -> Int[Array, " batch"]:
+        return jnp.full(batch, jax.lax.axis_index(self.axis))
 
 
 def convolve(

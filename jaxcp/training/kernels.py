@@ -144,7 +144,8 @@ def _recurrence(spec: RecurrentSpec, cp: CPContext, rows: int, dtype: str) -> Ca
         "in_group": spec.heads // spec.groups,
     }
     sizes |= {"delta_rule": isinstance(spec, DeltaNetSpec), "dtype": dtype}
-    workload = recurrence_workload(rows, cp.local_len, -(-spec.groups // shard_count(cp.mesh, "heads")), **sizes)
+    groups = -(-spec.groups // shard_count(cp.mesh, "heads"))
+    workload = recurrence_workload(rows, cp.local_len, groups, ranks=cp.layout.ranks, **sizes)
     errors = partial(recurrence_errors, **sizes)
     return Candidate(_triton_recurrence, lambda it: it.obstacle(spec.key_dim, spec.value_dim), workload, errors, dtype)
 

@@ -5,18 +5,24 @@ S ← S + u kᵀ        u = v in Mamba-2; u = β (v − S k) under the delta rul
 out = S q
 """
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 RecurrentState = Float[Array, "batch groups in_group value key"]
 Values = Float[Array, "batch seq heads value"]
 
-# Given that these tokens turn a state S into `S @ kept + added`, the state that they start from. It is that of
-# the tokens before them, so `kept` and `added` matter only to later tokens, and only through `S @ kept + added`. A
-# kernel may rely on that for its gradients, and gives none to other arrays that the function refers to.
-IncomingState = Callable[[Float[Array, "batch groups in_group key key"], RecurrentState], RecurrentState]
+
+class Ranks(Protocol):
+    """The ranks among which rows are cut into contiguous shards. It must be hashable.
+
+    Each shard turns a state S into `S @ kept + added`. From those, a rank works out the state that it starts from.
+    """
+
+    def gather(self, x: Float[Array, "batch ..."]) -> Float[Array, "ranks batch ..."]: ...
+
+    def own(self, batch: int) -> Int[Array, " batch"]:
+        """This rank's number, for each row."""
 
 
 class Steps(NamedTuple):
@@ -32,4 +38,4 @@ class RecurrenceKernel(Protocol):
     @property
     def name(self) -> str: ...
 
-    def run(self, steps: Steps, incoming: IncomingState | None = None) -> Values: ...
+    def run(self, steps: Steps, ranks: Ranks | None = None) -> Values: ...

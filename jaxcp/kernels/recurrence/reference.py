@@ -1,6 +1,7 @@
 """The recurrence token by token, and how far a kernel is from it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -9,8 +10,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxcp.kernels.base import contract, relative_error
-from jaxcp.kernels.recurrence.interface import RecurrenceKernel, RecurrentState, Steps, Values
+from jaxcp.kernels.base import relative_error
+from jaxcp.kernels.recurrence.interface import RecurrenceKernel, Steps, Values
 
 _SHARDS, _SHARD = 3, 139  # no chunk divides a shard or the row
 _GROUPS = 2
@@ -79,13 +80,16 @@ def _results(run: Callable[[Steps], Values], steps: Steps, dout: Values) -> dict
 
 
 def _in_shards(kernel: RecurrenceKernel, steps: Steps) -> Values:
+    cut = jax.tree.map(lambda x: x.reshape(_SHARDS, _SHARD, *x.shape[2:]), steps)
+    return kernel.run(cut, _RowsAsRanks()).reshape(steps.v.shape)
+
+
+@dataclass(frozen=True)
+class _RowsAsRanks:
     """The rows of a batch stand in for the ranks."""
 
-    def incoming(kept: Array, added: RecurrentState) -> RecurrentState:
-        states = [jnp.zeros_like(added[0])]
-        for shard in range(_SHARDS - 1):
-            states.append(contract("gred,grdf->gref", states[-1], kept[shard]) + added[shard])
-        return jnp.stack(states)
+    def gather(self, x: Array) -> Array:
+        return jnp.repeat(x[:, None], len(x), axis=1)
 
-    cut = jax.tree.map(lambda x: x.reshape(_SHARDS, _SHARD, *x.shape[2:]), steps)
-    return kernel.run(cut, incoming).reshape(steps.v.shape)
+    def own(self, batch: int) -> Array:
+        return jnp.arange(batch)
