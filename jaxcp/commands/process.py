@@ -10,6 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxcp import __version__
+from jaxcp.commands.plan.traffic import order_of_collectives
 from jaxcp.config.schema import Config, MeshConfig
 from jaxcp.errors import Stopped, explaining_os_errors
 from jaxcp.reporting.console import Console
@@ -63,6 +64,15 @@ class Process:
         ):
             result = work() if self.cluster.leads else None
         return self.cluster.share(result)
+
+    def require_same_collectives(self, program: jax.stages.Compiled, what: str) -> None:
+        """Before the program first runs. Each process has compiled it alone, or has found it in its own cache."""
+        if self.cluster.count > 1:
+            self.cluster.require_same(
+                {f"the order of the collectives in {what}": order_of_collectives(program.as_text() or "")},
+                "They would wait for each other for ever. Give every host the same GPUs, libraries and XLA_FLAGS, and "
+                "don't have XLA tune on each host alone.",
+            )
 
     def mesh(self, config: MeshConfig) -> Mesh:
         with self.console.working("starting", "the devices"):

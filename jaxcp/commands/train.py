@@ -20,7 +20,6 @@ from jaxcp.checkpoints.resume import Start
 from jaxcp.checkpoints.saver import RunSaver
 from jaxcp.checkpoints.writer import Writer
 from jaxcp.commands.job import Job, open_job
-from jaxcp.commands.plan.traffic import order_of_collectives
 from jaxcp.commands.process import Process, joined
 from jaxcp.commands.reference import compute_reference, reference_digest, rows_of_steps, with_reference_files
 from jaxcp.config.schema import Config
@@ -188,9 +187,7 @@ def _compile(job: Job, online: bool) -> _Programs:
         program = setup.compile()
         require_fit(program, setup.mesh, "A training step", first_weights)
         holds_checkpoint = require_host_fit(program, setup, cluster)
-    if cluster.count > 1:  # each process has tuned its program alone
-        order = {"the order of the step's collectives": order_of_collectives(program.as_text() or "")}
-        cluster.require_same(order, "They would wait for each other for ever. Give every host the same GPUs and flags.")
+    process.require_same_collectives(program, "the training step")
     scorer = cache(partial(job.compile_scorer, setup.optimizer_bytes_per_device + first_weights))
     if job.config.data.evaluates or (online and uses_reference):
         scorer()

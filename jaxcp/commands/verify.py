@@ -146,6 +146,7 @@ def _take_steps(job: Job, steps: int) -> _Trace:
     where = f"on {amount(setup.mesh.size, 'device')}"
     with process.preparing("compiling", f"the step {where}"):
         program = setup.compile()
+    process.require_same_collectives(program, "the training step")
     feed, found = job.training_feed(), []
     schedule = Schedule(job.config.train, feed.batches_per_epoch)
     # A new adapter's B is 0, which would hide all of A's gradient.

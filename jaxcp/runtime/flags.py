@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 import jax
-from jax._src import xla_bridge  # the public way to ask whether it has started would start the back end
+from jax._src import distributed, xla_bridge  # the public ways to ask these would start the back end
 
 from jaxcp.runtime.gpus import MEMORY_FRACTION
 from jaxcp.runtime.host import host_capacity, visible_gpus
@@ -24,9 +24,14 @@ _AT_START = {
     # It allows 30 s between GPUs at the start of a program, where each may first pin 100 GB of host memory.
     "xla_gpu_executable_warn_stuck_timeout": _WARN_SECONDS,
     "xla_gpu_executable_terminate_timeout": _ABORT_SECONDS,
-    # A process that shares the tuning of kernels waits a day for a peer that has failed, that found the program in its
-    # cache, or that doesn't compile this program at all.
+}
+# Each process compiles every program for itself, and all must schedule its collectives alike. Processes that time XLA's
+# kernels alone may choose different ones, and then deadlock. One that shares the timing waits a day for a peer that has
+# failed, that found the program in its cache, or that doesn't compile it at all. So on several, nothing is timed.
+_UNTUNED = {
+    "xla_gpu_autotune_level": 0,
     "xla_gpu_shard_autotuning": "false",
+    "xla_gpu_enable_triton_gemm": "false",  # untimed, XLA takes the first tiles that compile; cuBLAS picks by the shape
 }
 _GPU_STEP = {
     "xla_gpu_enable_latency_hiding_scheduler": True,  # or XLA waits for each transfer right after it starts it
@@ -38,8 +43,9 @@ _too_late: set[str] = set()  # XLA reads its flags once in a process
 
 def prepare_environment(dp: int | None, per_replica: int) -> None:
     """XLA reads these when JAX first starts, which is before the number of GPUs can be asked of it."""
-    ours = [f"--{flag}={value}" for flag, value in _unset(_AT_START).items()]
-    os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *ours]).strip()
+    untuned = distributed.global_state.num_processes > 1 and not _asked_to_tune()
+    ours = [f"--{flag}={value}" for flag, value in _unset(_AT_START | (_UNTUNED if untuned else {})).items()]
+    os.environ["XLA_FLAGS"] = " ".join([_flags(), *ours]).strip()
     if xla_bridge.backends_are_initialized():
         _too_late.update(ours)
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # the older name; JAX refuses both at once
@@ -59,8 +65,13 @@ def unread_gpu_flags() -> list[str]:
 
 
 def shares_autotuning() -> bool:
-    asked = re.search(r"--xla_gpu_shard_autotuning=(false|0)\b", os.environ.get("XLA_FLAGS", ""), re.IGNORECASE)
-    return not asked or asked[0] in _too_late
+    """Whether several processes would wait for each other's timings, as they do by XLA's default."""
+    off = re.findall(r"--xla_gpu_(?:shard_autotuning|autotune_level)=(?:false|0)\b", _flags(), re.IGNORECASE)
+    return _too_late.issuperset(off)
+
+
+def _asked_to_tune() -> bool:
+    return bool(re.search(r"--xla_gpu_(autotune_level=[1-9]|shard_autotuning(=true|=1)?(\s|$))", _flags(), re.I))
 
 
 def step_options(device: jax.Device, tune: bool) -> dict[str, Any]:
@@ -74,4 +85,8 @@ def step_options(device: jax.Device, tune: bool) -> dict[str, Any]:
 
 
 def _unset(flags: dict[str, Any]) -> dict[str, Any]:
-    return {flag: value for flag, value in flags.items() if flag not in os.environ.get("XLA_FLAGS", "")}
+    return {flag: value for flag, value in flags.items() if flag not in _flags()}
+
+
+def _flags() -> str:
+    return os.environ.get("XLA_FLAGS", "")

@@ -4,12 +4,15 @@ import hashlib
 import math
 import re
 from collections import Counter
+from functools import cache
 
 _KINDS = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
 _HEADER = re.compile(r"^(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(?:,|$)")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALLED = re.compile(r"\b(?:body|calls|to_apply)=%([\w.-]+)")
+_ALL_CALLED = re.compile(r"\b(?:condition|body|calls|to_apply|\w+_computations?)=(%[\w.-]+|\{[^}]*\})")
+_PEERS = re.compile(r"\b(?:channel_id|replica_groups|source_target_pairs)=.*?(?=, \w+=|$)")
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 Computation = list[tuple[str, str, str, str, str]]  # (name, shape, operation, operands, the whole line)
@@ -52,16 +55,24 @@ def traffic(hlo: str, open_loop_trips: int) -> dict[str, int]:
 
 
 def order_of_collectives(hlo: str) -> str:
-    """A digest of their kinds and sizes, in the order in which each computation starts them."""
-    orders = (
-        [
-            (operation, _bytes(shape))
-            for _, shape, operation, *_ in body
-            if re.fullmatch(f"({_KINDS})(-start)?", operation)
-        ]
-        for body in computations(hlo).values()
-    )
-    return hashlib.sha256(repr(sorted(filter(None, orders))).encode()).hexdigest()[:16]
+    """A digest of their kinds, sizes and peers, in the order in which the program starts them.
+
+    From jax 0.12.1 on, a GPU's collective is alone in a computation of its own, so the calls have to be followed.
+    """
+    program = computations(hlo)
+
+    @cache
+    def order(name: str) -> list[object]:
+        found: list[object] = []
+        for _, shape, operation, _, line in program[name]:
+            if re.fullmatch(f"(ragged-)?({_KINDS})(-start)?", operation):
+                found.append((operation, _bytes(shape), _PEERS.findall(line)))
+            elif operation in ("while", "conditional", "call", "fusion", "async-start"):
+                called = re.findall(r"%([\w.-]+)", " ".join(_ALL_CALLED.findall(line)))
+                found += filter(None, map(order, called))
+        return found
+
+    return hashlib.sha256(repr(order("ENTRY")).encode()).hexdigest()[:16]
 
 
 def _bytes(shape: str) -> int:
