@@ -21,6 +21,7 @@ from jaxcp.config.schema import Config
 from jaxcp.data.batch import Batch
 from jaxcp.data.feed import Feed
 from jaxcp.data.images.tokens import expects_images
+from jaxcp.data.order import require_known_shuffle
 from jaxcp.data.rows import Rows
 from jaxcp.errors import UserError
 from jaxcp.hf.image_processor import ImageProcessor
@@ -119,6 +120,7 @@ class Job:
             scorer = Scorer(setup.step, setup.abstract_model, setup.step.abstract_batch(setup.eval_batch_size))
             what = f"Evaluating {setup.eval_batch_size} rows at a time (see train.per_device_eval_batch_size)"
             require_fit(scorer.program, setup.mesh, what, beside)
+        self.process.require_same_collectives(scorer.program, "the evaluation")
         return scorer
 
     def evaluation(self, scorer: Scorer) -> Evaluation:
@@ -143,6 +145,8 @@ def open_job(
         if getattr(config.model, key):
             raise UserError(f"model.{key} is for a trained model, but model.path is not set.")
     with process.preparing("opening", "the model"):
+        if config.data.shuffle and "train" in splits:
+            require_known_shuffle()
         source = open_source(config.model)
         tokenizer = find_tokenizer(config.model, source.folder, config.data.chat_template)
         processor = ImageProcessor.of(source.fields, source.folder, config.data.image_processor)

@@ -21,6 +21,7 @@ from jax.experimental import multihost_utils
 from jaxcp.data.batch import Batch
 from jaxcp.data.images.rows import ImageRows
 from jaxcp.data.images.tokens import Processor
+from jaxcp.data.order import row_order
 from jaxcp.data.rows import EMPTY, Rows
 
 _AHEAD = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
@@ -48,9 +49,7 @@ class Feed:
 
     def row_numbers(self, number: int) -> np.ndarray:
         """The rows of batch `number`, counted from 0 through the epochs. An epoch's last is filled with empty rows."""
-        order = grain.MapDataset.range(self.row_count)
-        if self.seed is not None:
-            order = order.shuffle(self.seed)  # Grain gives each epoch an order of its own
+        order = row_order(self.row_count, self.seed)
         epoch, within = divmod(number, self.batches_per_epoch)
         places = range(within * self.batch_size, (within + 1) * self.batch_size)
         found = [order[epoch * self.row_count + place] if place < self.row_count else EMPTY for place in places]

@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import grain
 import jax
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from jaxcp.config.schema import DataConfig
 from jaxcp.data.batch import abstract_batch
 from jaxcp.data.corpus import load_corpus
 from jaxcp.data.feed import Feed
+from jaxcp.data.order import require_known_shuffle
 from jaxcp.data.overlong import Overlong, fit_documents
 from jaxcp.data.packing import pack_in_order, pack_tightly
 from jaxcp.data.rows import build_rows
@@ -111,6 +113,16 @@ def test_each_epoch_has_every_row_once_in_an_order_set_by_the_seed(rows_of):
     assert first != second and first != first_ids(2, range(6))
     assert first_ids(1, range(12)) == first + second
     assert first_ids(None, range(6)) == [*range(1, 24), 0]
+
+
+def test_a_grain_that_shuffles_in_another_order_is_refused(monkeypatch):
+    require_known_shuffle()
+    require_known_shuffle.cache_clear()
+    shuffle = grain.MapDataset.shuffle
+    monkeypatch.setattr(grain.MapDataset, "shuffle", lambda rows, seed: shuffle(rows, seed ^ 1))
+
+    with pytest.raises(UserError, match="shuffles rows in another order"):
+        require_known_shuffle()
 
 
 def test_files_are_read_once_until_they_or_the_cache_change(tmp_path):
