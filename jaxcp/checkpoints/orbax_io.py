@@ -100,6 +100,11 @@ class _ShardWriter(ocp.type_handlers.ArrayHandler):
     def __init__(self, arrays: dict[str, jax.Array], copied: Callable[[], None], piece_bytes: int | None) -> None:
         super().__init__(array_metadata_store=None)  # the store has each process wait for process 0's disk
         self._arrays, self._copied, self._piece_bytes = arrays, copied, piece_bytes
+        # Replicas take turns with whole shards. To give each a part of every shard, Orbax would slice on the devices:
+        # it compiles a program for each slice in mid-run, and the slices take memory that no step has left for them.
+        names = sorted(arrays)
+        turns = replica_slices.get_balanced_replica_ids([arrays[name] for name in names], use_replica_parallel=False)
+        self._replicas = dict(zip(names, turns, strict=True))
 
     def memory_size(self, values: Sequence[Any]) -> list[tuple[int, int]]:
         return [(0, 0)] * len(values)  # only for Orbax's statistics
@@ -126,9 +131,11 @@ class _ShardWriter(ocp.type_handlers.ArrayHandler):
         return pieces
 
     async def _write_piece(self, names: list[str], targets: dict[str, tuple[Any, Any]]) -> None:
-        # Not through pinned memory, which is budgeted for offloaded activations. Replicas each write a part.
+        # Not through pinned memory, which is budgeted for offloaded activations.
         on_host = replica_slices.transfer_arrays_to_host(
-            [_alias(self._arrays.pop(name)) for name in names], [0] * len(names), use_replica_parallel=True
+            [_alias(self._arrays.pop(name)) for name in names],
+            [self._replicas[name] for name in names],
+            use_replica_parallel=False,
         )
         if not self._piece_bytes:
             self._copied()

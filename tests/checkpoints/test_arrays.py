@@ -31,6 +31,25 @@ def test_a_save_in_pieces_holds_two_at_a_time_and_keeps_the_devices_until_all_ha
         np.testing.assert_array_equal(read_part(tmp_path, name, (slice(None),)), x)
 
 
+def test_replicas_take_turns_with_whole_shards_and_no_program_runs(tmp_path, monkeypatch):
+    sharding = jax.NamedSharding(make_mesh(dp=2, cp=2), jax.P("cp"))
+    arrays = {f"a{n}": jax.device_put(np.arange(8, dtype=np.float32) + n, sharding) for n in range(4)}
+    data, copied = replica_slices.ReplicaSlice.data, []
+
+    def watched(part):
+        if not part.is_on_host:
+            copied.append((part.unsliced_data.device.id, data(part) is part.unsliced_data))
+        return data(part)
+
+    monkeypatch.setattr(replica_slices.ReplicaSlice, "data", watched)
+
+    write_arrays(tmp_path, dict(arrays), lambda: None)
+
+    assert sorted(copied) == [(device, True) for device in range(4) for _ in range(2)]
+    for name, x in arrays.items():
+        np.testing.assert_array_equal(read_part(tmp_path, name, (slice(None),)), x)
+
+
 def test_orbax_itself_restores_what_was_written(tmp_path):
     x = jax.device_put(np.arange(16, dtype=np.float32).reshape(4, 4), jax.NamedSharding(make_mesh(cp=2), jax.P()))
     write_arrays(tmp_path, {"weights.a": x}, lambda: None)
