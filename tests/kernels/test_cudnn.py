@@ -10,6 +10,7 @@ import pytest
 from jaxcp import UserError, make_context, make_mesh, ring_attention
 from jaxcp.cp.layout import Stripes
 from jaxcp.cp.make import with_kernels
+from jaxcp.kernels.attention import cudnn_calls
 from jaxcp.kernels.attention.cudnn import CudnnKernel, longest_documents
 from jaxcp.kernels.attention.mask import causal_ranges
 from jaxcp.kernels.attention.reference import kernel_errors
@@ -90,3 +91,12 @@ def test_what_cudnn_cannot_do_is_named(style, dtype, window, words):
 
     with pytest.raises(UserError, match=words):
         jax.eval_shape(partial(ring_attention, cp=cp, window=window), q, q, q)
+
+
+@pytest.mark.parametrize(("version", "found"), [(91200, "9.12"), (92401, "9.24"), (92500, None), (100000, None)])
+def test_a_cudnn_that_cannot_take_empty_documents_is_not_used(monkeypatch, version, found):
+    monkeypatch.setattr(cudnn_calls, "version", lambda: version)
+
+    obstacle = cudnn_calls.version_obstacle()
+
+    assert obstacle.endswith(f"this is {found}") if found else obstacle is None

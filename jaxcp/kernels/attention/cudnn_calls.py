@@ -31,6 +31,17 @@ def version() -> int:
     return int(private.check_cudnn_version())
 
 
+def version_obstacle() -> str | None:
+    """Most calls have unused documents. Before 9.25, cuDNN doesn't support those, and may give NaN."""
+    try:
+        major, minor = divmod(version() // 100, 100)
+    except RuntimeError as error:
+        return f"needs cuDNN, which JAX can't load ({str(error).rstrip('.')})"
+    if (major, minor) < (9, 25):
+        return f"needs cuDNN 9.25 or later for documents of length 0, and this is {major}.{minor}"
+    return None
+
+
 def forward(
     q: Queries, k: Keys, v: Keys, documents: Documents, scale: float, window: int | None
 ) -> tuple[Array, Stats]:

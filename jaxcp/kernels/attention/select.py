@@ -91,10 +91,12 @@ def _try_cudnn(device: jax.Device, problem: Problem, earlier: Sequence[Trial]) -
     if obstacle := device_obstacle(device, 9):  # it takes packed documents from Hopper on
         return Trial("cudnn", obstacle)
     try:
+        from jaxcp.kernels.attention.cudnn_calls import version_obstacle
+
         kernel = build_kernel("cudnn", device, earlier)
     except ImportError as error:  # a later JAX may have moved cuDNN's primitives
         return could_not_run("cudnn", error)
-    if obstacle := kernel.obstacle(problem) or (is_described(device) and NOT_COMPILED):
+    if obstacle := kernel.obstacle(problem) or (NOT_COMPILED if is_described(device) else version_obstacle()):
         return Trial("cudnn", obstacle)
     return check("cudnn", partial(worst_of_variants, partial(_errors, problem), kernel), TOLERANCE[problem.dtype])
 
