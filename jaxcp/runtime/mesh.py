@@ -48,6 +48,8 @@ def make_mesh(*, dp: int | None = None, cp: int = 1, tp: int = 1) -> Mesh:
             f"{asked} needs {needed} devices, and this machine has {len(devices)} ({devices[0].device_kind}). "
             "Make the mesh smaller, or set JAX_PLATFORMS=cpu to emulate it on the CPU."
         )
+    if on_cpu and processes > 1:
+        _compile_alike()
     return arrange(_emulate(needed) if on_cpu else devices, dp, cp, tp)
 
 
@@ -78,6 +80,16 @@ def connect(mesh: Mesh) -> None:
         sums = jax.shard_map(everywhere, mesh=mesh, in_specs=(), out_specs=PartitionSpec(AXES), check_vma=False)
         with _without_output():  # Gloo announces every link, on every process
             jax.jit(sums)().block_until_ready()
+
+
+def _compile_alike() -> None:
+    """From jax 0.12.1 on, CPU processes wait for each other for ever unless their programs are the same to the letter.
+
+    Gloo's messages are tagged with the program's fingerprint, which covers the Python frames that it was traced in.
+    Those differ where process 0 takes a path of its own, or where it alone finds the program in the cache.
+    """
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)  # or it may give a program with frames
 
 
 @contextmanager
