@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA ?= cuda12
+IS_312 := import sys; sys.exit(sys.version_info < (3, 12))
+GPU_PYTHON ?= $(shell $(BIN)/python -c '$(IS_312)' 2>/dev/null && echo $(BIN)/python || echo python3.12)
 
 .PHONY: demo gpu-check test lint docs
 
@@ -11,7 +13,7 @@ demo: $(VENV)/installed
 gpu-check: $(VENV)/installed-$(CUDA)
 	$(BIN)/python benchmarks/gpu.py
 
-test: $(VENV)/installed-dev $(VENV)/gpu-compiler
+test: $(VENV)/installed-dev $(VENV)/gpu-compiler/installed
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/installed-dev
@@ -32,18 +34,25 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-cuda%: pyproject.toml | $(BIN)/python
+	@$(BIN)/python -c '$(IS_312)' || { \
+		echo "jaxcp's GPU kernels need Python 3.12 or later, and $(VENV) has an older one. Make another:" \
+			"make gpu-check PYTHON=python3.12 VENV=.venv-gpu" >&2; false; }
 	$(BIN)/python -m pip install --quiet --editable ".[cuda$*]"
 	touch $@ $(VENV)/installed
 
+# In two steps, since the CUDA builds of torch pin an older Triton.
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable ".[triton]"
 	touch $@ $(VENV)/installed
 
-# The extra `plan`, for the tests that compile for an H100. It is kept off the path: JAX warns of a plugin with no GPU.
-$(VENV)/gpu-compiler: $(VENV)/installed-dev
-	rm -rf $@
-	mkdir $@
-ifeq ($(shell uname),Linux)
-	$(BIN)/python -m pip install --quiet --target $@ nvidia-cuda-nvcc \
-		jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') || { rm -rf $@; false; }
-endif
+# The extra `plan`, for the tests that compile for a GPU. It has an environment of its own: it needs Python 3.12, and
+# JAX warns of a plugin with no GPU. Where it can't be made, the folder stays absent, and those tests skip.
+$(VENV)/gpu-compiler/installed: pyproject.toml | $(BIN)/python
+	rm -rf $(@D)
+	@if [ "$$(uname)" = Linux ] && $(GPU_PYTHON) -c '$(IS_312)' 2>/dev/null; then \
+		set -x; $(GPU_PYTHON) -m venv $(@D) && $(@D)/bin/python -m pip install --quiet --editable ".[plan]" && \
+		touch $@ || { rm -rf $(@D); false; }; \
+	else \
+		echo "Skipping the tests that compile for a GPU. They need Linux and Python 3.12 or later: make test GPU_PYTHON=..."; \
+	fi
