@@ -54,17 +54,14 @@ def short_stretches(monkeypatch):
     monkeypatch.setattr(triton_launches, "_FEWEST_CHUNKS", 1)
 
 
-@pytest.mark.parametrize(
-    ("delta_rule", "values", "tiles"), [(True, 128, 0), (False, 64, -1)], ids=["DeltaNet", "Mamba"]
-)
-def test_in_16_bits_real_head_sizes_give_the_results_of_float32(delta_rule, values, tiles, short_stretches):
+@pytest.mark.parametrize(("delta_rule", "values", "capability"), [(True, 128, 90), (False, 64, 90), (True, 64, 80)])
+def test_in_16_bits_real_head_sizes_give_the_results_of_float32(delta_rule, values, capability, short_stretches):
+    """A GPU's candidates differ only in warps and stages, but an older GPU's tiles are narrower."""
     steps, dout = random_steps([[0, 150]], 170, delta_rule, groups=1, keys=128, values=values)
     q, k, v, dout = map(np.float16, (*steps[:3], dout))
-    steps, log = steps._replace(q=q, k=k, v=v), []
-    jax.eval_shape(with_gradients(TritonRecurrence(Launcher(log=log)).run), steps, dout)
-    kernel = TritonRecurrence(FUSED.launch.with_tiles({launch.key: tiles for launch, _ in log}))
+    kernel = TritonRecurrence(Launcher(capability, interpret=True))
 
-    assert_as_exact(kernel.run, steps, dout, TOLERANCE["float16"] / 2)
+    assert_as_exact(kernel.run, steps._replace(q=q, k=k, v=v), dout, TOLERANCE["float16"] / 2)
 
 
 def test_the_check_finds_a_kernel_that_loses_the_incoming_state():
@@ -80,8 +77,8 @@ def test_the_check_finds_a_kernel_that_loses_the_incoming_state():
 
 @both_rules
 def test_sizes_that_no_tile_divides_give_the_exact_results(delta_rule, short_stretches):
-    """Each row is cut into three stretches, and keys and values into two parts."""
-    steps, dout = random_steps([[0, 20, 32, 33], [0]], 75, delta_rule, groups=1, in_group=1, keys=36, values=34)
+    """Each row is cut into three stretches, and keys and values into parts."""
+    steps, dout = random_steps([[0, 20, 32, 33], [0]], 75, delta_rule, groups=1, in_group=1, keys=20, values=34)
 
     assert_as_exact(FUSED.run, steps, dout)
 

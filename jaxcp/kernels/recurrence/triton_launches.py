@@ -36,7 +36,7 @@ class Launches:
         (rows, tokens, groups, keys), (*_, heads, values), dtype = steps.k.shape, steps.v.shape, steps.v.dtype
         # Hopper's matrix instruction takes 64 rows. With more bytes in a key, such a tile would not fit.
         chunk = 64 if dtype.itemsize == 2 and keys <= 128 else 32
-        chunks, blocks = -(-tokens // chunk), rows * heads * -(-values // chunk)
+        chunks, blocks = -(-tokens // chunk), rows * heads * -(-values // _width(launch, chunk))
         count = max(1, min(_MULTIPROCESSORS // blocks, chunks // _FEWEST_CHUNKS, _MOST_STRETCHES))
         stretch = even_parts(chunks, -(-chunks // count))[1] if has_ranks or count > 2 else chunks
         delta_rule = steps.beta is not None
@@ -62,16 +62,16 @@ class Launches:
         return self._run("chain", triton_scans.chain, self._by_state(results, 1), [tiles], shapes, arguments)
 
     def on_chunks(self, program: str, results: str, **given: Array | None) -> list[Array]:
-        s, side = self.sizes, self.sizes.chunk
-        key, value = min(side, s.key_tile), min(side, tile_side(s.value_dim))
+        s = self.sizes
+        key, value = min(_width(self.launch, s.chunk), s.key_tile), min(s.chunk, tile_side(s.value_dim))
         key_parts = -(-s.key_dim // key)
         terms = key_parts * -(-s.value_dim // value)
         # For each chunk so many blocks; their candidates for (warps, stages); and their constants.
         blocks, options, constants = {
             "masked_scores": (s.groups, [(4, 1), (8, 1)], {}),
-            "triangular_inverse": (s.heads, [(4, 1), (8, 1)], {}),
-            "score_gradients": (s.groups, [(4, 2), (8, 2), (8, 1)], {"VALUE": value}),
-            "key_gradients": (s.groups * key_parts, [(8, 2), (4, 2), (8, 1)], {"KEY": key, "VALUE": value}),
+            "triangular_inverse": (s.heads, [(4, 1)], {}),
+            "score_gradients": (s.groups, [(4, 2), (8, 2)], {"VALUE": value}),
+            "key_gradients": (s.groups * key_parts, [(8, 3), (8, 2)], {"KEY": key, "VALUE": value}),
             "decay_gradients": (s.heads, [(2, 1)], {"TERMS": terms}),
         }[program]
         candidates = [Tiles(warps, stages, **constants) for warps, stages in options]
@@ -80,9 +80,9 @@ class Launches:
         return self._run(program, getattr(triton_chunks, program), lambda _: grid, candidates, shapes, given)
 
     def _scan_tiles(self) -> list[Tiles]:
-        s = self.sizes
-        options = [(64, 4, 3), (64, 4, 2), (32, 4, 2)] if s.chunk == 64 else [(16, 8, 1)]
-        return [Tiles(warps, stages, VALUE=min(value, tile_side(s.value_dim))) for value, warps, stages in options]
+        s, width = self.sizes, _width(self.launch, self.sizes.chunk)
+        options = {64: [(4, 3), (4, 2)], 32: [(4, 2), (8, 2)], 16: [(8, 1)]}[width]
+        return [Tiles(warps, stages, VALUE=min(width, tile_side(s.value_dim))) for warps, stages in options]
 
     def _by_state(self, results: str, stretches: int | None = None) -> Any:
         s = self.sizes
@@ -128,3 +128,12 @@ class Launches:
             f"recurrence_{name}", program, grid, candidates, results=results, S=self.sizes, **absent | given
         )
         return [found[each] for each in results]
+
+
+def _width(launch: Launcher, chunk: int) -> int:
+    """How many features a block sums over all turns of its loop.
+
+    Hopper's and Blackwell's matrix instructions read their right operand from shared memory, if it has 64 rows. The
+    others need that operand in registers, which leaves room for half as many features.
+    """
+    return 64 if chunk == 64 and launch.capability // 10 in (9, 10, 11) else chunk // 2
