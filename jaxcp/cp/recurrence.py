@@ -2,7 +2,7 @@
 
     each rank runs its shard from a state of 0        all at once: nobody waits
     all-gather what each shard does to a state        one small matrix pair for each head
-    each rank works out the state that it starts from, and adds that state's part to its outputs
+    each rank works out the state that it starts from, and then its true outputs
 
 The short convolution gets the last few tokens of the shards before it in the same way.
 """

@@ -11,7 +11,6 @@ from jaxcp.cp.recurrence import recur
 from jaxcp.errors import UserError
 from jaxcp.kernels.attention.reference import TOLERANCE
 from jaxcp.kernels.gpu.launcher import Launcher
-from jaxcp.kernels.recurrence import triton_launches
 from jaxcp.kernels.recurrence.interface import Steps
 from jaxcp.kernels.recurrence.reference import recurrence_errors
 from jaxcp.kernels.recurrence.triton import TritonRecurrence
@@ -49,19 +48,21 @@ def assert_as_exact(run, steps, dout, tolerance=1e-5):
     assert all(error < tolerance for error in errors), errors
 
 
-@pytest.fixture
-def short_stretches(monkeypatch):
-    monkeypatch.setattr(triton_launches, "_FEWEST_CHUNKS", 1)
-
-
-@pytest.mark.parametrize(("delta_rule", "values", "capability"), [(True, 128, 90), (False, 64, 90), (True, 64, 80)])
-def test_in_16_bits_real_head_sizes_give_the_results_of_float32(delta_rule, values, capability, short_stretches):
+@pytest.mark.parametrize(("capability", "tokens"), [(90, 520), (80, 170)], ids=["H100, three stretches", "A100"])
+def test_in_16_bits_real_head_sizes_give_the_results_of_float32(capability, tokens):
     """A GPU's candidates differ only in warps and stages, but an older GPU's tiles are narrower."""
-    steps, dout = random_steps([[0, 150]], 170, delta_rule, groups=1, keys=128, values=values)
+    steps, dout = random_steps([[0, 150]], tokens, delta_rule=True, groups=1, in_group=1, keys=128, values=128)
     q, k, v, dout = map(np.float16, (*steps[:3], dout))
     kernel = TritonRecurrence(Launcher(capability, interpret=True))
 
     assert_as_exact(kernel.run, steps._replace(q=q, k=k, v=v), dout, TOLERANCE["float16"] / 2)
+
+
+def test_it_passes_the_check_that_a_gpu_runs_at_the_start():
+    errors = recurrence_errors(FUSED, key_dim=64, value_dim=64, in_group=1, delta_rule=False, dtype="float16")
+
+    assert len(errors) == 10
+    assert all(error < TOLERANCE["float16"] / 2 for error in errors.values()), errors
 
 
 def test_the_check_finds_a_kernel_that_loses_the_incoming_state():
@@ -76,16 +77,16 @@ def test_the_check_finds_a_kernel_that_loses_the_incoming_state():
 
 
 @both_rules
-def test_sizes_that_no_tile_divides_give_the_exact_results(delta_rule, short_stretches):
-    """Each row is cut into three stretches, and keys and values into parts."""
+def test_sizes_that_no_tile_divides_give_the_exact_results(delta_rule):
+    """Keys and values are cut into parts."""
     steps, dout = random_steps([[0, 20, 32, 33], [0]], 75, delta_rule, groups=1, in_group=1, keys=20, values=34)
 
     assert_as_exact(FUSED.run, steps, dout)
 
 
 @both_rules
-@pytest.mark.parametrize("tokens", [16, 48], ids=["whole shards", "two stretches in a shard"])
-def test_a_cp_mesh_gives_the_results_of_one_device(delta_rule, tokens, short_stretches):
+@pytest.mark.parametrize("tokens", [16, 112], ids=["whole shards", "two stretches in a shard"])
+def test_a_cp_mesh_gives_the_results_of_one_device(delta_rule, tokens):
     """The second document crosses two whole ranks."""
     cp = make_context(make_mesh(cp=4), 4 * tokens)
     steps, dout = random_steps([[0, 5, 4 * tokens - 7]], 4 * tokens, delta_rule, groups=1, in_group=1)

@@ -13,10 +13,10 @@ from jaxtyping import Array
 from jaxcp.kernels.base import relative_error
 from jaxcp.kernels.recurrence.interface import RecurrenceKernel, Steps, Values
 
-_SHARDS, _SHARD = 3, 139  # no chunk divides a shard or the row
+_SHARDS, _SHARD = 3, 203  # no chunk divides a shard or the row, and a GPU cuts both into stretches
 _GROUPS = 2
-# The third document crosses the whole middle shard. Each token of the padding, from 390 on, starts a document.
-_STARTS = np.r_[0, 64, 67, 300, 390 : _SHARDS * _SHARD]
+# The third document crosses the whole middle shard. Each token of the padding, from 580 on, starts a document.
+_STARTS = np.r_[0, 64, 67, 430, 580 : _SHARDS * _SHARD]
 
 
 def token_by_token(steps: Steps) -> Values:

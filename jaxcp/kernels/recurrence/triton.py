@@ -88,9 +88,11 @@ def _forward(launches: Launches, ranks: Ranks | None, steps: Steps) -> tuple[Val
 
 def _backward(launches: Launches, ranks: Ranks | None, saved: _Saved, dout: Values) -> tuple[Steps]:
     steps, chunks, cuts = saved
-    reverse, dlast = partial(launches.scan, "reverse_scan", q=steps.q, k=steps.k, dout=dout, **chunks._asdict()), None
-    if cuts.first is not None:
-        dlast = _first_states(launches, ranks, *reverse("added"), cuts.kept, cuts.kept_by_rank, reverse=True).first
+    given: dict[str, Array | None] = {"q": steps.q, "k": steps.k, "dout": dout, **chunks._asdict()}
+    reverse, dlast = partial(launches.scan, "reverse_scan", **given), None
+    if cuts.kept is not None:
+        (added,) = reverse("added")
+        dlast = _first_states(launches, ranks, added, cuts.kept, cuts.kept_by_rank, reverse=True).first
     dstates, drhs = reverse("dstates drhs", first=dlast)
     scan = partial(launches.scan, "scan", first=cuts.first, k=steps.k, v=steps.v, decays=chunks.decays)
     states, u = (*scan("states"), steps.v) if steps.beta is None else scan("states u", inverse=chunks.inverse)

@@ -1,5 +1,6 @@
 """The launches of the recurrence's GPU programs: their grids, their results, and the tiles that they may take."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,6 @@ from jaxcp.kernels.recurrence.triton_arrays import VECTORS, Sizes
 
 _MULTIPROCESSORS = 132  # of an H100
 _MOST_STRETCHES = 16
-_FEWEST_CHUNKS = 8  # in a stretch
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,14 @@ class Launches:
     def of(cls, launch: Launcher, steps: Steps, has_ranks: bool) -> "Launches":
         """Rows are cut into stretches, so that a scan has a thread block for each multiprocessor.
 
-        Stretches double the number of scans, unless ranks have done that already.
+        Stretches double the number of scans, unless ranks have done that already. A chain takes a turn for each, so
+        there are never more stretches than one has chunks.
         """
         (rows, tokens, groups, keys), (*_, heads, values), dtype = steps.k.shape, steps.v.shape, steps.v.dtype
         # Hopper's matrix instruction takes 64 rows. With more bytes in a key, such a tile would not fit.
         chunk = 64 if dtype.itemsize == 2 and keys <= 128 else 32
         chunks, blocks = -(-tokens // chunk), rows * heads * -(-values // _width(launch, chunk))
-        count = max(1, min(_MULTIPROCESSORS // blocks, chunks // _FEWEST_CHUNKS, _MOST_STRETCHES))
+        count = max(1, min(_MULTIPROCESSORS // blocks, math.isqrt(chunks), _MOST_STRETCHES))
         stretch = even_parts(chunks, -(-chunks // count))[1] if has_ranks or count > 2 else chunks
         delta_rule = steps.beta is not None
         sizes = Sizes(rows, tokens, groups, heads, keys, values, tile_side(keys), chunk, chunks, stretch, delta_rule)
@@ -47,7 +48,7 @@ class Launches:
     def stretches(self) -> int:
         return -(-self.sizes.chunks // self.sizes.stretch)
 
-    def scan(self, program: str, results: str, **given: Array | None) -> list[Array]:
+    def scan(self, program: str, results: str, /, **given: Array | None) -> list[Array]:
         shapes = self._shapes(results, self.stretches)
         name, candidates = f"{program}_{results.split()[0]}", self._scan_tiles()
         return self._run(name, getattr(triton_scans, program), self._by_state(results), candidates, shapes, given)
@@ -123,7 +124,9 @@ class Launches:
         results: dict[str, Any],
         given: dict[str, Any],
     ) -> list[Array]:
-        absent = dict.fromkeys(each for each in program.arg_names if each.islower() and each not in results)
+        absent: dict[str, Any] = dict.fromkeys(
+            each for each in program.arg_names if each.islower() and each not in results
+        )
         found = self.launch(
             f"recurrence_{name}", program, grid, candidates, results=results, S=self.sizes, **absent | given
         )
