@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxcp.cp.experts import TravellingTokens
+from jaxcp.cp.experts import TravellingTokens, plan_rounds
 from jaxcp.kernels.experts.interface import Choices, ExpertKernel, ExpertWeights, Products, RoutingWeights
 from jaxcp.models.activations import Activation
 from jaxcp.models.layers import Hidden
@@ -81,8 +81,9 @@ def _products(kernel: ExpertKernel, weight_specs: ExpertWeights, activation: Act
     (experts, *_), (axis, *_), top_k = weight_specs.up.shape, weight_specs.up.axes, choices.shape[-1]
     if (ranks := shard_count(weight_specs.up.mesh, axis)) == 1:
         return kernel.products(activation, choices.size // experts)
-    own = kernel.products(activation, min(ranks * choices.size, TOKENS_IN_ROUND * top_k) // experts)
-    return TravellingTokens(own, mesh_axes(axis), TOKENS_IN_ROUND)
+    rounds = plan_rounds(choices.size // top_k, top_k, experts, ranks, TOKENS_IN_ROUND)
+    own = kernel.products(activation, ranks * choices.size // (experts * rounds.count))
+    return TravellingTokens(own, mesh_axes(axis), rounds)
 
 
 def _fetch(weight_specs: ExpertWeights, stored: ExpertWeights, like: Array) -> ExpertWeights:

@@ -65,7 +65,7 @@ def test_the_kernel_agrees_with_the_loops_under_any_routing():
 
 @pytest.mark.parametrize("options", [{}, {"frozen": True}, {"add": True}], ids=str)
 def test_tokens_that_outgrow_the_workspace_are_taken_in_chunks(options):
-    kernel = TritonExperts(INTERPRETED, workspace=30_000)
+    kernel = TritonExperts(INTERPRETED, workspace=9_000)
     compare(kernel, SquaredReLU(), "float32", ["some padding"], bias=True, width=14, inner=11, **options)
 
 

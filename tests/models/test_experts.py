@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jaxcp import UserError, make_mesh
+from jaxcp.cp.experts import Rounds
 from jaxcp.hf.weights_in import Pretrained
 from jaxcp.kernels.experts.triton import TritonExperts
 from jaxcp.kernels.experts.xla import XlaExperts
@@ -82,8 +83,8 @@ def test_a_layer_on_a_mesh_gives_the_same_with_the_fused_kernel(family, dtype, l
 
 @pytest.mark.parametrize("kernel", [XlaExperts(), TritonExperts(Launcher(interpret=True))], ids=["xla", "triton"])
 def test_expert_parallelism_drops_nothing_even_if_every_token_chooses_one_expert(kernel, monkeypatch):
-    """Four ranks own two, two, one and none of five experts, and the tokens come in three rounds."""
-    monkeypatch.setattr(expert_mixing, "TOKENS_IN_ROUND", 32)
+    """Four ranks own two, two, one and none of five experts, and the longest queue outgrows the planned rounds."""
+    monkeypatch.setattr(expert_mixing, "plan_rounds", lambda *_: Rounds(1, 10, 10))
     spec = setup_for(model={"config": tiny("gpt_oss", num_experts_per_tok=1)}).source.spec
     x, dy = np.random.default_rng(0).standard_normal((2, 2, 38, spec.width), np.float32)
     real = np.arange(38)[None] < np.array([[38], [7]])

@@ -63,8 +63,8 @@ class FusedProducts:
         def one_chunk(_: None, chunk: tuple[Array, ...]) -> tuple[None, Tokens]:
             return None, _Chunk(self, aligned, *chunk).forward()
 
-        aligned = _aligned_weights(weights)
-        _, y = self._in_chunks(one_chunk, None, weights, choices, routing, _aligned(x, 1))
+        aligned, most = _aligned_weights(weights), self._most_tokens(weights, choices, trained=False)
+        _, y = _in_chunks(one_chunk, None, most, choices, routing, _aligned(x, 1))
         return y[:, : x.shape[1]]
 
     def backward(
@@ -76,30 +76,33 @@ class FusedProducts:
             return sums, (dx, drouting)
 
         aligned, sums = _aligned_weights(weights), into and _aligned_weights(into)
-        if not frozen and sums is None and len(x) > self._most_tokens(weights, choices):
+        most = self._most_tokens(weights, choices, trained=not frozen)
+        if not frozen and sums is None and len(x) > most:
             sums = jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), aligned)
-        by_token = routing, _aligned(x, 1), _aligned(dy, 1)
-        sums, (dx, drouting) = self._in_chunks(one_chunk, sums, weights, choices, *by_token)
+        sums, (dx, drouting) = _in_chunks(one_chunk, sums, most, choices, routing, _aligned(x, 1), _aligned(dy, 1))
         dweights = sums and jax.tree.map(
             lambda one, like: jax.lax.slice(one, [0] * one.ndim, like.shape), sums, weights
         )
         return dx[:, : x.shape[1]], drouting, dweights
 
-    def _most_tokens(self, weights: ExpertWeights, choices: Choices) -> int:
+    def _most_tokens(self, weights: ExpertWeights, choices: Choices, trained: bool) -> int:
+        """The backward pass holds the most: `dwide`, `inner` if it is asked for, and `dinner` or the parts of `dx`."""
         _, inputs, inner, width = weights.up.shape
-        per_token = choices.shape[1] * (width + (inputs + 2) * inner) * weights.up.dtype.itemsize
+        per_token = choices.shape[1] * ((inputs + trained) * inner + max(inner, width)) * weights.up.dtype.itemsize
         return max(self.kernel.workspace // per_token, 1)
 
-    def _in_chunks(
-        self, step: Callable[..., Any], sums: Any, weights: ExpertWeights, choices: Choices, *by_token: Array
-    ) -> tuple[Any, Any]:
-        """A scan over equal chunks of the tokens. Those that fill the last one choose no expert."""
-        count, size = even_parts(len(choices), self._most_tokens(weights, choices))
-        if count == 1:
-            return step(sums, (choices, *by_token))
-        padded = pad_axis(choices, 0, count * size, len(weights.up)), *(pad_axis(x, 0, count * size) for x in by_token)
-        sums, chunks = jax.lax.scan(step, sums, tuple(x.reshape(count, size, -1) for x in padded))
-        return sums, jax.tree.map(lambda x: x.reshape(count * size, -1)[: len(choices)], chunks)
+
+def _in_chunks(
+    step: Callable[..., Any], sums: Any, most: int, choices: Choices, routing: RoutingWeights, *more: Tokens
+) -> tuple[Any, Any]:
+    """A scan over equal chunks of the tokens. Those that fill the last one choose no expert."""
+    count, size = even_parts(len(choices), most)
+    if count == 1:
+        return step(sums, (choices, routing, *more))
+    filled = (choices, routing.shape[1]), *((x, 0) for x in (routing, *more))
+    chunks = tuple(pad_axis(x, 0, count * size, fill).reshape(count, size, -1) for x, fill in filled)
+    sums, results = jax.lax.scan(step, sums, chunks)
+    return sums, jax.tree.map(lambda x: x.reshape(count * size, -1)[: len(choices)], results)
 
 
 class _Chunk:
