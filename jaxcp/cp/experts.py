@@ -88,25 +88,30 @@ class TravellingTokens:
         """While a round is worked on, the next is on its way out and the last on its way home."""
         count, size, overflow = self.rounds
 
+        def send(first: Array | int, size: int) -> _Parcels:
+            return _exchange(queues.parcels(by_token, first, size), self.axes)
+
+        def bring_home(results: _Parcels, first: Array | int, totals: _Parcels) -> _Parcels:
+            return queues.add(_exchange(results, self.axes), first, totals)
+
         def middle(number: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-            arrived, results, totals, sums = state
-            following = queues.send(by_token, (number + 1) * size, size)
-            totals = queues.bring_home(results, (number - 1) * size, totals)
+            arrived, earlier, totals, sums = state
+            both = _exchange((*earlier, *queues.parcels(by_token, (number + 1) * size, size)), self.axes)
             results, sums = work(arrived, sums)
-            return following, results, totals, sums
+            return both[len(earlier) :], results, queues.add(both[: len(earlier)], (number - 1) * size, totals), sums
 
         def one_more(state: tuple[Any, ...]) -> tuple[Any, ...]:
             first, totals, sums = state
-            results, sums = work(queues.send(by_token, first, overflow), sums)
-            return first + overflow, queues.bring_home(results, first, totals), sums
+            results, sums = work(send(first, overflow), sums)
+            return first + overflow, bring_home(results, first, totals), sums
 
-        results, sums = work(queues.send(by_token, 0, size), sums)
+        results, sums = work(send(0, size), sums)
         if count > 1:
-            state = queues.send(by_token, size, size), results, totals, sums
+            state = send(size, size), results, totals, sums
             arrived, results, totals, sums = jax.lax.fori_loop(1, count - 1, middle, state) if count > 2 else state
-            totals = queues.bring_home(results, (count - 2) * size, totals)
+            totals = bring_home(results, (count - 2) * size, totals)
             results, sums = work(arrived, sums)
-        totals = queues.bring_home(results, (count - 1) * size, totals)
+        totals = bring_home(results, (count - 1) * size, totals)
         if overflow:
             longest = jax.lax.pmax(queues.longest, self.axes)
             with jax.named_scope(OVERFLOW):
@@ -122,7 +127,7 @@ class _Queues:
     ) -> None:
         (tokens, experts), ranks = routing.shape, jax.lax.axis_size(axes)
         length = max(tokens + rounds.overflow, rounds.count * rounds.size)
-        self.axes, self.owned, self.ranks = axes, owned, ranks
+        self.owned, self.ranks = owned, ranks
         self.routing = pad_axis(routing, 1, ranks * owned).reshape(tokens, ranks, owned)
         self.choices = jnp.where(choices < experts, choices, ranks * owned)
 
@@ -137,18 +142,18 @@ class _Queues:
         token = jnp.broadcast_to(jnp.arange(tokens)[:, None], choices.shape)
         self.token = jnp.full((ranks, length), tokens).at[self.rank, self.place].set(token, mode="drop")
 
-    def send(self, by_token: Sequence[Tokens], first: Array | int, size: int) -> _Parcels:
-        """What arrives: routing weights and choices among this rank's experts, and rows of each of `by_token`."""
+    def parcels(self, by_token: Sequence[Tokens], first: Array | int, size: int) -> _Parcels:
+        """For each place, the routing weights and choices among that rank's experts, and a row of each `by_token`."""
         token, rank = jax.lax.dynamic_slice_in_dim(self.token, first, size, axis=1), jnp.arange(self.ranks)[:, None]
         routing = _take(self.routing.reshape(-1, self.owned), token * self.ranks + rank)
         there = _take(self.choices, token, self.ranks * self.owned) - rank[..., None] * self.owned
         choices = jnp.where((there >= 0) & (there < self.owned), there, self.owned)
         parcels = routing, choices, *(_take(each, token) for each in by_token)
-        return _exchange([each.reshape(token.size, -1) for each in parcels], self.axes)
+        return tuple(each.reshape(token.size, -1) for each in parcels)
 
-    def bring_home(self, results: _Parcels, first: Array | int, totals: _Parcels) -> _Parcels:
+    def add(self, results: _Parcels, first: Array | int, totals: _Parcels) -> _Parcels:
         """Each token fetches its results, since adding them to it from several ranks at once would take atomics."""
-        (rows, *drouting), size = _exchange(results, self.axes), len(results[0]) // self.ranks
+        (rows, *drouting), size = results, len(results[0]) // self.ranks
 
         def row_of(rank: Array, place: Array) -> Array:
             return jnp.where((first <= place) & (place < first + size), rank * size + place - first, len(rows))
@@ -174,4 +179,5 @@ def _exchange(parcels: Sequence[Array], axes: tuple[str, ...]) -> _Parcels:
 
 
 def _take(x: Float[Array, "rows columns"], at: Array, fill: int = 0) -> Array:
-    return x.at[at].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+    """`fill` for a row past the last. JAX's own mode for that costs a launch."""
+    return jnp.where(at[..., None] < len(x), x.at[at].get(mode="clip", wrap_negative_indices=False), fill)
