@@ -47,7 +47,7 @@ TOKEN_SIDE = 32  # pixels
 
 # For the check on a GPU: one of each family, with as little to compile as will reach each of its kernels.
 _TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1, "head_dim": 64}
-_TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
+_TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048}
 _FEW_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _DELTANET = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "head_dim": 256}
 _DELTANET |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
