@@ -12,14 +12,12 @@ model:
     num_local_experts: 32
 mesh:
   cp: 8
-  cp_style: ulysses
   fsdp: true
 data:
   train: data/train
   seq_len: 131072
 train:
   global_batch_size: 1
-  gradient_checkpointing: true
   num_train_epochs: 1
   learning_rate: 1e-5
   lr_scheduler_type: cosine_with_min_lr

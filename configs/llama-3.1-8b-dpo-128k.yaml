@@ -16,7 +16,6 @@ model:
     max_position_embeddings: 131072
 mesh:
   cp: 8
-  cp_style: ulysses
   fsdp: true
 objective:
   type: dpo
@@ -27,7 +26,6 @@ data:
 train:
   global_batch_size: 8
   gradient_accumulation_steps: 8
-  gradient_checkpointing: true
   num_train_epochs: 1
   learning_rate: 5e-7
   lr_scheduler_type: cosine

@@ -21,14 +21,12 @@ model:
     max_position_embeddings: 262144
 mesh:
   cp: 16
-  cp_style: hybrid # Ulysses within each node, and a ring between the two
   fsdp: true
 data:
   train: data/train
   seq_len: 262144
 train:
   global_batch_size: 1
-  gradient_checkpointing: true
   num_train_epochs: 1
   learning_rate: 1e-5
   lr_scheduler_type: cosine_with_min_lr

@@ -20,7 +20,6 @@ model:
     head_dim: 128
 mesh:
   cp: 8
-  cp_style: ulysses
   fsdp: true
 data:
   train: data/train

@@ -17,7 +17,6 @@ model:
     vision_config: {depth: 27, hidden_size: 1152, out_hidden_size: 4096}
 mesh:
   cp: 8
-  cp_style: ulysses
   fsdp: true
 data:
   train: data/train
@@ -27,7 +26,6 @@ data:
   image_tokens: 131072 # for a plan with no data: a row that is all images
 train:
   global_batch_size: 1
-  gradient_checkpointing: true
   num_train_epochs: 1
   learning_rate: 1e-5
   lr_scheduler_type: cosine

@@ -19,5 +19,4 @@ train:
   lr_scheduler_type: cosine
   warmup_steps: 0.1
   weight_decay: 0.01
-  gradient_checkpointing: true
   eval_on_start: true

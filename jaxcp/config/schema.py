@@ -113,8 +113,9 @@ class MeshConfig(Section):
     expert_parallel: bool = False
     """Each routed expert stays on one of the `dp` × `cp` ranks, and tokens travel to it. No token is dropped, and the
     ranks need not divide the experts."""
-    cp_style: Literal["ring", "ulysses", "hybrid", "allgather"] = "ring"
-    """How attention crosses the `cp` devices. `hybrid` is Ulysses inside groups of devices, and a ring between them."""
+    cp_style: Literal["auto", "ring", "ulysses", "hybrid", "allgather"] = "auto"
+    """How attention crosses the `cp` devices. `hybrid` is Ulysses inside groups of devices, and a ring between them.
+    `auto` is the style that `plan` recommends on GPUs, and `ring` on emulated devices."""
     ulysses: Count | None = None
     """Under `hybrid`, the devices in each group. It must divide `cp`. Defaults to the most that lie on one host and
     divide the query heads."""

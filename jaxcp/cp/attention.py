@@ -12,10 +12,11 @@ from jaxtyping import Array, Float, Int
 
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.style import Style
+from jaxcp.cp.ulysses import Ulysses
 from jaxcp.kernels.attention.interface import Keys, Partial, PerQuery, Queries
 from jaxcp.kernels.attention.latent import LatentQueries
 from jaxcp.kernels.attention.mask import Mask, Ranges, TreeRanges, causal_ranges, prompt_ranges
-from jaxcp.kernels.base import ATTENTION
+from jaxcp.kernels.base import ATTENTION, PROJECTION
 from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, mesh_axes, partition_spec
 
 Sinks = Float[Array, " heads"] | None
@@ -41,7 +42,7 @@ def attend_within(
     copies = cp.whole_kv_heads(k.shape[2]) // k.shape[2]
     if copies > 1:
         k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
-    return _attend(cp.mesh, cp.on_device(scale, window), q, k, v, mask, sinks)
+    return _attend(cp.mesh, cp.on_device(scale, window, q.shape[2], k.shape[2]), q, k, v, mask, sinks)
 
 
 def causal_mask(cp: CPContext, offsets: Int[Array, "batch seq"], window: int | None, prompts: Ranges | None) -> Mask:
@@ -65,6 +66,16 @@ def _query_spec(q: Queries | LatentQueries) -> Any:
     return LatentQueries(BY_HEAD, partition_spec("heads")) if isinstance(q, LatentQueries) else BY_HEAD  # type: ignore[arg-type]
 
 
+def _arranged(mesh: Mesh, style: Style, q: Any, k: Keys, v: Keys) -> tuple[Any, Keys, Keys]:
+    """What Ulysses has exchanged is kept as a projection's result is. Each device's part is its own affair."""
+    if not isinstance(style, Ulysses):
+        return q, k, v
+    on_mesh = jax.shard_map(style.arrange, mesh=mesh, in_specs=BY_HEAD, out_specs=BY_HEAD, check_vma=False)
+    latent = isinstance(q, LatentQueries)
+    queries, k, v = (checkpoint_name(x, PROJECTION) for x in on_mesh(q.q if latent else q, k, v))
+    return q._replace(q=queries) if latent else queries, k, v
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(mesh: Mesh, style: Style, q: Any, k: Keys, v: Keys, ranges: Mask, sinks: Sinks) -> Queries:
     return _forward(mesh, style, q, k, v, ranges, sinks)[0]
@@ -73,6 +84,7 @@ def _attend(mesh: Mesh, style: Style, q: Any, k: Keys, v: Keys, ranges: Mask, si
 def _forward(
     mesh: Mesh, style: Style, q: Queries, k: Keys, v: Keys, ranges: Mask, sinks: Sinks
 ) -> tuple[Queries, _Residuals]:
+    q, k, v = _arranged(mesh, style, q, k, v)
     specs = (_query_spec(q), BY_HEAD, BY_HEAD, BY_TOKEN)
     on_mesh = jax.shard_map(style.forward, mesh=mesh, in_specs=specs, out_specs=BY_HEAD, check_vma=False)
     out, lse = keep_with_sinks(*on_mesh(q, k, v, ranges), sinks, q.dtype)

@@ -126,11 +126,12 @@ class CPContext:
         """A window that holds the whole row is none."""
         return window if window is not None and window < self.layout.seq_len else None
 
-    def on_device(self, scale: float, window: int | None) -> Style:
+    def on_device(self, scale: float, window: int | None, heads: int, kv_heads: int) -> Style:
         """Ulysses and the ring are the two ends of the hybrid style. A ring of one rank moves nothing."""
         layer = LayerAttention(self.kernels, scale, self.short_window(window))
         if self.style == "allgather" and self.layout.ranks > 1:
             return AllGather(self.axis, self.layout, layer)
         in_group, of_groups = self.layout.split(self.ulysses)
         ring = Ring(self.axis, of_groups, layer)
-        return ring if self.ulysses == 1 else Ulysses(self.axis, in_group, ring)
+        tp = shard_count(self.mesh, "heads")
+        return ring if self.ulysses == 1 else Ulysses(self.axis, in_group, ring, heads // tp, kv_heads // tp)

@@ -41,46 +41,52 @@ class Ulysses:
     axis: str
     layout: Layout  # of a group's tokens on its ranks
     inner: Style  # between the groups
+    heads: int  # on a device, before they are traded
+    kv_heads: int
+
+    def arrange(self, q: Queries, k: Keys, v: Keys) -> tuple[Queries, Keys, Keys]:
+        """With the group's tokens and this rank's heads, as both passes take them."""
+        copies, heads, kv_heads = self._shared
+        k, v = (self._spread(jnp.repeat(x, copies, axis=2), kv_heads) for x in (k, v))
+        return self._spread(q, heads), k, v
 
     def forward(self, q: Queries, k: Keys, v: Keys, ranges: Mask) -> Partial:
-        heads = q.shape[2]
-        k, v, q = self._spread(k, v, q)
-        out, lse = self.inner.forward(q, k, v, self._of_group(ranges))
-        return self._bring_home(out.astype(q.dtype), heads), self._bring_home(lse, heads)
+        out, lse = self.inner.forward(self._with_own_up(q), k, v, self._of_group(ranges))
+        return self._bring_home(out.astype(q.dtype), self.heads), self._bring_home(lse, self.heads)
 
     def backward(
         self, q: Queries, k: Keys, v: Keys, ranges: Mask, dout: Queries, lse: PerQuery, delta: PerQuery
     ) -> Gradients:
-        heads, (batch, tokens, kv_heads, _) = q.shape[2], k.shape
-        copies = share_heads(heads, kv_heads, self.layout.ranks)[0]
+        copies, heads, _ = self._shared
 
         def sum_copies(x: Array) -> Array:
-            x = self._bring_home(x if copies > 1 else x.astype(k.dtype), kv_heads * copies)
-            return x.reshape(batch, tokens, kv_heads, copies, -1).sum(3)
+            x = self._bring_home(x if copies > 1 else x.astype(k.dtype), self.kv_heads * copies)
+            return x.reshape(*x.shape[:2], self.kv_heads, copies, -1).sum(3)
 
-        k, v, q, dout, lse, delta = self._spread(k, v, q, dout, lse, delta)
-        dq, dk, dv = self.inner.backward(q, k, v, self._of_group(ranges), dout, lse, delta)
-        return self._query_gradient(dq, q.dtype, heads), sum_copies(dk), sum_copies(dv)
+        given = self._spread(dout, heads), *jnp.unstack(self._spread(jnp.stack([lse, delta], -1), heads), axis=-1)
+        dq, dk, dv = self.inner.backward(self._with_own_up(q), k, v, self._of_group(ranges), *given)
+        return self._query_gradient(dq, q.dtype), sum_copies(dk), sum_copies(dv)
 
-    def _query_gradient(self, dq: Any, dtype: Any, heads: int) -> Any:
+    def _query_gradient(self, dq: Any, dtype: Any) -> Any:
         if not isinstance(dq, LatentQueries):
-            return self._bring_home(dq.astype(dtype), heads)
+            return self._bring_home(dq.astype(dtype), self.heads)
         owned = len(dq.up)
         dup = jnp.zeros((self.layout.ranks * owned, *dq.up.shape[1:]))
         dup = jax.lax.dynamic_update_slice_in_dim(dup, dq.up, self._rank * owned, 0)
-        return LatentQueries(self._query_gradient(dq.q, dtype, heads), dup[:heads])
+        return LatentQueries(self._query_gradient(dq.q, dtype), dup[: self.heads])
 
-    def _spread(self, k: Keys, v: Keys, q: Any, *like_q: Array) -> list[Any]:
-        """Each with the group's tokens and this rank's heads."""
-        copies, heads, kv_heads = share_heads(q.shape[2], k.shape[2], self.layout.ranks)
-        if isinstance(q, LatentQueries):
-            owned = heads // self.layout.ranks
-            up = jax.lax.dynamic_slice_in_dim(pad_axis(q.up, 0, heads), self._rank * owned, owned)
-            k, v, q, *rest = self._spread(k, v, q.q, *like_q)
-            return [k, v, LatentQueries(q, up), *rest]
-        keys = [pad_axis(jnp.repeat(x, copies, axis=2), 2, kv_heads) for x in (k, v)]
-        padded = [*keys, *(pad_axis(x, 2, heads) for x in (q, *like_q))]
-        return [self.layout.in_text_order(self._trade(x, 2, 1)) for x in padded]
+    def _with_own_up(self, q: Any) -> Any:
+        if not isinstance(q, LatentQueries):
+            return q
+        owned, up = q.shape[2], pad_axis(q.up, 0, self._shared[1])
+        return q._replace(up=jax.lax.dynamic_slice_in_dim(up, self._rank * owned, owned))
+
+    @property
+    def _shared(self) -> tuple[int, int, int]:
+        return share_heads(self.heads, self.kv_heads, self.layout.ranks)
+
+    def _spread(self, x: Array, heads: int) -> Array:
+        return self.layout.in_text_order(self._trade(pad_axis(x, 2, heads), 2, 1))
 
     def _bring_home(self, x: Array, heads: int) -> Array:
         return self._trade(self.layout.in_shard_order(x), 1, 2)[:, :, :heads]

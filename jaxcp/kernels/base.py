@@ -1,7 +1,11 @@
 """The arithmetic that all kernels share, and the names of results that a backward pass may keep."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
 
 # Names of results that the backward pass may keep instead of computing them again.
@@ -9,11 +13,18 @@ ALWAYS_KEPT = "always_kept"  # the experts chosen
 ATTENTION = "attention"  # its `out` and `lse`, so that it runs forward only once
 PROJECTION = "projection"  # matrix products and recurrences; not under gradient checkpointing
 
+_FLOPS_A_NANOSECOND = 500_000  # half an H100's peak
+
 
 def contract(pattern: str, a: Array, b: Array) -> Array:
     """An einsum with a float32 result. float32 operands stay true float32, where a GPU would round them to TF32."""
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(pattern, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def lasting(flops: float) -> AbstractContextManager[Any]:
+    """Tells XLA's scheduler about how long the kernel that is called within takes, so that it hides transfers there."""
+    return set_xla_metadata(latency_metadata=max(int(flops / _FLOPS_A_NANOSECOND), 1)) if flops else nullcontext()
 
 
 def relative_error(got: Array, want: Array) -> Array:

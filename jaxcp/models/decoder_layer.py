@@ -61,6 +61,7 @@ class ExecutionConfig:
 
     dtype: DTypeLike = jnp.float32
     checkpointing: bool = False
+    kept_layers: int = 0  # the last so many of the decoder are left out of checkpointing
     offload: bool = False  # what checkpointing keeps goes to host memory
     recompute_attention: bool = False  # checkpointing doesn't keep attention's output
     feed_forward_tokens: int = 16384  # on a device at a time, under checkpointing

@@ -13,6 +13,7 @@ from jaxcp.cp.experts import TravellingTokens, plan_rounds
 from jaxcp.kernels.experts.interface import Choices, ExpertKernel, ExpertWeights, Products, RoutingWeights
 from jaxcp.models.activations import Activation
 from jaxcp.models.layers import Hidden
+from jaxcp.models.weights import gradient_of
 from jaxcp.runtime.sharding import BY_TOKEN, mesh_axes, partition_spec, shard_count
 
 TOKENS_IN_ROUND = 16384  # that a rank receives at a time under expert parallelism
@@ -70,7 +71,8 @@ def _backward(
         out_specs=(BY_TOKEN, BY_TOKEN, None if frozen else jax.tree.map(lambda spec: spec.sharding.spec, weight_specs)),
         check_vma=False,
     )(x, routing, choices, _fetch(weight_specs, stored, x), dy)
-    dx, dstored = jax.lax.optimization_barrier((dx, dstored))
+    if dstored is not None:
+        dstored = ExpertWeights(*map(gradient_of, stored, dstored))
     return dx, drouting, None, dstored
 
 

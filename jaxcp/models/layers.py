@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 
 from jaxcp.kernels.base import PROJECTION, contract, pad_axis
 from jaxcp.models.spec import FeedForwardSpec, NormSpec
-from jaxcp.models.weights import Init, ParameterFactory, ParameterSpec, Weight
-from jaxcp.runtime.sharding import constrain, partition_spec
+from jaxcp.models.weights import Init, ParameterFactory, ParameterSpec, Weight, gradient_of
+from jaxcp.runtime.sharding import constrain, partition_spec, shard_count
 
 Hidden = Float[Array, "batch seq features"]
 Axis = tuple[str | None, int]  # its logical name and its size
@@ -24,8 +24,15 @@ def _project(spec: ParameterSpec, x: Hidden, stored: Array) -> Hidden:
 
     Left to autodiff, each shard's part would be rounded to bfloat16 first, and the error would grow with the mesh.
     """
-    y = contract("bsi,oi->bso", x, spec.fetch(stored, x.dtype)).astype(x.dtype)
-    return constrain(y, spec.mesh, "batch", "seq", spec.axes[0])
+    return constrain(_product("bsi,oi->bso", spec, x, stored, 1), spec.mesh, "batch", "seq", spec.axes[0])
+
+
+def _product(pattern: str, spec: ParameterSpec, x: Hidden, stored: Array, summed: int) -> Hidden:
+    """In the type of `x`. A float32 result would be written and read again, so only partial sums over `tp` get one."""
+    weight = spec.fetch(stored, x.dtype)
+    if x.dtype == jnp.float32 or shard_count(spec.mesh, spec.axes[summed]) > 1:
+        return contract(pattern, x, weight).astype(x.dtype)
+    return jnp.einsum(pattern, x, weight)
 
 
 def _project_forward(spec: ParameterSpec, x: Hidden, stored: Array) -> tuple[Hidden, tuple[Hidden, Array]]:
@@ -36,10 +43,8 @@ def _project_backward(spec: ParameterSpec, saved: tuple[Hidden, Array], dy: Hidd
     x, stored = saved
     mesh = spec.mesh
     dy = constrain(dy, mesh, "batch", "seq", spec.axes[0])
-    dx = contract("bso,oi->bsi", dy, spec.fetch(stored, x.dtype)).astype(x.dtype)
-    dx = constrain(dx, mesh, "batch", "seq", spec.axes[1])
-    # The weight's gradient is summed here and now. Put off, that collective would take a ring transfer's turn.
-    return (dx, None) if spec.frozen else jax.lax.optimization_barrier((dx, _weight_gradient(spec, dy, x)))
+    dx = constrain(_product("bso,oi->bsi", spec, dy, stored, 0), mesh, "batch", "seq", spec.axes[1])
+    return (dx, None) if spec.frozen else (dx, gradient_of(stored, _weight_gradient(spec, dy, x)))
 
 
 def _weight_gradient(spec: ParameterSpec, dy: Hidden, x: Hidden) -> Array:

@@ -1,5 +1,6 @@
 """What a layer knows of the rows, besides their hidden states."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 import jax
@@ -16,17 +17,21 @@ from jaxcp.kernels.sparse.xla import XlaSparse
 from jaxcp.models.rope import LongRope, Rope, Rotation
 from jaxcp.models.spec import CompressedAttentionSpec, ModelSpec, RecurrentSpec
 
+Rotations = OrderedDict[tuple[Rope, int], Rotation]  # by RoPE and rotated width. JAX would sort a plain dict's keys
+_STATIC = {"static": True}
 
+
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class RowContext:
-    cp: CPContext
+    cp: CPContext = field(metadata=_STATIC)
     offsets: Int[Array, "batch seq"]  # how many tokens of its document precede each token; -1 for padding
     contiguous_offsets: Int[Array, "batch seq"]  # the same, in the order of the text, for recurrent layers
-    rotations: dict[tuple[Rope, int], Rotation] = field(default_factory=dict)  # by RoPE and rotated width
-    recurrence: RecurrenceKernel = field(default_factory=XlaRecurrence)
-    window: int | None = None  # this layer's
+    rotations: Rotations = field(default_factory=OrderedDict)
+    recurrence: RecurrenceKernel = field(default_factory=XlaRecurrence, metadata=_STATIC)
+    window: int | None = field(default=None, metadata=_STATIC)  # this layer's
     prompts: Ranges | None = None  # where in the row each token's shared prompt lies
-    sparse: SparseKernel = field(default_factory=XlaSparse)
+    sparse: SparseKernel = field(default_factory=XlaSparse, metadata=_STATIC)
     input_ids: Int[Array, "batch seq"] | None = None  # for routers that go by them
     seen: Ranges | None = None  # the keys of each query, where attention is not causal
 
@@ -39,7 +44,7 @@ def row_context(
     model: ModelSpec, cp: CPContext, offsets: Int[Array, "batch seq"], position_ids: Int[Array, "batch seq *axes"]
 ) -> RowContext:
     contiguous = cp.to_contiguous(offsets)
-    rotations: dict[tuple[Rope, int], Rotation] = {}
+    rotations = Rotations()
     for attention in model.attentions:
         rope, dim = attention.rope, attention.rotated_dim
         if isinstance(rope, LongRope):

@@ -1,4 +1,4 @@
-"""Layers as stacks of weights, and the scans that run them. The decoder and the vision tower both use these."""
+"""Layers as stacks of weights, and the loops that run them. The decoder and the vision tower both use these."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -10,14 +10,13 @@ from flax import nnx
 from jaxtyping import Array
 
 from jaxcp.models.decoder_layer import Carry, ExecutionConfig, Layer
+from jaxcp.models.layer_loop import Arrays, Visit, run_loops
 from jaxcp.models.layers import Hidden
 from jaxcp.models.pattern import find_runs
 from jaxcp.models.row import RowContext
 from jaxcp.models.spec import ModelSpec, TowerSpec
-from jaxcp.models.weights import ParameterFactory
+from jaxcp.models.weights import ParameterFactory, Weight
 from jaxcp.runtime.sharding import Placement
-
-_Stack = tuple[Layer, Array | None]  # with what is added to each of its layers' outputs
 
 
 def build_stacks(
@@ -41,47 +40,40 @@ def run_pattern(
     """Go through all repeats of a pattern of layers. `added[n]`, if there is one, is added to the output of layer n.
 
     Layers that differ only in their window share a stack, but kernels and the ring need the window as a constant.
-    So the repeats are grouped again, by their windows: gpt-oss's 24 layers become 12 iterations of two repeats.
+    So the repeats are grouped again, by their windows: gpt-oss's 24 layers become 12 iterations of two repeats. Those
+    that are recomputed come first, and have a loop of their own.
     """
-    stacks: list[_Stack] = [
+    stacks = [
         (layer, jnp.stack([added[n] for n in layer.numbers]) if layer.numbers[0] < len(added) else None)
         for layer in pattern
     ]
-    repeats = zip(*(layer.numbers for layer in pattern), strict=True)
-    windows = [tuple(row.cp.short_window(model.layers[n].window) for n in repeat) for repeat in repeats]
-    for run in find_runs(windows):
-        its_part = jax.tree.map(partial(_by_iteration, run), stacks)
-        carry = _scan(its_part, [windows[place[0]] for place in run], carry, row, execution)
-    return carry
+    repeats = list(zip(*(layer.numbers for layer in pattern), strict=True))
+    recomputed = execution.checkpointing * (len(model.layers) - execution.kept_layers * isinstance(model, ModelSpec))
+    kinds = [[(row.cp.short_window(model.layers[n].window), each[0] < recomputed) for n in each] for each in repeats]
+    loops = [
+        tuple(
+            _visit(number, stack, places, *kinds[places[0]][number], execution, len(run) * len(stacks) == 1)
+            for places in run
+            for number, stack in enumerate(stacks)
+        )
+        for run in find_runs(kinds)
+    ]
+    return run_loops(tuple(loops), [jax.tree.leaves(stack) for stack in stacks], carry, row)
 
 
-def _by_iteration(run: list[range], stack: Array) -> Array:
-    """The run's part of a stack, as [iteration, repeat within it, …]."""
-    return stack[run[0].start : run[0].stop].reshape(len(run[0]), len(run), *stack.shape[1:])
-
-
-def _scan(
-    pattern: list[_Stack],
-    windows: list[tuple[int | None, ...]],
-    carry: Carry,
-    row: RowContext,
-    execution: ExecutionConfig,
-) -> Carry:
-    """`windows[repeat][place]` is the window of `pattern[place]` in that repeat of every iteration."""
-    iterations = len(jax.tree.leaves(pattern)[0])
-    is_whole_body = len(pattern) * len(windows) == 1 and iterations > 1
+def _visit(
+    number: int, stack: tuple[Layer, Array | None], places: range, window: int | None, recomputed: bool,
+    execution: ExecutionConfig, alone: bool,
+) -> Visit:  # fmt: skip
+    structure, execution = jax.tree.structure(stack), replace(execution, checkpointing=recomputed)
+    nodes = jax.tree.leaves(stack, is_leaf=lambda node: isinstance(node, Weight))
 
     # Unless a layer is the whole body of a loop, XLA would recompute it early, or keep what the forward pass made.
-    @partial(jax.checkpoint, policy=execution.remat_policy(), prevent_cse=not is_whole_body, static_argnums=(2, 3))
-    def apply(repeats: Layer, carry: Carry, repeat: int, window: int | None) -> Carry:
-        layer = jax.tree.map(lambda weight: weight[repeat], repeats)
-        return layer(carry, replace(row, window=window), execution)
+    @partial(jax.checkpoint, policy=execution.remat_policy(), prevent_cse=not (alone and len(places) > 1))
+    def apply(values: Arrays, carry: Carry, row: RowContext) -> Carry:
+        layer, added = structure.unflatten(values)
+        carry = layer(carry, replace(row, window=window), execution)
+        return carry if added is None else carry._replace(hidden=carry.hidden + added)
 
-    def iterate(carry: Carry, pattern: list[_Stack]) -> tuple[Carry, None]:
-        for repeat, its_windows in enumerate(windows):
-            for (repeats, added), window in zip(pattern, its_windows, strict=True):
-                carry = apply(repeats, carry, repeat, window)
-                carry = carry if added is None else carry._replace(hidden=carry.hidden + added[repeat])
-        return carry, None
-
-    return jax.lax.scan(iterate, carry, pattern)[0]
+    specs = tuple(node.spec if isinstance(node, Weight) else None for node in nodes)
+    return Visit(number, places, specs, execution.dtype, apply)

@@ -18,7 +18,7 @@ from jaxcp.models.dropout import Seeds
 from jaxcp.models.layers import Hidden, LayerNorm, Linear, project_groups
 from jaxcp.models.lora import with_dropout
 from jaxcp.models.rope import Rope, Rotation
-from jaxcp.models.row import RowContext
+from jaxcp.models.row import Rotations, RowContext
 from jaxcp.models.spec import TowerSpec
 from jaxcp.models.stacks import build_stacks, patterns, run_pattern
 from jaxcp.models.weights import ParameterFactory
@@ -96,7 +96,7 @@ class Tower(nnx.Module):
         values = pixels.reshape(len(pixels), cp.seq_len, 3, -1).astype(jnp.float32) * scale + shift
         x = self.patches(values.reshape(len(pixels), cp.seq_len, -1).astype(execution.dtype)) + self._embed_places(at)
         carry = Carry(constrain(x.astype(execution.dtype), cp.mesh, "batch", "seq", "embed"), None, seeds)
-        row = RowContext(cp, at.view.start, at.view.start, self._rotations(at), seen=at.view)
+        row = RowContext(cp, at.view.start, at.view.start, Rotations(self._rotations(at)), seen=at.view)
 
         def merged(merger: Merger) -> Hidden:
             return with_dropout(merger, None if seeds is None else seeds[:, :: spec.merged])(carry.hidden)

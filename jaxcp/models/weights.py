@@ -7,7 +7,7 @@ stays 0, and it is cut off wherever a weight is used or saved.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,23 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxcp.kernels.base import pad_axis
-from jaxcp.runtime.sharding import Axes, Placement, constrain
+from jaxcp.runtime.sharding import Axes, Placement, constrain, partition_spec
 
 Init = Literal["normal", "zeros", "ones"] | Callable[[Array, tuple[int, ...]], Array]
 Weights = nnx.State  # some of a model's weights, or a value for each of them, such as its gradient
 M = TypeVar("M", bound=nnx.Module)
+
+
+class Prefetched(NamedTuple):
+    """The value of one layer's weight, where `fsdp` has gathered it ahead of time."""
+
+    stored: Array  # which takes the gradient
+    gathered: Array  # in the compute type
+
+
+def gradient_of(value: Array | Prefetched, gradient: Array | None) -> Any:
+    """What a custom backward pass returns for a weight's value."""
+    return Prefetched(gradient, None) if isinstance(value, Prefetched) else gradient  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,12 @@ class ParameterSpec:
         return self.placement.sharding(self._full_axes)
 
     @property
+    def is_gathered(self) -> bool:
+        """Whether it is split further in storage than in use."""
+        in_use = NamedSharding(self.mesh, partition_spec(*self.axes))
+        return not self.one_layer().sharding.is_equivalent_to(in_use, len(self.axes))
+
+    @property
     def _full_axes(self) -> Axes:
         return self.axes if self.layers is None else (None, *self.axes)
 
@@ -70,14 +88,14 @@ class ParameterSpec:
     def one_layer(self) -> "ParameterSpec":
         return replace(self, layers=None)
 
-    def fetch(self, stored: Array, dtype: DTypeLike) -> Array:
+    def fetch(self, stored: Array | Prefetched, dtype: DTypeLike) -> Array:
         """One layer's tensor, ready to compute with. It is cast first, so that fsdp gathers the smaller type."""
-        return self._gather(stored, dtype)[tuple(map(slice, self.shape))]
+        return self.gather(stored, dtype)[tuple(map(slice, self.shape))]
 
-    def fetch_for_shards(self, stored: Array, dtype: DTypeLike) -> Array:
+    def fetch_for_shards(self, stored: Array | Prefetched, dtype: DTypeLike) -> Array:
         """For `shard_map`: the same, but with the padding left on that makes the mesh divide it."""
         cuts = (slice(size if axis == "embed" else None) for axis, size in zip(self.axes, self.shape, strict=True))
-        return self._gather(stored, dtype)[tuple(cuts)]
+        return self.gather(stored, dtype)[tuple(cuts)]
 
     def sum_gradient(self, part: Array) -> Array:
         """Inside `shard_map`: from one device's gradient of what `fetch_for_shards` gave it, to its stored shard."""
@@ -86,7 +104,9 @@ class ParameterSpec:
             part = pad_axis(part, axis, self.one_layer().stored_shape[axis])
         return self.placement.sum_gradient(part, self.axes)
 
-    def _gather(self, stored: Array, dtype: DTypeLike) -> Array:
+    def gather(self, stored: Array | Prefetched, dtype: DTypeLike) -> Array:
+        if isinstance(stored, Prefetched):
+            return stored.gathered if stored.gathered.dtype == dtype else self.gather(stored.stored, dtype)
         cast = jax.lax.with_sharding_constraint(stored.astype(dtype), self.one_layer().sharding)
         return constrain(cast, self.mesh, *self.axes)
 
@@ -99,7 +119,8 @@ class Weight(nnx.Param):
     spec: ParameterSpec
 
     def fetch(self, dtype: DTypeLike = jnp.float32) -> Array:
-        return self.spec.fetch(self.get_value(), dtype)
+        value = self.get_value()  # a gradient can't flow back through what was gathered ahead
+        return self.spec.fetch(value.stored if isinstance(value, Prefetched) and not self.spec.frozen else value, dtype)
 
     def redescribe(self, **changes: Any) -> None:
         """For a weight that has no values yet."""

@@ -28,7 +28,7 @@ def mesh_axes(*axes: str) -> tuple[str, ...]:
     return tuple(name for axis in axes for name in _MESH_AXES[axis])
 
 
-def shard_count(mesh: Mesh, axis: str) -> int:
+def shard_count(mesh: Mesh, axis: str | None) -> int:
     """Into how many parts the mesh splits a logical axis."""
     return math.prod(mesh.shape[name] for name in _MESH_AXES[axis])
 

@@ -29,6 +29,7 @@ from jaxcp.models.weights import Weight, named_weights, trainable
 from jaxcp.objectives.function import FunctionObjective
 from jaxcp.objectives.make import make_objective
 from jaxcp.objectives.objective import Objective
+from jaxcp.runtime.gpus import nearest_gpu
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import Placement, shard_count
 from jaxcp.training.flops import Work, flop_rates, total_flops
@@ -44,7 +45,9 @@ from jaxcp.training.kernels import (
 )
 from jaxcp.training.metrics import is_reserved
 from jaxcp.training.optimizer import Optimizer, moments
+from jaxcp.training.recomputation import fewest_recomputed
 from jaxcp.training.step import Step
+from jaxcp.training.styles import recommend, style_overheads
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,26 @@ class Setup:
         return flop_rates(self.abstract_model)
 
     def compile(self, tune: bool = True) -> jax.stages.Compiled:
+        """With the recomputation that `execution` has. Under `auto` that is none, until `fitted` has settled it."""
         return self.step.compile(self.abstract_model, self.train_batch, tune)
+
+    def fitted(self, budget: int | None, tune: bool = True) -> tuple["Setup", jax.stages.Compiled]:
+        """With as few layers recomputed as let a step fit `budget` bytes, if that is left to jaxcp; and that step.
+
+        All processes must give the same budget. Where it isn't known, nothing is recomputed.
+        """
+        if self.config.train.gradient_checkpointing != "auto" or self.execution.checkpointing or budget is None:
+            return self, self.compile(tune)
+        count, program = fewest_recomputed(lambda n: self._recomputing(n).compile(tune), len(self.spec.layers), budget)
+        return self._recomputing(count), program
+
+    @property
+    def recomputed_layers(self) -> int:
+        return self.execution.checkpointing * (len(self.spec.layers) - self.execution.kept_layers)
+
+    def _recomputing(self, layers: int) -> "Setup":
+        execution = replace(self.execution, checkpointing=layers > 0, kept_layers=len(self.spec.layers) - layers)
+        return replace(self, step=replace(self.step, execution=execution))
 
 
 def _parameters(weights: Iterable[Weight]) -> int:
@@ -156,13 +178,13 @@ def set_up(config: Config, source: ModelSource, mesh: Mesh, trials: Trials | Non
     abstract_model, lora = _abstract_model(config, lora, source, mesh, dtype)
     sizes = {"global_batch_size": batch_size, "per_device_train_batch_size": None}
     resolved = config.changed(
-        model={"dtype": dtype, "lora": lora}, mesh={"dp": shard_count(mesh, "batch")}, train=sizes
+        model={"dtype": dtype, "lora": lora}, mesh={"dp": shard_count(mesh, "batch"), "cp_style": cp.style}, train=sizes
     )
     trials = trials or try_kernels_for(config, source, mesh)
     cp = attention_context(source.spec, cp, config.model, trials)
     execution = ExecutionConfig(
         jnp.dtype(dtype),
-        checkpointing=train.gradient_checkpointing or train.offload_activations or train.recompute_attention,
+        checkpointing=train.gradient_checkpointing is True or train.offload_activations or train.recompute_attention,
         offload=train.offload_activations,
         recompute_attention=train.recompute_attention,
         experts=expert_kernel(device, config.model, trials),
@@ -229,7 +251,14 @@ def _context(config: Config, source: ModelSource, mesh: Mesh) -> CPContext:
         raise UserError(f"mesh.tp is {tp}, which does not divide the model's {heads} query heads. These do: {fits}.")
     if (tower := source.spec.tower) and source.image_tokens and tower.attention.heads % tp:
         raise UserError(f"mesh.tp is {tp}, which does not divide the vision tower's {tower.attention.heads} heads.")
-    return context_without_kernels(mesh, config.data.seq_len, config.mesh.cp_style, config.mesh.ulysses, heads)
+    return context_without_kernels(mesh, config.data.seq_len, _style(config, source, mesh), config.mesh.ulysses, heads)
+
+
+def _style(config: Config, source: ModelSource, mesh: Mesh) -> str:
+    if config.mesh.cp_style != "auto":
+        return config.mesh.cp_style
+    typed = config.model_copy(update={"model": config.model.model_copy(update={"dtype": _dtype(config, mesh)})})
+    return recommend(style_overheads(typed, source.spec, mesh, nearest_gpu(any_device(mesh)))) or "ring"
 
 
 def _dtype(config: Config, mesh: Mesh) -> str:

@@ -64,7 +64,7 @@ def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object],
     experts = {"mesh.expert_parallel": True} if setup.spec.routers and not config.mesh.expert_parallel else {}
     if experts and dp * cp > 1:
         yield {**experts}, count
-    if not setup.execution.checkpointing:
+    if not setup.execution.checkpointing and config.train.gradient_checkpointing is False:
         yield {"train.gradient_checkpointing": True}, count
     if config.mesh.cp_style != "ring" and setup.spec.dense_attention_layers:
         yield {"mesh.cp_style": "ring"} | ({"mesh.ulysses": "null"} if config.mesh.ulysses else {}), count

@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxcp.commands.plan.styles import recommend, style_overheads
 from jaxcp.commands.plan.tower import tower_needs, tower_work
-from jaxcp.commands.plan.traffic import traffic
+from jaxcp.commands.plan.traffic import overlapped_share, traffic, transfers
 from jaxcp.config.schema import Config, MeshConfig
 from jaxcp.errors import UserError
 from jaxcp.hf.source import ModelSource
 from jaxcp.objectives.make import negative_logprobs
 from jaxcp.objectives.softmax import most_chunks
 from jaxcp.runtime.flags import prepare_environment
-from jaxcp.runtime.gpus import GPUS, MEMORY_FRACTION, PER_HOST, Gpu, described_devices
+from jaxcp.runtime.gpus import MEMORY_FRACTION, PER_HOST, Gpu, described_devices, nearest_gpu
 from jaxcp.runtime.memory import Need, device_capacity
 from jaxcp.runtime.mesh import any_device, arrange, make_mesh
 from jaxcp.training.fit import host_need
 from jaxcp.training.flops import Work, attention_work
 from jaxcp.training.setup import Setup, set_up
+from jaxcp.training.styles import recommend, style_overheads
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,10 @@ class Plan:
     style_overheads: dict[str, tuple[float, float]] = field(default_factory=dict)
     recommended_style: str | None = None
     tower: dict[str, float] | None = None  # with images: the vision tower's own share
+    recomputed_layers: int = 0
+    overlapped_traffic: float | None = (
+        None  # on GPUs: the share of the traffic that has matrix work scheduled beside it
+    )
 
 
 def estimate(config: Config, source: ModelSource, target: Target, views: Sequence[int] = ()) -> tuple[Plan, Setup]:
@@ -76,15 +80,15 @@ def estimate(config: Config, source: ModelSource, target: Target, views: Sequenc
     if config.objective.type == "custom":
         stand_in = config.objective.with_function(negative_logprobs)
         config = config.model_copy(update={"objective": stand_in}).changed(train={"metric_for_best_model": None})
-    setup = set_up(config, source, mesh)
-    program = setup.compile(tune=False)
-    need, capacity = Need.of(program), target.capacity(mesh)
+    capacity = target.capacity(mesh)
+    setup, program = set_up(config, source, mesh).fitted(capacity, tune=False)
+    need = Need.of(program)
     on_host = mesh.size if target.gpu is None else min(mesh.size, PER_HOST)
     host = host_need(need, setup, on_host, target.host_memory) if target.host_memory else None
     weights, optimizer = setup.weight_bytes_per_device, setup.optimizer_bytes_per_device
     gradients = min(setup.gradient_bytes_per_device, need.device - weights - optimizer)
-    gpu = next((gpu for gpu in GPUS.values() if gpu.kind == any_device(mesh).device_kind), None)
-    overheads = style_overheads(setup, gpu)
+    overheads = style_overheads(setup.config, setup.spec, mesh, nearest_gpu(any_device(mesh)))
+    moved = transfers(program.as_text() or "", most_chunks(mesh, setup.microbatch_tokens_per_device))
     plan = Plan(
         device=any_device(mesh).device_kind,
         mesh=dict(mesh.shape),
@@ -100,11 +104,13 @@ def estimate(config: Config, source: ModelSource, target: Target, views: Sequenc
         host_bytes=need.host * on_host,
         host_capacity=target.host_memory,
         flops_per_step=setup.model_flops(_full_step(setup, views)),
-        traffic_bytes=traffic(program.as_text() or "", most_chunks(mesh, setup.microbatch_tokens_per_device)),
+        traffic_bytes=traffic(moved),
         fits=not need.shortfall(capacity) and not (host and host.shortfall()),
         style_overheads=overheads,
         recommended_style=recommend(overheads),
         tower=tower_needs(setup, views),
+        recomputed_layers=setup.recomputed_layers,
+        overlapped_traffic=None if any_device(mesh).platform == "cpu" else overlapped_share(moved),
     )
     return plan, setup
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 from jaxcp.commands.plan.estimate import Plan
-from jaxcp.commands.plan.styles import SHORT_DOCUMENT
+from jaxcp.formatting import amount
 from jaxcp.runtime.memory import gigabytes
+from jaxcp.training.styles import SHORT_DOCUMENT
 
 
 def describe_plan(plan: Plan) -> Iterator[str]:
     yield f"memory     {gigabytes(plan.bytes_per_device)} on each device, of {gigabytes(plan.device_capacity)}"
     yield from (f"             {kind:<20}{gigabytes(size):>12}" for kind, size in plan.bytes_by_kind.items())
+    yield f"recompute  {amount(plan.recomputed_layers, 'layer')} in the backward pass"
     limit = "" if plan.host_capacity is None else f", of {gigabytes(plan.host_capacity)}"
     yield f"host       {gigabytes(plan.host_bytes)} of offloaded activations on each host{limit}"
     yield f"compute    {plan.flops_per_step:.3g} FLOPs a step, if each row is one document"
@@ -20,6 +22,8 @@ def describe_plan(plan: Plan) -> Iterator[str]:
         )
     yield f"traffic    {gigabytes(sum(plan.traffic_bytes.values()))} through each device's collectives in a step"
     yield from (f"             {kind:<20}{gigabytes(size):>12}" for kind, size in plan.traffic_bytes.items())
+    if plan.overlapped_traffic is not None:
+        yield f"           {plan.overlapped_traffic:.0%} of it has matrix work scheduled between its start and its end"
     if plan.recommended_style:
         yield f"style      mesh.cp_style={plan.recommended_style} is recommended. Each adds to a step, by estimate:"
         yield f"{'one document a row':>41}{f'documents of {SHORT_DOCUMENT:,}':>22}"

@@ -4,7 +4,9 @@ import hashlib
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from typing import NamedTuple
 
 _KINDS = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
 _HEADER = re.compile(r"^(ENTRY )?%(\S+) \(.*\{$")
@@ -13,6 +15,7 @@ _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALLED = re.compile(r"\b(?:body|calls|to_apply)=%([\w.-]+)")
 _ALL_CALLED = re.compile(r"\b(?:condition|body|calls|to_apply|\w+_computations?)=(%[\w.-]+|\{[^}]*\})")
 _PEERS = re.compile(r"\b(?:channel_id|replica_groups|source_target_pairs)=.*?(?=, \w+=|$)")
+_MATRIX_WORK = re.compile(r' dot\(|custom_call_target="(__cublas|__cudnn|triton_kernel_call|__gpu\$xla.gpu.triton)')
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 Computation = list[tuple[str, str, str, str, str]]  # (name, shape, operation, operands, the whole line)
@@ -30,28 +33,57 @@ def computations(hlo: str) -> dict[str, Computation]:
     return found
 
 
-def traffic(hlo: str, open_loop_trips: int) -> dict[str, int]:
-    """For each kind of collective, what one device puts in or gets out in a run of the program, whichever is larger.
+class Transfer(NamedTuple):
+    kind: str
+    size: int  # the larger of the bytes that a device puts in and gets out, over all turns of its loops
+    overlapped: bool  # matrix work is scheduled between its start and its end
 
-    A loop whose length depends on the data is taken to run `open_loop_trips` times.
-    """
+
+def transfers(hlo: str, open_loop_trips: int) -> list[Transfer]:
+    """The program's collectives. A loop whose length depends on the data is taken to run `open_loop_trips` times."""
     program = computations(hlo)
 
-    def total(name: str) -> Counter[str]:
-        sizes = {instruction: _bytes(shape) for instruction, shape, *_ in program[name]}
-        moved: Counter[str] = Counter()
-        for instruction, _, operation, operands, line in program[name]:
+    @cache
+    def has_matrix_work(line: str) -> bool:
+        called = (each for name in _CALLED.findall(line) for *_, each in program[name])
+        return bool(_MATRIX_WORK.search(line)) or any(map(has_matrix_work, called))
+
+    def overlapped(body: Computation, start: int) -> bool:
+        """For one that runs asynchronously, until the instruction that takes its result."""
+        name = f"%{body[start][0]}"
+        end = next(place for place in range(start + 1, len(body)) if name in re.findall(r"%[\w.-]+", body[place][3]))
+        return any(has_matrix_work(line) for *_, line in body[start + 1 : end])
+
+    def within(name: str) -> Iterator[Transfer]:
+        body = program[name]
+        sizes = {instruction: _bytes(shape) for instruction, shape, *_ in body}
+        for place, (instruction, _, operation, operands, line) in enumerate(body):
             if kind := re.fullmatch(f"({_KINDS})(-start)?", operation):
                 given = sum(sizes[operand] for operand in re.findall(r"%([\w.-]+)", operands))
                 result = sizes[instruction] - given if kind[2] else sizes[instruction]  # a start's repeats its operands
-                moved[kind[1]] += result if kind[1] == "all-gather" else given
+                size = result if kind[1] == "all-gather" else given
+                yield Transfer(kind[1], size, bool(kind[2]) and overlapped(body, place))
             elif operation in ("while", "call", "fusion", "async-start") and (called := _CALLED.search(line)):
                 known = _TRIPS.search(line)
                 trips = 1 if operation != "while" else int(known[1]) if known else open_loop_trips
-                moved.update({kind: size * trips for kind, size in total(called[1]).items()})
-        return moved
+                for each in within(called[1]):
+                    hidden = each.overlapped or (operation == "async-start" and overlapped(body, place))
+                    yield Transfer(each.kind, each.size * trips, hidden)
 
-    return dict(sorted(total("ENTRY").items()))
+    return list(within("ENTRY"))
+
+
+def traffic(moved: Iterable[Transfer]) -> dict[str, int]:
+    """The bytes of each kind of collective."""
+    total: Counter[str] = Counter()
+    for transfer in moved:
+        total[transfer.kind] += transfer.size
+    return dict(sorted(total.items()))
+
+
+def overlapped_share(moved: Sequence[Transfer]) -> float | None:
+    total = sum(transfer.size for transfer in moved)
+    return sum(transfer.size for transfer in moved if transfer.overlapped) / total if total else None
 
 
 def order_of_collectives(hlo: str) -> str:

@@ -110,7 +110,7 @@ class TritonKernel:
                 f"attention_{program}", getattr(programs, program), grid, self._candidates(program, q, v, width),
                 results=shapes | (results or {}), updated={name: _aligned(x) for name, x in sums.items() if adding},
                 q=q, k=k, v=v, bounds=bounds, queries=q.shape[1], keys=k.shape[1], SCALE=scale, S=sizes, ADD=adding,
-                **more, **({"plans": plans} if program == "key_gradients" else {}),
+                flops=2 * q.size * k.shape[1], **more, **({"plans": plans} if program == "key_gradients" else {}),
             )  # fmt: skip
             return found | {name: found[name][..., : x.shape[3]] for name, x in sums.items()}
 

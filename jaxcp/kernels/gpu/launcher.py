@@ -11,6 +11,8 @@ import jax
 from jax.interpreters import partial_eval
 from jaxtyping import Array
 
+from jaxcp.kernels.base import lasting
+
 # KiB of shared memory that a thread block may have, by compute capability. The other GPUs give it 99.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 
@@ -75,12 +77,14 @@ class Launcher:
 
     def __call__(
         self, name: str, program: Any, grid: Callable[[Tiles], tuple[int, ...]], candidates: Sequence[Tiles], /,
-        *, results: Mapping[str, jax.ShapeDtypeStruct] = {}, updated: Mapping[str, Array] = {}, **arguments: Any,
+        *, results: Mapping[str, jax.ShapeDtypeStruct] = {}, updated: Mapping[str, Array] = {}, flops: float = 0,
+        **arguments: Any,
     ) -> dict[str, Array]:  # fmt: skip
         """Run `program`, and return its `results` and what it has made of the arrays that are `updated` in place.
 
         `candidates` go from the likely fastest to the one that needs the least of the GPU. They must all give the same
-        results, apart from rounding. What a program doesn't write of a result holds garbage.
+        results, apart from rounding. What a program doesn't write of a result holds garbage. `flops` is worth
+        giving where the work takes milliseconds.
         """
         in_order = {name: results[name] for name in program.arg_names if name in results}
         launch = Launch(name, program, grid, candidates, arguments, updated, in_order)
@@ -97,7 +101,8 @@ class Launcher:
             from jaxcp.kernels.gpu.interpreter import interpret
 
             return interpret(launch, tiles)
-        return _on_gpu(launch, tiles, self.capability)
+        with lasting(flops):
+            return _on_gpu(launch, tiles, self.capability)
 
 
 def is_array(argument: object) -> bool:

@@ -2,7 +2,7 @@
 
 A style's overhead is the time that it adds to attention's own work:
 
-    Ulysses   its all-to-alls, which nothing hides, and the empty heads that even out the ranks
+    Ulysses   its all-to-alls, as if no projection hid them, and the empty heads that even out the ranks
     ring      what is left of each transfer once the hop's work is done, and each hop's pass over the running sums
 
 The all-gather style is left out, since cuDNN can't serve it and its memory doesn't fall with `cp`.
@@ -11,7 +11,9 @@ The all-gather style is left out, since cuDNN can't serve it and its memory does
 from collections import Counter
 from dataclasses import dataclass
 
-from jaxcp.config.schema import ModelConfig
+from jax.sharding import Mesh
+
+from jaxcp.config.schema import Config, ModelConfig
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.make import context_without_kernels, on_one_host
 from jaxcp.cp.ring import hops
@@ -19,7 +21,6 @@ from jaxcp.models.spec import DenseAttention, LatentAttentionSpec, ModelSpec
 from jaxcp.runtime.gpus import Gpu
 from jaxcp.runtime.sharding import shard_count
 from jaxcp.training.kernels import attention_problem
-from jaxcp.training.setup import Setup
 
 SHORT_DOCUMENT = 8192
 
@@ -55,8 +56,8 @@ class _Estimate:
         work = each_head * own.heads / own.ring
         least = each_head * spec.heads / (cp.layout.ranks * shard_count(cp.mesh, "heads"))  # with no rank idle
 
-        # q and out forward, and q, dout and dq backward; k and v in both passes, and their gradients.
-        traded = head * size * (5 * own.heads + 6 * kv_heads) * (1 - 1 / cp.ulysses)
+        # q, k, v and out, and the gradient of each.
+        traded = head * size * 4 * (own.heads + kv_heads) * (1 - 1 / cp.ulysses)
         transfers = len(hops(cp.layout.split(cp.ulysses)[1], None if self._striped else own.window)) - 1
         passed = 2 * head * kv_heads * (transfers * size + (transfers + (transfers > 0)) * (size + 4))
         sums = transfers * head * own.heads * 4 * 4 / self.gpu.bandwidth  # out and dq, read and written in float32
@@ -74,17 +75,19 @@ class _Estimate:
         return inside if on_one_host(self.cp.mesh, ranks) else between
 
 
-def style_overheads(setup: Setup, gpu: Gpu | None) -> dict[str, tuple[float, float]]:
-    """For each style that differs: its seconds in a step of whole-row documents, and in one of short documents."""
-    config, heads, seq_len = setup.config, setup.spec.common_heads, setup.cp.seq_len
-    if gpu is None or not setup.spec.dense_attention_layers or setup.mesh.shape["cp"] == 1:
+def style_overheads(config: Config, spec: ModelSpec, mesh: Mesh, gpu: Gpu | None) -> dict[str, tuple[float, float]]:
+    """For each style that differs: its seconds in a step of whole-row documents, and in one of short documents.
+
+    `model.dtype` must be worked out. Without `train.global_batch_size`, each `dp` group is taken to have one row.
+    """
+    if gpu is None or not spec.dense_attention_layers or mesh.shape["cp"] == 1:
         return {}
-    found, groups = {}, set()
+    found, groups, seq_len = {}, set(), config.data.seq_len
     for style in ("ring", "ulysses", "hybrid"):
         asked = config.mesh.ulysses if style == "hybrid" else None
-        cp = context_without_kernels(setup.mesh, seq_len, style, asked, heads)
+        cp = context_without_kernels(mesh, seq_len, style, asked, spec.common_heads)
         if cp.ulysses not in groups:
-            estimate = _Estimate(setup.spec, config.model, setup.batch_size, gpu, cp)
+            estimate = _Estimate(spec, config.model, config.train.global_batch_size or mesh.shape["dp"], gpu, cp)
             found[style] = estimate.step_seconds(seq_len), estimate.step_seconds(min(seq_len, SHORT_DOCUMENT))
         groups.add(cp.ulysses)
     return found
