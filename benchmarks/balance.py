@@ -10,13 +10,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxcp.kernels.attention.pallas import PallasKernel, ProgramTiles
 
 from jaxcp.cp.layout import Layout
-from jaxcp.kernels.attention.mask import Ranges, causal_ranges
+from jaxcp.kernels.attention.mask import Ranges, causal_ranges, key_tiles, query_plan
+from jaxcp.kernels.attention.triton import TritonKernel
 
 SEQ_LEN, RANKS = 2**17, 8
-TILES = ProgramTiles.for_heads(128, itemsize=2).forward
+OWNED, STREAMED = 128, 64  # tokens in the tiles of heads of 128
 
 
 class Counted(NamedTuple):
@@ -47,7 +47,10 @@ def plans(layout: Layout, positions: jax.Array, rank: int, hop: int) -> tuple[Ra
     ranges = Ranges(
         *(layout.count_before(x, (rank - hop) % layout.ranks) for x in causal_ranges(index, positions[index]))
     )
-    loops = TILES.key_plan(ranges), TILES.query_plan(ranges, layout.local_len)
+    loops = (
+        jnp.stack(key_tiles(ranges, OWNED, STREAMED), -1),
+        query_plan(ranges, STREAMED, OWNED, layout.local_len // OWNED),
+    )
     return ranges, jnp.stack([(plan[..., -1] - plan[..., 0]).sum() for plan in loops])
 
 
@@ -56,14 +59,14 @@ def count(layout: Layout, positions: np.ndarray) -> tuple[Counted, Counted]:
     visited, least = np.zeros((layout.ranks, layout.ranks, 2)), np.zeros(2)
     for rank, hop in np.ndindex(layout.ranks, layout.ranks):
         ranges, visited[rank, hop] = jax.device_get(plans(layout, positions, rank, hop))
-        least += touched(ranges, TILES.owned, TILES.streamed), touched(ranges, TILES.streamed, TILES.owned)
+        least += touched(ranges, OWNED, STREAMED), touched(ranges, STREAMED, OWNED)
     balance, excess = visited.sum(1).mean(0) / visited.max(0).sum(0), visited.sum((0, 1)) / least
     return Counted(balance[0], excess[0]), Counted(balance[1], excess[1])
 
 
 def main() -> None:
     layouts = {
-        "jaxcp": Layout.fit(SEQ_LEN, RANKS, PallasKernel.tile),
+        "jaxcp": Layout.fit(SEQ_LEN, RANKS, TritonKernel.tile),
         "zigzag": Layout(SEQ_LEN, RANKS, SEQ_LEN // RANKS // 2),
     }
     print("| Layout | Program | Balance, mean (worst row) | Visited ÷ touched, worst row |\n|---|---|---|---|")

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 from flax import nnx
 from jax.sharding import Mesh
 
@@ -24,6 +25,7 @@ from jaxcp.data.images.tokens import expects_images
 from jaxcp.data.order import require_known_shuffle
 from jaxcp.data.rows import Rows
 from jaxcp.errors import UserError
+from jaxcp.formatting import amount
 from jaxcp.hf.image_processor import ImageProcessor
 from jaxcp.hf.source import ModelSource, open_source
 from jaxcp.hf.tokenizer import Tokenizer, find_tokenizer
@@ -33,6 +35,7 @@ from jaxcp.models.first_values import initialize
 from jaxcp.models.weights import Weights, is_trainable, named_weights, trainable, with_weights
 from jaxcp.objectives.function import FunctionObjective
 from jaxcp.reporting.summary import describe_pass_through
+from jaxcp.runtime.memory import device_capacity
 from jaxcp.training.evaluation import Evaluation, Scorer
 from jaxcp.training.fit import require_fit
 from jaxcp.training.kernels import Trials, agree_on
@@ -112,6 +115,17 @@ class Job:
 
     def training_feed(self) -> Feed:
         return self.feed("train", self.setup.train_batch, self.config.train.seed if self.config.data.shuffle else None)
+
+    def compile_step(self, what: str, beside: int = 0) -> jax.stages.Compiled:
+        """With the same layers recomputed on every process. `beside` is what else a device holds."""
+        process = self.process
+        capacities = process.cluster.gather(device_capacity(self.setup.mesh))
+        with process.preparing("compiling", what):
+            setup, program = self.setup.fitted(None if None in capacities else min(capacities) - beside)
+        process.require_same_collectives(program, "the training step")
+        if count := setup.recomputed_layers - self.setup.recomputed_layers:
+            process.say(f"recompute  {count} of {amount(len(setup.spec.layers), 'layer')}, so that a step fits")
+        return program
 
     def compile_scorer(self, beside: int) -> Scorer:
         """Early, so that a batch that is too large is found before training. `beside` is what else a device holds."""

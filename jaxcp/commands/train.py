@@ -183,11 +183,10 @@ def _compile(job: Job, online: bool) -> _Programs:
     setup, process, cluster = job.setup, job.process, job.process.cluster
     uses_reference = job.config.objective.uses_reference
     first_weights = setup.gradient_bytes_per_device if online and uses_reference else 0
-    with process.preparing("compiling", "the training step"):
-        program = setup.compile()
+    program = job.compile_step("the training step", first_weights)
+    with process.preparing():
         require_fit(program, setup.mesh, "A training step", first_weights)
         holds_checkpoint = require_host_fit(program, setup, cluster)
-    process.require_same_collectives(program, "the training step")
     scorer = cache(partial(job.compile_scorer, setup.optimizer_bytes_per_device + first_weights))
     if job.config.data.evaluates or (online and uses_reference):
         scorer()

@@ -128,7 +128,7 @@ def _fits(setup: Setup) -> bool:
         setup.weight_bytes_per_device + setup.gradient_bytes_per_device + setup.optimizer_bytes_per_device > capacity
     ):  # no need to compile
         return False
-    return Need.of(setup.compile(tune=False)).device <= capacity
+    return Need.of(setup.fitted(device_capacity(setup.mesh), tune=False)[1]).device <= capacity
 
 
 def _trace(job: Job, steps: int) -> _Trace:
@@ -144,9 +144,7 @@ def _trace(job: Job, steps: int) -> _Trace:
 def _take_steps(job: Job, steps: int) -> _Trace:
     process, setup = job.process, job.setup
     where = f"on {amount(setup.mesh.size, 'device')}"
-    with process.preparing("compiling", f"the step {where}"):
-        program = setup.compile()
-    process.require_same_collectives(program, "the training step")
+    program = job.compile_step(f"the step {where}")
     feed, found = job.training_feed(), []
     schedule = Schedule(job.config.train, feed.batches_per_epoch)
     # A new adapter's B is 0, which would hide all of A's gradient.

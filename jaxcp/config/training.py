@@ -79,7 +79,7 @@ class TrainConfig(Section):
     """`false` makes each `dp` group divide by its own label count, so that the result depends on `dp`."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
     """Keep only a layer's input and attention output, and compute the rest again in the backward pass. The
-    feed-forward then runs in chunks of tokens. `true` does so in every layer, and `auto` in as few as memory demands."""
+    feed-forward then runs in chunks of tokens. `true` does so in all layers, `auto` in as few as memory demands."""
     offload_activations: bool = False
     """Gradient checkpointing, with what it keeps held in host memory."""
     recompute_attention: bool = False

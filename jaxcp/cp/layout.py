@@ -118,4 +118,4 @@ class Stripes(Layout):
 
 
 def _take_chunks(x: Ints, order: np.ndarray) -> Ints:
-    return x.reshape(len(x), len(order), -1, *x.shape[2:])[:, order].reshape(x.shape)
+    return x.reshape(len(x), len(order), -1, *x.shape[2:]).take(order, axis=1, mode="clip").reshape(x.shape)

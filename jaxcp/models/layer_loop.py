@@ -118,18 +118,14 @@ def _backward(loops: tuple[Loop, ...], saved: Any, dcarry: Carry) -> tuple[list[
         return (dstacks | {visit.stack: jax.tree.map(put, dstacks[visit.stack], dstored)}, dfloats), None
 
     visits = {visit.stack: visit for loop in loops for visit in loop}
-    unwritten = {number: jax.tree.map(_unwritten, visit.trained(stacks[number])) for number, visit in visits.items()}
-    sums = unwritten, (dcarry.hidden, dcarry.load)
+    zeros = {number: jax.tree.map(jnp.zeros_like, visit.trained(stacks[number])) for number, visit in visits.items()}
+    sums = zeros, (dcarry.hidden, dcarry.load)
     for loop, its_own in reversed(list(zip(loops, pullbacks, strict=True))):
         sums, _ = _scan(work, loop, stacks, sums, its_own, reverse=True)
     return [sums[0][number] for number in range(len(stacks))], Carry(*sums[1], None, None), None
 
 
 run_loops.defvjp(_forward, _backward)
-
-
-def _unwritten(like: Array) -> Array:
-    return jax.lax.empty(like.shape, like.dtype)
 
 
 def _scan(
@@ -144,7 +140,9 @@ def _scan(
         for number, following in zip(order, [*order[1:], order[0]], strict=True):
             visit, upcoming = loop[number], loop[following].gather(stacks, turn + step * (number == order[-1]))
             state, outputs[number] = work(visit, turn, visit.stored(stacks, turn), gathered, state, inputs[number])
-            gathered = upcoming
+            # Without the barrier, XLA would wait for the weights before it starts the layer that should hide them.
+            if jax.tree.leaves(gathered := upcoming):
+                state, gathered = jax.lax.optimization_barrier((state, gathered))
         return (state, gathered), outputs
 
     first = loop[order[0]].gather(stacks, (turns - 1) * reverse)

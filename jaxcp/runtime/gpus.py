@@ -72,10 +72,8 @@ def peak_flops(mesh: Mesh, dtype: str) -> float | None:
 
 def nearest_gpu(device: jax.Device) -> Gpu | None:
     """The data sheet of this board, or of another with the same chip. None for a CPU, or a GPU with no NVLink."""
-    capability = getattr(device, "compute_capability", None) if device.platform == "gpu" else None
-    same_chip = [
-        gpu for gpu in GPUS.values() if {"10.3": "10.0"}.get(str(capability), capability) == f"{gpu.capability}.0"
-    ]
+    capability = str(device.compute_capability).replace("10.3", "10.0") if device.platform == "gpu" else None
+    same_chip = [gpu for gpu in GPUS.values() if capability == f"{gpu.capability}.0"]
     return next((gpu for gpu in same_chip if gpu.kind == device.device_kind), next(iter(same_chip), None))
 
 

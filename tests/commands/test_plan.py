@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec
 
 from jaxcp import UserError, make_mesh
 from jaxcp.commands.plan import estimate
-from jaxcp.commands.plan.traffic import traffic
+from jaxcp.commands.plan.traffic import overlapped_share, traffic, transfers
 from jaxcp.config.load import load_config
 from jaxcp.plan import main, plan
 from jaxcp.training.fit import explaining_exhaustion
@@ -43,7 +43,7 @@ def test_the_command_prints_one_object_and_activations_fall_as_one_over_cp(on_tw
 def test_a_step_that_does_not_fit_gets_settings_that_do(on_two, monkeypatch, capsys):
     monkeypatch.setattr(estimate, "device_capacity", lambda _: int(0.7 * on_two.bytes_per_device))
 
-    result = plan(CONFIG, "mesh.cp=2", "mesh.fsdp=true")
+    result = plan(CONFIG, "mesh.cp=2", "mesh.fsdp=true", "train.gradient_checkpointing=false")
 
     assert not result.fits and result.suggestion == ["train.gradient_checkpointing=true"]
     assert "It does with: train.gradient_checkpointing=true" in capsys.readouterr().out
@@ -51,7 +51,12 @@ def test_a_step_that_does_not_fit_gets_settings_that_do(on_two, monkeypatch, cap
 
 def test_a_suggestion_keeps_a_batch_size_that_was_given_per_device(on_two, monkeypatch):
     monkeypatch.setattr(estimate, "device_capacity", lambda _: int(1.2 * on_two.bytes_per_device))
-    asked = ("mesh.cp=2", "train.global_batch_size=null", "train.per_device_train_batch_size=2")
+    asked = (
+        "mesh.cp=2",
+        "train.gradient_checkpointing=false",
+        "train.global_batch_size=null",
+        "train.per_device_train_batch_size=2",
+    )
 
     train = load_config(CONFIG, [*asked, *plan(CONFIG, *asked, quiet=True).suggestion]).train
 
@@ -67,7 +72,41 @@ def test_traffic_counts_each_trip_of_a_loop():
         local, mesh=make_mesh(cp=4), in_specs=PartitionSpec("cp"), out_specs=PartitionSpec(), check_vma=False
     )
 
-    assert traffic(jax.jit(mapped).lower(jnp.ones(40)).compile().as_text(), 1) == {"all-gather": 160, "all-reduce": 200}
+    moved = transfers(jax.jit(mapped).lower(jnp.ones(40)).compile().as_text(), 1)
+    assert traffic(moved) == {"all-gather": 160, "all-reduce": 200}
+
+
+def test_a_transfer_is_overlapped_only_if_matrix_work_lies_between_its_start_and_its_end():
+    hlo = """
+%product (a: f32[4,4]) -> f32[4,4] {
+  %a = f32[4,4] parameter(0)
+  ROOT %d = f32[4,4] dot(%a, %a), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+}
+%sum (b: f32[4,4]) -> f32[4,4] {
+  %b = f32[4,4] parameter(0)
+  ROOT %r = f32[4,4] all-reduce(%b), channel_id=1
+}
+ENTRY %main (x: f32[4,4]) -> f32[4,4] {
+  %x = f32[4,4] parameter(0)
+  %bare = (f32[4,4], f32[12,4]) all-gather-start(%x), dimensions={0}
+  %hidden = ((f32[4,4]), f32[4,4]) async-start(%x), calls=%sum
+  %negated = f32[4,4] negate(%x)
+  %bare.end = f32[12,4] all-gather-done(%bare)
+  %work = f32[4,4] fusion(%x), kind=kCustom, calls=%product
+  ROOT %hidden.end = f32[4,4] async-done(%hidden)
+}"""
+
+    assert transfers(hlo, 1) == [("all-gather", 192, False), ("all-reduce", 64, True)]
+    assert overlapped_share(transfers(hlo, 1)) == 0.25
+
+
+def test_by_default_only_as_many_layers_are_recomputed_as_memory_demands(on_two, monkeypatch):
+    monkeypatch.setattr(estimate, "device_capacity", lambda _: int(0.9 * on_two.bytes_per_device))
+
+    result = plan(CONFIG, "mesh.cp=2", quiet=True)
+
+    assert on_two.recomputed_layers == 0 < result.recomputed_layers < 8
+    assert result.fits and result.bytes_per_device > 0.7 * result.device_capacity
 
 
 @pytest.mark.parametrize(

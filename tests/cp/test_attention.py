@@ -14,7 +14,8 @@ from jaxcp.cp.make import default_group
 from jaxcp.cp.ring import hops
 from jaxcp.cp.ulysses import share_heads
 from jaxcp.kernels.attention.interface import NO_KEYS, merge
-from jaxcp.kernels.attention.pallas import PallasKernel
+from jaxcp.kernels.attention.triton import TritonKernel
+from jaxcp.kernels.gpu.launcher import Launcher
 from tests.support import (
     array_shapes,
     dense_attention,
@@ -70,7 +71,9 @@ def test_each_style_and_kernel_matches_dense_attention_on_packed_rows_with_a_win
     segments, inputs = segments_of([[1531], [1, 255, 700, 400]], 1531), random_qkv(2, 1531, *heads)
     cp = make_context(make_mesh(**mesh), 1531, style=style, ulysses=2 if style == "hybrid" else None)
     if "fused" in case:
-        cp = replace(cp, kernel=PallasKernel(interpret=True), layout=Layout.fit(1531, mesh["cp"], PallasKernel.tile))
+        cp = replace(
+            cp, kernel=TritonKernel(Launcher(interpret=True)), layout=Layout.fit(1531, mesh["cp"], TritonKernel.tile)
+        )
 
     got = with_gradients(partial(ring_attention, cp=cp, segment_ids=segments, window=500), *inputs)
 

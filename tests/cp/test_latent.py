@@ -12,14 +12,15 @@ from jaxcp.cp.attention import attend
 from jaxcp.cp.make import with_kernels
 from jaxcp.kernels.attention.latent import LatentQueries
 from jaxcp.kernels.attention.mask import document_offsets
-from jaxcp.kernels.attention.pallas import PallasKernel
+from jaxcp.kernels.attention.triton import TritonKernel
 from jaxcp.kernels.attention.xla import XlaKernel
+from jaxcp.kernels.gpu.launcher import Launcher
 from tests.support import dense_attention, dense_mask, segments_of
 
 SEQ, HEADS, RANK, UNROTATED, ROTATED, VALUE = 77, 6, 7, 5, 4, 3
 SEGMENTS = segments_of([[40, 1, 30], [77]], SEQ)
 CASES = {
-    "the ring, with the fused kernel": ("ring", {"cp": 3}, PallasKernel(interpret=True)),
+    "the ring, with the fused kernel": ("ring", {"cp": 3}, TritonKernel(Launcher(interpret=True))),
     "ulysses, with more ranks than heads": ("ulysses", {"cp": 4, "tp": 2}, XlaKernel(16)),
     "hybrid": ("hybrid", {"dp": 2, "cp": 4}, XlaKernel(16)),
     "allgather": ("allgather", {"cp": 3}, XlaKernel(16)),

@@ -11,8 +11,9 @@ from jaxcp.cp.attention import attend
 from jaxcp.cp.make import with_kernels
 from jaxcp.kernels.attention.cudnn import CudnnKernel
 from jaxcp.kernels.attention.mask import Ranges, causal_ranges, document_offsets, key_tiles, prompt_ranges
-from jaxcp.kernels.attention.pallas import PallasKernel
+from jaxcp.kernels.attention.triton import TritonKernel
 from jaxcp.kernels.attention.xla import XlaKernel
+from jaxcp.kernels.gpu.launcher import Launcher
 from tests import cudnn_double
 from tests.completions import rows_of
 from tests.support import dense_attention, random_qkv, with_gradients
@@ -32,7 +33,7 @@ CASES = {
     "ulysses": ("ulysses", {"cp": 2, "tp": 2}, XlaKernel(16), None),
     "hybrid": ("hybrid", {"cp": 4}, XlaKernel(16), 40),
     "allgather": ("allgather", {"cp": 3}, XlaKernel(16), 40),
-    "the fused kernel": ("ring", {"cp": 2}, PallasKernel(interpret=True), 40),
+    "the fused kernel": ("ring", {"cp": 2}, TritonKernel(Launcher(interpret=True)), 40),
     "cuDNN": ("ring", {"cp": 2}, CudnnKernel(XlaKernel()), 40),
 }
 

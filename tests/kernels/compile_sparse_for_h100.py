@@ -6,12 +6,12 @@ import sys
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from tests.kernels.compile_experts_for_h100 import TARGETS, compiled_facts
 
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.sparse.interface import Selection
 from jaxcp.kernels.sparse.pallas import PallasSparse
 from jaxcp.runtime.gpus import described_devices
-from tests.kernels.compile_experts_for_h100 import TARGETS, compiled_facts
 
 # heads, the keys' width, the values' width, the indexer's heads, top_k
 MODELS = {

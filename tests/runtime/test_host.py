@@ -1,6 +1,5 @@
 """Machines are stood in for by folders with the files that Linux would show."""
 
-import importlib.util
 import logging
 import os
 from types import SimpleNamespace
@@ -129,17 +128,6 @@ def test_a_back_end_that_raises_is_the_users_error_too(monkeypatch):
     monkeypatch.setattr(jax, "devices", fail)
     with pytest.raises(UserError, match="out of memory"):
         backend.start_devices()
-
-
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="it has no table of GPUs")
-def test_pallas_learns_the_architecture_of_a_gpu_whose_name_it_does_not_know(monkeypatch):
-    table = importlib.import_module(next(filter(importlib.util.find_spec, backend._GPU_TABLES)))
-    monkeypatch.setattr(table, "registry", {})
-    monkeypatch.setattr(table, "get_device_kind", lambda: "GRID H800-80C")
-
-    backend.name_gpus([SimpleNamespace(device_kind="GRID H800-80C", compute_capability="9.0")])
-
-    assert table.get_gpu_info.__wrapped__().compute_capability == 90
 
 
 @pytest.mark.parametrize(

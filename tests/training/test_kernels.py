@@ -1,6 +1,7 @@
-"""Whole steps in bfloat16, the GPU's default, with the CPU's kernels and with the GPU's in Pallas's interpreter."""
+"""Whole steps in bfloat16, the GPU's default, and with the GPU's kernels in Triton's interpreter."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,9 +13,8 @@ from jaxcp.cp.make import with_kernels
 from jaxcp.hf.weights_in import Pretrained
 from jaxcp.kernels.attention.cudnn import CudnnKernel
 from jaxcp.kernels.attention.xla import XlaKernel
-from jaxcp.kernels.experts.pallas import PallasExperts
 from jaxcp.kernels.experts.xla import XlaExperts
-from jaxcp.kernels.recurrence.pallas import PallasRecurrence
+from jaxcp.kernels.gpu import select
 from jaxcp.models.first_values import initialize
 from jaxcp.training import kernels
 from tests import cudnn_double
@@ -40,13 +40,6 @@ MODELS = {
 }
 
 
-@pytest.fixture
-def interpreter_as_gpu(monkeypatch):
-    monkeypatch.setattr(kernels, "device_obstacle", lambda *_: None)
-    monkeypatch.setattr(kernels, "_fused_experts", lambda _: PallasExperts(interpret=True))
-    monkeypatch.setattr(kernels, "_fused_recurrence", lambda _: PallasRecurrence(interpret=True))
-
-
 def loss_and_gradient(setup, model):
     losses, grads = jax.jit(setup.step.gradients)(model, placed(setup, BATCH))
     loss = losses["loss"]
@@ -60,16 +53,16 @@ def assert_within_bfloat16s_rounding(got, exact):
 
 
 @pytest.mark.parametrize("fields", MODELS.values(), ids=MODELS)
-def test_experts_and_recurrences_in_bfloat16_are_near_float32_with_either_kernel(fields, interpreter_as_gpu):
+def test_experts_and_recurrences_in_bfloat16_are_near_float32_and_triton_gives_xlas_numbers(fields):
     def run(overrides, kernel):
         setup = setup_for(f"mesh.cp=2 {overrides}", model={"config": fields}, seq_len=SEQ, rows=1)
         assert setup.execution.experts.name == setup.execution.recurrence.name == kernel
         return loss_and_gradient(setup, initialize(setup.abstract_model, 0))
 
-    exact = run("", "xla")
+    exact, fused = run("", "xla"), run("model.layer_kernels=triton", "triton")
 
     assert_within_bfloat16s_rounding(run("model.dtype=bfloat16", "xla"), exact)
-    assert_within_bfloat16s_rounding(run("model.dtype=bfloat16 model.layer_kernels=pallas", "pallas"), exact)
+    assert fused[0] == pytest.approx(exact[0], rel=2e-6) and relative_error(fused[1], exact[1]) < 2e-5
 
 
 def test_a_step_in_cudnns_layout_with_a_double_for_cudnn_is_near_float32_on_one_device():
@@ -114,13 +107,17 @@ class LosesAToken(XlaExperts):
         return products
 
 
-def test_a_wrong_kernel_is_an_error_by_name_and_a_warning_under_auto(interpreter_as_gpu, monkeypatch, capsys):
-    monkeypatch.setattr(kernels, "_fused_experts", lambda _: LosesAToken())
+def test_a_wrong_kernel_is_an_error_by_name_and_a_warning_under_auto(monkeypatch, capsys):
+    gpu = SimpleNamespace(platform="gpu", device_kind="", compute_capability="9.0", client=jax.devices()[0].client)
+    monkeypatch.setattr(kernels, "_triton_experts", lambda _: LosesAToken())
+    monkeypatch.setattr(kernels, "try_triton", lambda candidate, _, cache: select.try_triton(candidate, gpu, cache))
+    monkeypatch.setattr(select, "is_described", lambda _: False)
+    monkeypatch.setattr(select, "_unusable", lambda *_: None)
     model = {"config": tiny("qwen3_moe")}
 
     with pytest.raises(UserError, match="the experts kernel differs from the reference in y"):
-        setup_for("model.layer_kernels=pallas", model=model)
+        setup_for("model.layer_kernels=triton", model=model)
 
-    setup, trials = setup_for(model=model), {"experts": [kernels.Trial("pallas", "differs", faulty=True)]}
+    setup, trials = setup_for(model=model), {"experts": [kernels.Trial("triton", "differs", faulty=True)]}
     assert kernels.expert_kernel(jax.devices()[0], setup.config.model, trials).name == "xla"
-    assert "the pallas experts kernel differs. Using the xla kernel" in capsys.readouterr().err
+    assert "the triton experts kernel differs. Using the xla kernel" in capsys.readouterr().err

@@ -82,6 +82,28 @@ def test_a_feed_forward_in_pieces_gives_the_same_gradients():
     assert "all-gather" not in program.as_text() and "all-to-all" not in program.as_text()
 
 
+def test_recomputing_some_layers_with_weights_gathered_ahead_gives_the_same_gradients_and_keeps_no_gathered_stack():
+    deeper = "model.config.num_hidden_layers=5 model.config.max_window_layers=5"
+    setup, state, _ = compiled(f"{deeper} mesh.cp=2 mesh.fsdp=true mesh.cp_style=ulysses")
+    some = replace(setup.execution, checkpointing=True, kept_layers=2)
+
+    gradients = jax.jit(replace(setup.step, execution=some).gradients)
+    program = gradients.lower(state.model, batch := placed(setup, BATCH)).compile()
+
+    assert_same_gradients(unpadded(program(state.model, batch)[1]), take_step(deeper)[1])
+    shapes = array_shapes(program)
+    assert (2, 4, setup.cp.local_len, 37) in shapes and (3, 4, setup.cp.local_len, 37) not in shapes
+    assert (37, 24) in shapes and not [shape for shape in shapes if shape[1:] == (37, 24)]
+
+
+def test_ulysses_exchanges_queries_keys_and_values_again_only_in_recomputed_layers():
+    deeper = "mesh.cp=2 mesh.cp_style=ulysses model.config.num_hidden_layers=2 model.config.max_window_layers=2"
+
+    kept, recomputed = (compiled(deeper + more)[2] for more in ("", " train.gradient_checkpointing=true"))
+
+    assert recomputed.as_text().count(" all-to-all(") == kept.as_text().count(" all-to-all(") + 3
+
+
 def test_without_averaging_each_dp_rank_divides_by_its_own_count_over_the_step():
     result, grads = take_step(
         "mesh.dp=2 mesh.cp=2 train.gradient_accumulation_steps=2 train.average_tokens_across_devices=false"

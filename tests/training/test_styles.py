@@ -1,9 +1,12 @@
 """The estimates read only a mesh's shape and a GPU's data sheet, so emulated devices can stand in for GPUs."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from jaxcp.commands.plan import styles
-from jaxcp.runtime.gpus import GPUS
+from jaxcp.runtime.gpus import GPUS, nearest_gpu
+from jaxcp.training import setup as setups
+from jaxcp.training import styles
 from tests.support import TINY, setup_for
 
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "num_hidden_layers": 1}
@@ -11,13 +14,14 @@ HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "
 
 def overheads(overrides="", **fields):
     model = {"config": TINY | HEADS | {"hidden_size": 9 * 32} | fields, "dtype": "bfloat16"}
-    return styles.style_overheads(setup_for(f"mesh.cp=8 {overrides}", model=model, seq_len=2**17, rows=1), GPUS["h100"])
+    setup = setup_for(f"mesh.cp=8 {overrides}", model=model, seq_len=2**17, rows=1)
+    return styles.style_overheads(setup.config, setup.spec, setup.mesh, GPUS["h100"])
 
 
 def test_ulysses_costs_its_all_to_alls_and_suits_one_host():
     found = overheads()
 
-    sent = 2**14 * 128 * 2 * (5 * 32 + 6 * 8) * 7 / 8  # by each rank, forward and backward
+    sent = 2**14 * 128 * 2 * 4 * (32 + 8) * 7 / 8  # by each rank, forward and backward
     assert found["ulysses"] == pytest.approx((sent / 450e9,) * 2)
     assert styles.recommend(found) == "ulysses" and "hybrid" not in found
 
@@ -36,5 +40,31 @@ def test_the_ring_suits_heads_that_would_leave_ranks_idle():
 
 
 def test_there_is_no_advice_without_a_gpu_or_without_cp():
-    assert styles.style_overheads(setup_for("mesh.cp=2"), None) == {}
-    assert styles.recommend(styles.style_overheads(setup_for(), GPUS["h100"])) is None
+    for setup, gpu in ((setup_for("mesh.cp=2"), None), (setup_for(), GPUS["h100"])):
+        assert styles.recommend(styles.style_overheads(setup.config, setup.spec, setup.mesh, gpu)) is None
+
+
+def test_the_default_style_is_the_recommended_one_on_gpus_and_the_ring_on_emulated_devices(monkeypatch):
+    def style(overrides=""):
+        setup = setup_for(f"mesh.cp=8 {overrides}", model={"config": TINY | HEADS | {"hidden_size": 64}}, seq_len=2**17)
+        return setup.cp.style, setup.config.mesh.cp_style
+
+    assert style() == ("ring", "ring")
+    monkeypatch.setattr(setups, "nearest_gpu", lambda _: GPUS["h100"])
+    assert style("model.dtype=bfloat16") == ("ulysses", "ulysses")
+    assert style("mesh.cp_style=allgather") == ("allgather", "allgather")
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "sheet"),
+    [
+        ("NVIDIA H200", "9.0", "h200"),
+        ("NVIDIA H800", "9.0", "h100"),
+        ("NVIDIA B300", "10.3", "b200"),
+        ("L40S", "8.9", None),
+    ],
+)
+def test_an_unknown_board_takes_the_data_sheet_of_its_chip(kind, capability, sheet):
+    assert nearest_gpu(SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)) is GPUS.get(
+        sheet
+    )

@@ -69,9 +69,7 @@ class Plan:
     recommended_style: str | None = None
     tower: dict[str, float] | None = None  # with images: the vision tower's own share
     recomputed_layers: int = 0
-    overlapped_traffic: float | None = (
-        None  # on GPUs: the share of the traffic that has matrix work scheduled beside it
-    )
+    overlapped_traffic: float | None = None  # on GPUs: the share of the traffic with matrix work scheduled beside it
 
 
 def estimate(config: Config, source: ModelSource, target: Target, views: Sequence[int] = ()) -> tuple[Plan, Setup]:

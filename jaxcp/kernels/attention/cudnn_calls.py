@@ -12,6 +12,7 @@ from jax._src.cudnn import fused_attention_stablehlo as private
 from jaxtyping import Array, Float, Int
 
 from jaxcp.kernels.attention.interface import Gradients, Keys, Queries
+from jaxcp.kernels.base import lasting
 
 Stats = Float[Array, "documents heads queries"]  # each document's `lse`, from its first token on
 
@@ -47,7 +48,8 @@ def forward(
 ) -> tuple[Array, Stats]:
     """What lies outside the documents is never written, and may hold anything."""
     operands, settings = _operands(q, k, v, documents), _settings(scale, window)
-    out, stats = private._dot_product_attention_fwd_p.bind(*operands, **settings, is_training=True)
+    with lasting(2 * q.size * k.shape[1]):
+        out, stats = private._dot_product_attention_fwd_p.bind(*operands, **settings, is_training=True)
     return out, stats
 
 
@@ -56,7 +58,8 @@ def backward(
     stats: Stats, out: Queries, dout: Queries,
 ) -> Gradients:  # fmt: skip
     operands, settings = _operands(q, k, v, documents), _settings(scale, window)
-    dq, dk, dv = private._dot_product_attention_bwd_p.bind(*operands, stats, out, dout, **settings)
+    with lasting(5 * q.size * k.shape[1]):
+        dq, dk, dv = private._dot_product_attention_bwd_p.bind(*operands, stats, out, dout, **settings)
     return dq, dk, dv
 
 

@@ -175,19 +175,19 @@ def _row() -> tl.tensor:
 def _tiles(
     x: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor_descriptor:
-    """This block's row of a [batch, tokens, heads, dim] array."""
+    """This block's row of a [batch, tokens, heads, dim] array. With heads first, a tile can stay in shared memory."""
     base = x + _row() * tokens * (HEADS * DIM)
-    return tl.make_tensor_descriptor(base, [tokens, HEADS, DIM], [HEADS * DIM, DIM, 1], [TOKENS, 1, WIDTH])
+    return tl.make_tensor_descriptor(base, [HEADS, tokens, DIM], [DIM, HEADS * DIM, 1], [1, TOKENS, WIDTH])
 
 
 @triton.jit
 def _load(tiles: tl.tensor_descriptor, token: tl.tensor, head: tl.tensor, feature: tl.tensor) -> tl.tensor:
-    return tiles.load([token, head, feature]).reshape(tiles.block_shape[0], tiles.block_shape[2])
+    return tiles.load([head, token, feature]).reshape(tiles.block_shape[1], tiles.block_shape[2])
 
 
 @triton.jit
 def _store(tiles: tl.tensor_descriptor, token: tl.tensor, head: tl.tensor, feature: tl.tensor, x: tl.tensor) -> None:
-    tiles.store([token, head, feature], x.to(tiles.dtype).reshape(tiles.block_shape))
+    tiles.store([head, token, feature], x.to(tiles.dtype).reshape(tiles.block_shape))
 
 
 @triton.jit
