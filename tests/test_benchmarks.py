@@ -52,7 +52,7 @@ def test_the_gpu_check_goes_through_every_section_in_rehearsal(tmp_path):
 def test_the_docs_give_the_memory_of_every_recipe(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     recipes = importlib.import_module("recipes")
-    assert [case for case in recipes.CASES if len(recipes.documented(case)) != 2] == []
+    assert [case for case in recipes.CASES if len(recipes.documented(case)) != len(recipes.COLUMNS)] == []
 
 
 def test_the_gpu_check_has_a_model_of_every_family():

@@ -89,7 +89,7 @@ class Ring:
     def _pass_on(self, arrays: Arrays, meanwhile: T, steps: int = 1) -> tuple[Arrays, T]:
         """Send `arrays` so many ranks onward, and take those that arrive, while `meanwhile` is computed.
 
-        XLA keeps one collective in flight at a time, so they travel as one parcel of raw bits. The barrier keeps
+        They travel as one parcel of raw bits, since by default XLA keeps one collective in flight. The barrier keeps
         it from waiting for the parcel any sooner than for the work.
         """
         if steps == 0:

@@ -16,25 +16,30 @@ from jaxcp.runtime.gpus import GPUS, described_devices
 from jaxcp.runtime.mesh import arrange
 from jaxcp.training.setup import set_up
 
-EVENTS = {"collective-permute-start": "<", "collective-permute-done": ">", "collective-permute": "<>"}
+EVENTS = {"collective-permute-start": "<", "collective-permute-done": ">"}
+
+
+def event(name, operation, line):
+    if operation in ("custom-call", "fusion"):
+        return re.search(r"/attention_([fqk])\w+/triton_kernel_call|$", line)[1]
+    if operation == "collective-permute" and "ROOT" not in line:  # as a root, it is the body of an asynchronous one
+        return "<>"
+    return EVENTS.get(name.partition(".")[0])
 
 
 def recipe(path):
     """The schedule is written with < and > for a transfer's start and end, and a letter for each kernel."""
-    config = load_config(path, ["model.path=null", "mesh.cp_style=ring"])
+    config = load_config(path, ["model.path=null", "mesh.cp_style=ring", "train.gradient_checkpointing=true"])
     program = set_up(config, open_source(config.model), Target(GPUS["h100"], 8, None).mesh(config.mesh)).compile()
     schedules = []
     for instructions in computations(program.as_text()).values():
-        kernels = (
-            re.search(r"attention_([fqk])|$", line)[1] if op == "custom-call" else EVENTS.get(op)
-            for _, _, op, _, line in instructions
-        )
+        kernels = (event(name, operation, line) for name, _, operation, _, line in instructions)
         schedules.append("".join(filter(None, kernels)))
     return list(filter(None, schedules))
 
 
 def kernel_calls(gpu, head_dim, dtype, style):
-    cp = make_context(arrange(described_devices(GPUS[gpu], 2), 1, 2, 1), 1001, attention="pallas", style=style)
+    cp = make_context(arrange(described_devices(GPUS[gpu], 2), 1, 2, 1), 1001, attention="triton", style=style)
     q, k = (
         jax.ShapeDtypeStruct((1, 1001, heads, head_dim), dtype, sharding=jax.NamedSharding(cp.mesh, jax.P()))
         for heads in (6, 2)

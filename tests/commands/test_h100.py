@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-ROOT, COMPILER = Path(__file__).parents[2], Path(sys.prefix, "gpu-compiler")
-pytestmark = pytest.mark.skipif(not (COMPILER / "jax_plugins").exists(), reason="`make test` installs it, on Linux")
+ROOT, COMPILER = Path(__file__).parents[2], Path(sys.prefix, "gpu-compiler/bin/python")
+pytestmark = pytest.mark.skipif(not COMPILER.exists(), reason="`make test` installs it, on Linux with Python 3.12")
 
 
 def output(*arguments):
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{COMPILER}", "XLA_FLAGS": ""}
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment, cwd=ROOT)
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "XLA_FLAGS": "", "TRITON_INTERPRET": "0"}
+    done = subprocess.run([COMPILER, *arguments], capture_output=True, text=True, env=environment, cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     return done.stdout
 
@@ -52,9 +52,9 @@ def test_the_kernel_compiles_for_other_heads_types_styles_and_gpus():
 
 
 def test_plan_names_more_gpus_where_nothing_else_helps():
-    arguments = "configs/llama-3.1-8b-128k.yaml model.path=null mesh.cp=1 data.seq_len=8192 --gpu h100 --json"
+    arguments = "configs/llama-3.1-8b-128k.yaml model.path=null mesh.cp=1 data.seq_len=8192 train.gradient_checkpointing=true --gpu h100 --json"
 
     found = run("-m", "jaxcp.plan", *arguments.split())
 
-    assert not found["fits"] and found["kernel"] == "pallas"
+    assert not found["fits"] and found["kernel"] == "triton"
     assert found["suggestion"][-1] in ("--gpus=2", "--gpus=4")

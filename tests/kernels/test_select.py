@@ -130,11 +130,11 @@ def test_all_processes_take_the_tiles_of_the_first_and_each_kind_of_layer_keeps_
 
 
 def test_tuning_finds_each_programs_fastest_tiles_that_fit_and_does_so_once(monkeypatch, tmp_path):
-    costs, timed = {"attention_forward": [None, 1, 2, 3], "attention_query_gradient": [1, 2, 3, 4]}, []
+    costs, timed = {"attention_forward": [None, 1, 2], "attention_query_gradient": [1, 2, 3]}, []
 
     def seconds(_, kernel):
         timed.append(kernel)
-        parts = [costs.get(key.partition(":")[0], [9, 8, 7, 6])[number] for key, number in kernel.launch.tuned]
+        parts = [costs.get(key.partition(":")[0], [9, 8, 7])[number] for key, number in kernel.launch.tuned]
         if None in parts:
             raise jax.errors.JaxRuntimeError("Shared memory requested exceeds device resources")
         return sum(parts)

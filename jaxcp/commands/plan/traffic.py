@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from jaxcp.cp.experts import OVERFLOW
+
 _KINDS = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
 _HEADER = re.compile(r"^(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(?:,|$)")
@@ -39,8 +41,11 @@ class Transfer(NamedTuple):
     overlapped: bool  # matrix work is scheduled between its start and its end
 
 
-def transfers(hlo: str, open_loop_trips: int) -> list[Transfer]:
-    """The program's collectives. A loop whose length depends on the data is taken to run `open_loop_trips` times."""
+def transfers(hlo: str, open_loop_trips: int = 1) -> list[Transfer]:
+    """The program's collectives. A loop whose length depends on the data is taken to run `open_loop_trips` times.
+
+    The routing is taken to be even, so that expert parallelism has no overflow.
+    """
     program = computations(hlo)
 
     @cache
@@ -66,6 +71,7 @@ def transfers(hlo: str, open_loop_trips: int) -> list[Transfer]:
             elif operation in ("while", "call", "fusion", "async-start") and (called := _CALLED.search(line)):
                 known = _TRIPS.search(line)
                 trips = 1 if operation != "while" else int(known[1]) if known else open_loop_trips
+                trips *= operation != "while" or bool(known) or OVERFLOW not in line
                 for each in within(called[1]):
                     hidden = each.overlapped or (operation == "async-start" and overlapped(body, place))
                     yield Transfer(each.kind, each.size * trips, hidden)

@@ -18,28 +18,22 @@ from jaxcp.kernels.gpu.launcher import Launcher, Tiles
 
 MOST_FEATURES = 512
 
-# (owned tokens, streamed tokens, features, warps, stages), by a program and the bytes of its widest head. Tiles that
-# spill registers in a loop are not here, and those that need more shared memory than a GPU has are dropped for it.
+# (owned tokens, streamed tokens, features, warps, stages, the generations of GPU on which no loop spills registers), by
+# a program and its widest head. 8 is Ampere and Ada, and whatever else has their instructions; 9 Hopper; 10 Blackwell.
+_ALL = (8, 9, 10)
+_NARROW_BACKWARD = [(128, 64, 128, 8, 3, (9, 10)), (128, 32, 128, 8, 3, _ALL), (64, 32, 128, 4, 2, _ALL)]
+_MIDDLE_BACKWARD = [(128, 32, 256, 8, 2, (9,)), (64, 32, 128, 4, 2, (9, 10)), (32, 16, 128, 4, 1, _ALL)]
+_WIDE_BACKWARD = [(64, 16, 128, 4, 2, (9, 10)), (16, 16, 64, 4, 1, _ALL)]
 _CANDIDATES = {
     "forward": {
-        256: [(128, 128, 128, 8, 3), (128, 64, 128, 8, 3), (128, 64, 128, 8, 2), (64, 32, 128, 4, 2)],
-        512: [(128, 64, 256, 8, 2), (128, 32, 256, 8, 2), (64, 32, 128, 4, 1)],
-        1024: [(64, 32, 256, 4, 2), (64, 16, 128, 4, 1), (16, 16, 128, 4, 1)],
-        2048: [(16, 16, 64, 4, 1)],
+        128: [(128, 128, 128, 8, 3, (9,)), (128, 64, 128, 8, 3, _ALL), (64, 32, 128, 4, 2, _ALL)],
+        256: [(128, 64, 256, 8, 2, (9,)), (128, 32, 128, 8, 2, (9, 10)), (64, 16, 128, 4, 2, _ALL)],
+        512: [(64, 32, 128, 4, 2, (9, 10)), (16, 16, 128, 4, 1, _ALL)],
     },
-    "query_gradient": {
-        256: [(128, 64, 128, 8, 3), (128, 32, 128, 8, 3), (64, 32, 128, 4, 2)],
-        512: [(128, 32, 256, 8, 2), (64, 32, 256, 4, 2), (32, 16, 128, 4, 1)],
-        1024: [(64, 16, 256, 4, 2), (16, 16, 128, 4, 1)],
-        2048: [(16, 16, 64, 4, 1)],
-    },
-    "key_gradients": {
-        256: [(128, 64, 128, 8, 3), (128, 32, 128, 8, 3), (64, 32, 128, 4, 2)],
-        512: [(128, 32, 256, 8, 2), (64, 32, 256, 4, 2), (32, 16, 128, 4, 1)],
-        1024: [(64, 16, 256, 4, 2), (16, 16, 128, 4, 1)],
-        2048: [(16, 16, 64, 4, 1)],
-    },
+    "query_gradient": {128: _NARROW_BACKWARD, 256: _MIDDLE_BACKWARD, 512: _WIDE_BACKWARD},
+    "key_gradients": {128: _NARROW_BACKWARD, 256: _MIDDLE_BACKWARD, 512: _WIDE_BACKWARD},
 }
+_FOR_FLOAT32 = [(32, 32, 128, 4, 1, _ALL), (16, 16, 64, 4, 1, _ALL)]  # each of its products takes six
 
 
 @dataclass(frozen=True)
@@ -81,7 +75,7 @@ class TritonKernel:
         )
         found = call("query_gradient", {"dq": dq})
         # The registers hold both results only of narrow heads.
-        if _head_bytes(q, v) <= 256 and (into[1] is None) == (into[2] is None):
+        if _head_side(q, v) <= 128 and (into[1] is None) == (into[2] is None):
             found |= call("key_gradients", {"dk": dk, "dv": dv})
         else:
             found |= call("key_gradients", {"dk": dk}, dv=None) | call("key_gradients", {"dv": dv}, dk=None)
@@ -117,21 +111,25 @@ class TritonKernel:
         return call
 
     def _candidates(self, program: str, q: Queries, v: Keys, width: int) -> list[Tiles]:
-        head = _head_bytes(q, v)
+        side, capability = _head_side(q, v), self.launch.capability
+        in_float32 = q.dtype == jnp.float32 and not self.launch.interpret  # which is slow in small tiles
         *larger, smallest = (
             Tiles(warps, stages, OWNED=owned, STREAMED=streamed, FEATURES=min(features, tile_side(width)))
-            for owned, streamed, features, warps, stages in _CANDIDATES[program][max(head, 256)]
+            for owned, streamed, features, warps, stages, generations in (
+                _FOR_FLOAT32 if in_float32 else _CANDIDATES[program][max(side, 128)]
+            )
+            if (capability // 10 if capability < 110 else 8) in generations
         )
 
         def fits(tiles: Tiles) -> bool:
-            held = tiles["OWNED"] * (1 if program == "forward" else 2)
-            return (held + 2 * tiles["STREAMED"] * tiles.stages) * head <= self.launch.shared_kib * 1024
+            tokens = tiles["OWNED"] * (1 if program == "forward" else 2) + 2 * tiles["STREAMED"] * tiles.stages
+            return tokens * side * (6 if in_float32 else 2) <= self.launch.shared_kib * 1024
 
         return [*filter(fits, larger), smallest]
 
 
-def _head_bytes(q: Queries, v: Keys) -> int:
-    return tile_side(max(q.shape[3], v.shape[3])) * q.dtype.itemsize
+def _head_side(q: Queries, v: Keys) -> int:
+    return tile_side(max(q.shape[3], v.shape[3]))
 
 
 def _aligned(x: Array) -> Array:
