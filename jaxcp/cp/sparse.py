@@ -19,7 +19,7 @@ from jaxcp.cp.context import CPContext
 from jaxcp.kernels.attention.interface import PerQuery, Queries
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.base import pad_axis
-from jaxcp.kernels.sparse.interface import Chosen, Selection, SharedKeys, SparseKernel
+from jaxcp.kernels.sparse.interface import Chosen, Matrices, Selection, SharedKeys, SparseKernel
 from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, mesh_axes, partition_spec, shard_count
 
 _WHOLE_ROWS = partition_spec("batch")
@@ -45,6 +45,11 @@ def choose_keys(
     specs = BY_TOKEN, BY_TOKEN, _WHOLE_ROWS, BY_TOKEN
     on_mesh = jax.shard_map(local, mesh=cp.mesh, in_specs=specs, out_specs=BY_TOKEN, check_vma=False)
     return on_mesh(*jax.lax.stop_gradient((q, weights, keys)), candidates)
+
+
+def balance(mesh: Mesh, kernel: SparseKernel, matrices: Matrices, rounds: int, eps: float) -> Matrices:
+    local, spec = partial(kernel.balance, rounds=rounds, eps=eps), partition_spec(None, None, "batch", "seq")
+    return jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)(matrices)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2, 3))

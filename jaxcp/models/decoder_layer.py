@@ -122,7 +122,8 @@ class Layer(nnx.Module):
         return carry if carry.seeds is None else carry._replace(seeds=next_seeds(carry.seeds))
 
     def _mix(self, mixer: Any, carry: Carry, row: RowContext) -> Carry:
-        (x, join), seeds = _branch(self.mixer_streams, self.mixer_norm, self.mixer_out_norm, carry.hidden), carry.seeds
+        x, join = _branch(self.mixer_streams, self.mixer_norm, self.mixer_out_norm, row, carry.hidden)
+        seeds = carry.seeds
         recurrent = isinstance(mixer, DeltaNet | Mamba)  # these take the tokens in the order of the text
         mixer = with_dropout(mixer, row.cp.to_contiguous(seeds) if recurrent and seeds is not None else seeds)
         if not isinstance(mixer, LatentAttention):
@@ -131,7 +132,7 @@ class Layer(nnx.Module):
         return carry._replace(hidden=join(y), chosen=None if carry.chosen is None else chosen)
 
     def _feed_forward(self, feed_forward: Any, carry: Carry, row: RowContext, execution: ExecutionConfig) -> Carry:
-        branch = partial(_branch, self.feed_forward_streams, self.feed_forward_norm, self.feed_forward_out_norm)
+        branch = partial(_branch, self.feed_forward_streams, self.feed_forward_norm, self.feed_forward_out_norm, row)
         if isinstance(feed_forward, Experts):  # they take their tokens in tiles anyway
             x, join = branch(carry.hidden)
             y, load = with_dropout(feed_forward, carry.seeds)(x, row.offsets >= 0, execution.experts, row.input_ids)
@@ -148,12 +149,12 @@ class Layer(nnx.Module):
 
 
 def _branch(
-    streams: HyperConnection | None, before: Norm | None, after: Norm | None, hidden: Hidden
+    streams: HyperConnection | None, before: Norm | None, after: Norm | None, row: RowContext, hidden: Hidden
 ) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
     """The input of one half of a layer, and the function that joins its output to the residual path."""
     if streams is None:
         return _through(before, hidden), lambda y: hidden + _through(after, y)
-    x, mixing = streams.branch(hidden)
+    x, mixing = streams.branch(hidden, row.sparse)
     return _through(before, x), lambda y: mixing.add(_through(after, y))
 
 

@@ -6,7 +6,6 @@
 Each token computes those weights from its own streams, in float32.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,6 +13,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxcp.cp.sparse import balance
+from jaxcp.kernels.sparse.interface import SparseKernel
+from jaxcp.kernels.sparse.xla import normalized
 from jaxcp.models.layers import Hidden, project
 from jaxcp.models.spec import NormSpec, StreamsSpec
 from jaxcp.models.weights import ParameterFactory
@@ -66,25 +68,12 @@ class HyperConnection(Collapse):
     def __init__(self, params: ParameterFactory, width: int, spec: StreamsSpec, norm: NormSpec) -> None:
         super().__init__(params, width, spec, norm, (spec.count, spec.count**2))
 
-    def branch(self, x: Hidden) -> tuple[Hidden, Mixing]:
+    def branch(self, x: Hidden, kernel: SparseKernel) -> tuple[Hidden, Mixing]:
         """The input of attention or the feed-forward, and how its output joins the streams."""
-        (collapse, spread, matrix), count = self._logits(x), self.spec.count
-        matrix = _sinkhorn(matrix.reshape(count, count, *x.shape[:2]), self.spec)
+        (collapse, spread, matrix), count, eps = self._logits(x), self.spec.count, self.spec.eps
+        matrix = normalized(jax.nn.softmax(matrix.reshape(count, count, *x.shape[:2]), axis=1) + eps, 0, eps)
+        matrix = balance(self.fn.spec.mesh, kernel, matrix, self.spec.iterations - 1, eps)
         return self._collapse(x, collapse), Mixing(jnp.split(x, count, axis=2), 2 * jax.nn.sigmoid(spread), matrix)
-
-
-def _sinkhorn(logits: Gates, spec: StreamsSpec) -> Gates:
-    """Normalizes the columns and the rows in turn."""
-
-    def normalized(matrix: Gates, axis: int) -> Gates:
-        return matrix / (sum(jnp.split(matrix, spec.count, axis)) + spec.eps)
-
-    @partial(jax.checkpoint, prevent_cse=False)
-    def both_ways(matrix: Gates, _: None) -> tuple[Gates, None]:
-        return normalized(normalized(matrix, 1), 0), None
-
-    first = normalized(jax.nn.softmax(logits, axis=1) + spec.eps, 0)
-    return jax.lax.scan(both_ways, first, length=spec.iterations - 1)[0]
 
 
 def _weighted_sum(gates: list[Gates], parts: list[Hidden]) -> Hidden:

@@ -5,23 +5,30 @@ import pytest
 
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.attention.reference import TOLERANCE
+from jaxcp.kernels.gpu.launcher import Launcher
 from jaxcp.kernels.sparse.interface import NONE
-from jaxcp.kernels.sparse.pallas import PallasSparse
-from jaxcp.kernels.sparse.reference import sparse_errors
+from jaxcp.kernels.sparse.reference import balance_errors, sparse_errors
+from jaxcp.kernels.sparse.triton import TritonSparse
 from jaxcp.kernels.sparse.xla import XlaSparse
 
 KERNELS = {
     "xla": XlaSparse(tile=16, tiles_in_block=3, gathered=2**15),
-    "pallas": PallasSparse(interpret=True, workspace=1),
+    "triton": TritonSparse(Launcher(interpret=True), workspace=1),
+}
+SMALL_AND_ODD = {  # for the interpreter, which is slow
+    "float32": {"key_dim": 40, "value_dim": 24, "queries": 2},
+    "float16": {"key_dim": 156, "value_dim": 140, "queries": 4},
 }
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [("xla", "float32"), ("xla", "bfloat16"), ("triton", "float32"), ("triton", "float16")]
+)
 def test_the_choice_is_exact_and_attention_is_that_through_a_dense_mask(kernel, dtype):
     heads = 19 if dtype == "float32" else 3  # more than a tile of them, and fewer
+    sizes = {"key_dim": 88, "value_dim": 72, "queries": 35} if kernel == "xla" else SMALL_AND_ODD[dtype]
 
-    errors = sparse_errors(KERNELS[kernel], heads, key_dim=88, value_dim=72, index_dim=12, dtype=dtype, queries=35)
+    errors = sparse_errors(KERNELS[kernel], heads, index_dim=12, dtype=dtype, **sizes)
 
     assert max(errors.values()) < TOLERANCE[dtype], errors
 
@@ -42,3 +49,21 @@ def test_of_tied_keys_the_first_win_and_a_short_document_takes_all_of_its_own(ke
         [NONE, NONE, 598, 599],
         [NONE] * 4,
     ]
+
+
+def test_queries_in_a_later_chunk_choose_by_their_own_scores_from_any_number_of_ranges():
+    keys = jnp.arange(200.0).reshape(1, 200, 1)
+    weights = jnp.ones((1, 130, 1)).at[0, 129].set(-1)
+    bounds = np.zeros((3, 2, 1, 130), np.int32)
+    bounds[:, :, 0, [0, 129]] = np.array([[1, 3], [120, 135], [198, 200]])[..., None]
+
+    chosen = KERNELS["triton"].choose(jnp.ones((1, 130, 1, 1)), weights, keys, tuple(Ranges(*x) for x in bounds), 3)
+
+    assert chosen[0, ::129].tolist() == [[134, 198, 199], [1, 2, 120]]
+    assert (chosen[0, 1:129] == NONE).all()
+
+
+def test_sinkhorn_finds_its_way_back_through_all_rounds_of_matrices_that_fill_no_tile():
+    errors = balance_errors(KERNELS["triton"], side=3, rounds=19)
+
+    assert max(errors.values()) < TOLERANCE["float32"], errors

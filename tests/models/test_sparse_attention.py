@@ -9,7 +9,8 @@ import pytest
 from jaxcp import make_context, make_mesh
 from jaxcp.hf.description import describe
 from jaxcp.kernels.attention.mask import Ranges
-from jaxcp.kernels.sparse.pallas import PallasSparse
+from jaxcp.kernels.gpu.launcher import Launcher
+from jaxcp.kernels.sparse.triton import TritonSparse
 from jaxcp.models.compressed_attention import CompressedAttention
 from jaxcp.models.latent_attention import LatentAttention
 from jaxcp.models.row import row_context
@@ -63,22 +64,33 @@ def assert_same_gradients(got, want):
         assert values.any() != name.startswith("indexer."), name
 
 
-@pytest.mark.parametrize(("layer", "kernel"), [*((layer, "xla") for layer in LAYERS), ("pooled keys", "pallas")])
-def test_each_packed_document_gets_what_it_would_alone(layer, kernel):
+@pytest.mark.parametrize("layer", LAYERS)
+def test_each_packed_document_gets_what_it_would_alone(layer):
     offsets = filled([np.concatenate([np.arange(n, dtype=np.int32) for n in row]) for row in ROWS.values()], -1)
     real = offsets >= 0
     x, dy = np.random.default_rng(1).standard_normal((2, len(ROWS), SEQ, 24), np.float32) * real[..., None]
     alone = [
         filled(np.split(a[real], np.flatnonzero(offsets[real] == 0)[1:]), -(a is offsets)) for a in (x, dy, offsets)
     ]
-    fused = {"sparse": PallasSparse(interpret=True)} if kernel == "pallas" else {}
 
-    y, dx, dweights = both_passes(*LAYERS[layer], make_mesh(cp=4, tp=2), x, dy, offsets, **fused)
+    y, dx, dweights = both_passes(*LAYERS[layer], make_mesh(cp=4, tp=2), x, dy, offsets)
 
     want_y, want_dx, want_dweights = both_passes(*LAYERS[layer], make_mesh(), *alone)
     for got, want in ((y, want_y), (dx, want_dx)):
         np.testing.assert_allclose(got[real], want[alone[2] >= 0], atol=2e-5 * np.abs(want).max())
     assert_same_gradients(dweights, want_dweights)
+
+
+def test_the_triton_kernel_gives_a_layer_on_a_mesh_what_plain_xla_does(monkeypatch):
+    monkeypatch.setitem(globals(), "SEQ", 16)
+    monkeypatch.setitem(TIED, "index_topk", 2)
+    x, dy = np.random.default_rng(1).standard_normal((2, 1, 16, 24), np.float32)
+    given = *LAYERS["pooled keys"], make_mesh(cp=2), x, dy, np.r_[:3, :13].astype(np.int32)[None]
+
+    got, want = both_passes(*given, sparse=TritonSparse(Launcher(interpret=True))), both_passes(*given)
+
+    assert max(relative_error(got[0], want[0]), relative_error(got[1], want[1])) < 2e-5
+    assert_same_gradients(got[2], want[2])
 
 
 def test_completions_that_share_a_prompt_choose_as_if_each_directly_followed_it():

@@ -9,6 +9,7 @@ from jaxcp.kernels.attention.mask import Ranges
 
 SharedKeys = Float[Array, "batch keys dim"]
 Chosen = Int[Array, "batch queries top_k"]  # numbers of keys, in any order, and then NONE
+Matrices = Float[Array, "side side batch seq"]  # float32
 NONE = -1  # where a query has fewer keys to choose from
 
 
@@ -36,3 +37,9 @@ class SparseKernel(Protocol):
         dout: Queries, lse: PerQuery, delta: PerQuery,
     ) -> tuple[Queries, SharedKeys]:  # fmt: skip
         """dq in the type of `q`, and the keys' gradient in float32."""
+
+    def balance(self, matrices: Matrices, rounds: int, eps: float) -> Matrices:
+        """Sinkhorn's iterations, for the hyper-connections round DeepSeek-V4's sparse layers. It has a gradient.
+
+        Each round divides the rows by their sums plus `eps`, and then the columns.
+        """

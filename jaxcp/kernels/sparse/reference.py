@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool
 from jaxcp.kernels.attention.interface import NO_KEYS, Partial, PerQuery, Queries
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.attention.reference import attention_error
-from jaxcp.kernels.base import contract
-from jaxcp.kernels.sparse.interface import NONE, Chosen, Selection, SharedKeys, SparseKernel
+from jaxcp.kernels.base import contract, relative_error
+from jaxcp.kernels.sparse.interface import NONE, Chosen, Matrices, Selection, SharedKeys, SparseKernel
 
 Seen = Bool[Array, "batch queries keys"]
 
@@ -29,6 +29,24 @@ def dense_sparse_attention(q: Queries, keys: SharedKeys, seen: Seen, scale: floa
     scores = jnp.where(seen[:, :, None], contract("bqhd,bkd->bqhk", q, keys) * scale, NO_KEYS)
     weights = jax.nn.softmax(scores) * seen[:, :, None]
     return contract("bqhk,bkd->bqhd", weights, keys[..., :value_dim]), jax.nn.logsumexp(scores, axis=-1)
+
+
+def balanced(matrices: Matrices, rounds: int, eps: float) -> Matrices:
+    for axis in (1, 0) * rounds:
+        matrices /= matrices.sum(axis, keepdims=True) + eps
+    return matrices
+
+
+def balance_errors(kernel: SparseKernel, side: int = 4, rounds: int = 3) -> dict[str, float]:
+    """Entries range from `eps` to far above 1."""
+    logits, dy = np.random.default_rng(0).standard_normal((2, side, side, 2, 75), np.float32)
+
+    @jax.jit
+    def errors(x: Matrices) -> list[Array]:
+        got, want = (jax.vjp(partial(each, rounds=rounds, eps=1e-6), x) for each in (kernel.balance, balanced))
+        return [relative_error(got[0], want[0]), relative_error(got[1](dy)[0] * x, want[1](dy)[0] * x)]
+
+    return dict(zip(("Sinkhorn", "its gradient"), map(float, errors(np.exp(4 * logits) + 1e-6)), strict=True))
 
 
 def marked(chosen: Chosen, keys: int) -> Seen:
@@ -69,4 +87,5 @@ def sparse_errors(
         out, pullback, lse = jax.vjp(dense, q, keys, has_aux=True)
         return [wrong, *map(attention_error, got, (out, lse, *pullback(dout)))]
 
-    return dict(zip(("the choice", "out", "lse", "dq", "dkeys"), map(float, errors(*inputs)), strict=True))
+    found = dict(zip(("the choice", "out", "lse", "dq", "dkeys"), map(float, errors(*inputs)), strict=True))
+    return found | balance_errors(kernel)

@@ -23,7 +23,7 @@ class SparseSizes(NamedTuple):
 
 
 def sparse_workload(queries: int, keys: int, sizes: SparseSizes, dtype: str) -> Workload:
-    """Choosing, and attending forward and backward, for queries that are spread over one document."""
+    """Choosing, attending and balancing, forward and backward, for queries that are spread over one document."""
     queries, scale = min(queries, keys, _MOST_QUERIES), sizes.key_dim**-0.5
 
     def random(*shape: int) -> Array:
@@ -38,6 +38,7 @@ def sparse_workload(queries: int, keys: int, sizes: SparseSizes, dtype: str) -> 
         ends = (jnp.arange(queries)[None] + 1) * (keys // queries)
         selection = Selection(chosen=kernel.choose(*index, (Ranges(0 * ends, ends),), min(sizes.top_k, keys)))
         out, lse = kernel.forward(q, shared, selection, scale, sizes.value_dim)
-        return kernel.backward(q, shared, selection, scale, out, lse, lse)
+        balanced, pullback = jax.vjp(lambda x: kernel.balance(x, 19, 1e-6), jnp.ones((4, 4, 1, queries)))
+        return kernel.backward(q, shared, selection, scale, out, lse, lse), pullback(balanced)
 
     return Workload(run, inputs)

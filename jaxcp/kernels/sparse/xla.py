@@ -7,7 +7,7 @@ Ranges of keys go to the dense kernel, whose tiles share them among many queries
 """
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import ClassVar
 
 import jax
@@ -18,7 +18,7 @@ from jaxcp.kernels.attention.interface import NO_KEYS, Partial, PerQuery, Querie
 from jaxcp.kernels.attention.mask import Ranges, key_tiles
 from jaxcp.kernels.attention.xla import XlaKernel
 from jaxcp.kernels.base import contract, even_parts, pad_axis
-from jaxcp.kernels.sparse.interface import NONE, Chosen, Selection, SharedKeys
+from jaxcp.kernels.sparse.interface import NONE, Chosen, Matrices, Selection, SharedKeys
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,13 @@ class XlaSparse:
             dkeys += (dk + pad_axis(dv, 3, dk.shape[3]))[:, :, 0]
         return dq.astype(q.dtype), dkeys
 
+    def balance(self, matrices: Matrices, rounds: int, eps: float) -> Matrices:
+        @partial(jax.checkpoint, prevent_cse=False)
+        def both_ways(matrices: Matrices, _: None) -> tuple[Matrices, None]:
+            return normalized(normalized(matrices, 1, eps), 0, eps), None
+
+        return jax.lax.scan(both_ways, matrices, length=rounds)[0]
+
     @property
     def _dense(self) -> XlaKernel:
         return XlaKernel(self.tile)
@@ -125,6 +132,10 @@ class XlaSparse:
 
     def _gathering(self, q: Queries, keys: SharedKeys, chosen: Chosen) -> "_Tiles":
         return _Tiles.of(q, max(self.gathered // (chosen.shape[2] * keys.shape[2]), 1))
+
+
+def normalized(matrices: Matrices, axis: int, eps: float) -> Matrices:
+    return matrices / (sum(jnp.split(matrices, len(matrices), axis)) + eps)
 
 
 def index_scores(q: Array, weights: Array, keys: Array) -> Array:
