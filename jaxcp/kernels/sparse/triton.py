@@ -23,11 +23,10 @@ from jaxcp.kernels.sparse import triton_choosing as choosing
 from jaxcp.kernels.sparse.interface import NONE, Chosen, Matrices, Selection, SharedKeys
 
 _MOST_FEATURES, _MOST_INDEX_FEATURES = 1024, 128
-_MOST_FOR_64_HEADS = 576  # features of an output, which stays in registers
 
-# (heads, keys, features, warps, stages)
+# (heads, keys, features, warps, stages). The output stays in registers, which have no room for that of 64 heads.
 _ATTENDING_TILES = {
-    "forward": [(64, 128, 64, 8, 3), (32, 128, 64, 8, 3), (16, 64, 64, 4, 3)],
+    "forward": [(32, 128, 64, 8, 3), (32, 64, 64, 8, 3)],
     "forward, with operands in registers": [(32, 64, 64, 8, 3)],  # as the older matrix instructions take them
     "backward": [(64, 128, 64, 8, 3), (64, 64, 64, 4, 2)],
     "float32": [(16, 64, 32, 4, 2)],
@@ -115,7 +114,7 @@ class TritonSparse:
             return queries * -(-heads // tiles["HEADS"]), batch
 
         return self.launch(
-            f"sparse_{program}", getattr(attending, program), grid, self._attending_tiles(program, q, value_dim),
+            f"sparse_{program}", getattr(attending, program), grid, self._attending_tiles(program, q),
             q=q, keys=keys, bounds=_bounds(ranges), chosen=chosen, key_count=keys.shape[1], SCALE=scale, S=sizes,
             **more,
         )  # fmt: skip
@@ -125,9 +124,9 @@ class TritonSparse:
             return [Tiles(4, 1, QUERIES=64, KEYS=32)]
         return [Tiles(8, 3, QUERIES=128, KEYS=128), Tiles(4, 2, QUERIES=64, KEYS=64)]
 
-    def _attending_tiles(self, program: str, q: Queries, value_dim: int) -> list[Tiles]:
+    def _attending_tiles(self, program: str, q: Queries) -> list[Tiles]:
         kind = "float32" if q.dtype.itemsize > 2 else program
-        most = min(tile_side(q.shape[2]), 64 if program == "backward" or value_dim <= _MOST_FOR_64_HEADS else 32)
+        most = tile_side(q.shape[2])
         if kind == "forward" and self.launch.capability not in (90, 100, 103, 110):
             kind = "forward, with operands in registers"
         fitted = dict.fromkeys((min(heads, most), *rest) for heads, *rest in _ATTENDING_TILES[kind])
