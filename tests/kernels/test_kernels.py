@@ -114,9 +114,11 @@ def test_in_a_prefix_tree_each_token_sees_its_ancestors_and_itself(kernel):
         np.testing.assert_allclose(ours, dense, atol=1e-5)
 
 
-@pytest.mark.parametrize(("key_dim", "value_dim"), [(128, 128), (192, 128), (512, 512)])
-def test_each_choice_of_tiles_gives_the_xla_kernels_results_in_16_bits(key_dim, value_dim):
-    problem, launcher = Problem(1, 150, 150, 2, 1, key_dim, value_dim, "float16"), Launcher(interpret=True)
+@pytest.mark.parametrize(
+    ("key_dim", "value_dim", "gpu"), [(128, 128, 80), (128, 128, 90), (192, 128, 90), (512, 512, 90)]
+)
+def test_each_choice_of_tiles_gives_the_xla_kernels_results_in_16_bits(key_dim, value_dim, gpu):
+    problem, launcher = Problem(1, 150, 150, 2, 1, key_dim, value_dim, "float16"), Launcher(gpu, interpret=True)
     workload = attention_workload(problem)
     inputs = workload.inputs()
     counts = {launch.key: len(launch.candidates) for launch, _ in workload.launches(TritonKernel, launcher)}

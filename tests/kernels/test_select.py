@@ -10,7 +10,7 @@ import jax
 import pytest
 
 from jaxcp import UserError
-from jaxcp.kernels.attention import select
+from jaxcp.kernels.attention import cudnn_calls, select
 from jaxcp.kernels.attention.interface import Problem
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.attention.triton import TritonKernel
@@ -52,6 +52,7 @@ def choose(monkeypatch, tmp_path):
             monkeypatch.setattr(module, "is_described", lambda _: False)
         monkeypatch.setattr(gpu_select, "find_spec", lambda name: name == "jax_triton" or None)
         monkeypatch.setattr(gpu_select, "fastest_tiles", lambda *_: {})
+        monkeypatch.setattr(cudnn_calls, "version", lambda: 92500)
         monkeypatch.setattr(select, "_triton", lambda _: built["triton"])
         monkeypatch.setattr(select, "_library_versions", lambda _: ("cuda 13", 91000))
         monkeypatch.setattr(select, "build_kernel", lambda name, *_: built[name])

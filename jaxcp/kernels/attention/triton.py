@@ -18,22 +18,20 @@ from jaxcp.kernels.gpu.launcher import Launcher, Tiles
 
 MOST_FEATURES = 512
 
-# (owned tokens, streamed tokens, features, warps, stages, the generations of GPU on which no loop spills registers), by
-# a program and its widest head. 8 is Ampere and Ada, and whatever else has their instructions; 9 Hopper; 10 Blackwell.
+# By a program and its widest head: (owned tokens, streamed tokens, features, depth, warps, stages), and the generations
+# of GPU on which no loop then spills registers. 8 is Ampere, and whatever else has its instructions; 10 is Blackwell.
 _ALL = (8, 9, 10)
-_NARROW_BACKWARD = [(128, 64, 128, 8, 3, (9, 10)), (128, 32, 128, 8, 3, _ALL), (64, 32, 128, 4, 2, _ALL)]
-_MIDDLE_BACKWARD = [(128, 32, 256, 8, 2, (9,)), (64, 32, 128, 4, 2, (9, 10)), (32, 16, 128, 4, 1, _ALL)]
-_WIDE_BACKWARD = [(64, 16, 128, 4, 2, (9, 10)), (16, 16, 64, 4, 1, _ALL)]
-_CANDIDATES = {
-    "forward": {
-        128: [(128, 128, 128, 8, 3, (9,)), (128, 64, 128, 8, 3, _ALL), (64, 32, 128, 4, 2, _ALL)],
-        256: [(128, 64, 256, 8, 2, (9,)), (128, 32, 128, 8, 2, (9, 10)), (64, 16, 128, 4, 2, _ALL)],
-        512: [(64, 32, 128, 4, 2, (9, 10)), (16, 16, 128, 4, 1, _ALL)],
-    },
-    "query_gradient": {128: _NARROW_BACKWARD, 256: _MIDDLE_BACKWARD, 512: _WIDE_BACKWARD},
-    "key_gradients": {128: _NARROW_BACKWARD, 256: _MIDDLE_BACKWARD, 512: _WIDE_BACKWARD},
+_IN_SLICES = (64, 32, 128, 64, 4, 2), _ALL
+_NARROW = [((128, 64, 128, 128, 8, 3), (9, 10)), ((128, 32, 128, 128, 8, 3), _ALL), ((64, 32, 128, 128, 4, 2), _ALL)]
+_MIDDLE = [((128, 32, 256, 256, 8, 2), (9,)), ((64, 32, 128, 256, 4, 2), (9, 10)), _IN_SLICES]
+_WIDE = [((128, 32, 256, 64, 8, 3), (9,)), _IN_SLICES]
+_BACKWARD = {128: _NARROW, 256: _MIDDLE, 512: _WIDE}
+_FORWARD = {
+    128: [((128, 128, 128, 128, 8, 3), (9,)), ((128, 64, 128, 128, 8, 3), _ALL), ((64, 32, 128, 128, 4, 2), _ALL)],
+    256: [((128, 64, 256, 256, 8, 2), (9,)), ((128, 32, 128, 256, 8, 2), (9, 10)), _IN_SLICES],
+    512: _WIDE,
 }
-_FOR_FLOAT32 = [(32, 32, 128, 4, 1, _ALL), (16, 16, 64, 4, 1, _ALL)]  # each of its products takes six
+_FOR_FLOAT32 = [((64, 16, 64, 32, 4, 1), _ALL)]  # each of its products takes six
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ class TritonKernel:
         )
         found = call("query_gradient", {"dq": dq})
         # The registers hold both results only of narrow heads.
-        if _head_side(q, v) <= 128 and (into[1] is None) == (into[2] is None):
+        if _head_side(q, v) * q.dtype.itemsize <= 256 and (into[1] is None) == (into[2] is None):
             found |= call("key_gradients", {"dk": dk, "dv": dv})
         else:
             found |= call("key_gradients", {"dk": dk}, dv=None) | call("key_gradients", {"dv": dv}, dk=None)
@@ -86,7 +84,9 @@ class TritonKernel:
         q, k, v = map(_aligned, (q, k, v))
         bounds = _whole_tiles(jnp.stack([jnp.stack(ranges, axis=1) for ranges in all_ranges(mask)], axis=1))
         dims = q.shape[3], v.shape[3]
-        sizes = Sizes(q.shape[2], k.shape[2], *dims, *map(tile_side, dims), bounds.shape[1])
+        sizes = Sizes(
+            q.shape[2], k.shape[2], *dims, *map(tile_side, dims), bounds.shape[1], self.launch.capability >= 90
+        )
 
         def call(program: str, sums: dict[str, Any], results: dict[str, Any] | None = None, **more: Any) -> Any:
             batch, tokens, heads, _ = next(iter(sums.values())).shape
@@ -113,19 +113,12 @@ class TritonKernel:
     def _candidates(self, program: str, q: Queries, v: Keys, width: int) -> list[Tiles]:
         side, capability = _head_side(q, v), self.launch.capability
         in_float32 = q.dtype == jnp.float32 and not self.launch.interpret  # which is slow in small tiles
-        *larger, smallest = (
-            Tiles(warps, stages, OWNED=owned, STREAMED=streamed, FEATURES=min(features, tile_side(width)))
-            for owned, streamed, features, warps, stages, generations in (
-                _FOR_FLOAT32 if in_float32 else _CANDIDATES[program][max(side, 128)]
-            )
+        table = _FOR_FLOAT32 if in_float32 else (_FORWARD if program == "forward" else _BACKWARD)[max(side, 128)]
+        return [
+            Tiles(warps, stages, OWNED=owned, STREAMED=streamed, FEATURES=min(features, tile_side(width)), DEPTH=depth)
+            for (owned, streamed, features, depth, warps, stages), generations in table
             if (capability // 10 if capability < 110 else 8) in generations
-        )
-
-        def fits(tiles: Tiles) -> bool:
-            tokens = tiles["OWNED"] * (1 if program == "forward" else 2) + 2 * tiles["STREAMED"] * tiles.stages
-            return tokens * side * (6 if in_float32 else 2) <= self.launch.shared_kib * 1024
-
-        return [*filter(fits, larger), smallest]
+        ]
 
 
 def _head_side(q: Queries, v: Keys) -> int:

@@ -8,7 +8,7 @@ Every result has one owner, so there are no atomics and results repeat exactly. 
 array holds already. Tiles that are seen whole, which are most of a long document, have their own loop with no mask.
 
 Tensor descriptors move the tiles: by TMA from Hopper on, and by plain loads before. They read 0 beyond an array's ends
-and write nothing there, so neither tokens nor features are padded.
+and write nothing there, so neither tokens nor features are padded. A tile that a turn loads twice is moved once.
 """
 
 from dataclasses import dataclass
@@ -31,13 +31,14 @@ class Sizes:
     key_tile: int  # the same, rounded up to the side of a tile
     value_tile: int
     ranges: int  # for each query
+    tma: bool
 
 
 @triton.jit
 def forward(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, bounds: tl.tensor, lse_before: tl.tensor, queries: tl.tensor,
     keys: tl.tensor, out: tl.tensor, lse: tl.tensor, SCALE: tl.constexpr, S: tl.constexpr, ADD: tl.constexpr,
-    OWNED: tl.constexpr, STREAMED: tl.constexpr, FEATURES: tl.constexpr,
+    OWNED: tl.constexpr, STREAMED: tl.constexpr, FEATURES: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A normalized (out, lse) is the running softmax's state with a peak of `lse` and a total of 1."""
     first, head, feature = _own_queries(S.heads, OWNED, FEATURES)
@@ -50,12 +51,12 @@ def forward(
         if _sees_nothing(bounds, rows, queries, S.ranges):
             tl.store(lse + of_rows, before, rows < reported)
             return
-    outs = _tiles(out, queries, S.heads, S.value_dim, OWNED, FEATURES)
+    outs = _tiles(S, out, queries, S.heads, S.value_dim, OWNED, FEATURES)
     mixed = _load(outs, first, head, feature).to(tl.float32) if ADD else tl.zeros([OWNED, FEATURES], tl.float32)
     peak, total = before * LOG2_E, tl.where(before > NO_KEYS, 1.0, 0.0)
-    own = _load(_tiles(q, queries, S.heads, S.key_dim, OWNED, S.key_tile), first, head, 0)
-    ks = _tiles(k, keys, S.kv_heads, S.key_dim, STREAMED, S.key_tile)
-    vs = _tiles(v, keys, S.kv_heads, S.value_dim, STREAMED, FEATURES)
+    own = _own(S, q, queries, S.heads, S.key_dim, OWNED, min(DEPTH, S.key_tile), first, head)
+    ks = _tiles(S, k, keys, S.kv_heads, S.key_dim, STREAMED, min(DEPTH, S.key_tile))
+    vs = _tiles(S, v, keys, S.kv_heads, S.value_dim, STREAMED, FEATURES)
 
     for number in range(S.ranges):
         start, end = _pair(bounds, number, S.ranges, rows, queries)
@@ -63,7 +64,7 @@ def forward(
         for masked in tl.static_range(2):
             for turn in range(_turns(plan, masked)):
                 at = _tile(plan, turn, masked) * STREAMED
-                scores = dot(own, _load(ks, at, kv_head, 0).T) * (SCALE * LOG2_E)
+                scores = _products(own, ks, at, kv_head, S.key_dim) * (SCALE * LOG2_E)
                 if masked:
                     scores = _within(scores, at + tl.arange(0, STREAMED)[None, :], start[:, None], end[:, None])
                 higher = tl.maximum(peak, tl.max(scores, 1))
@@ -80,19 +81,21 @@ def forward(
 def query_gradient(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, bounds: tl.tensor, dout: tl.tensor, stats: tl.tensor, queries: tl.tensor,
     keys: tl.tensor, dq: tl.tensor, SCALE: tl.constexpr, S: tl.constexpr, ADD: tl.constexpr,
-    OWNED: tl.constexpr, STREAMED: tl.constexpr, FEATURES: tl.constexpr,
+    OWNED: tl.constexpr, STREAMED: tl.constexpr, FEATURES: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     first, head, feature = _own_queries(S.heads, OWNED, FEATURES)
     kv_head, rows = head // (S.heads // S.kv_heads), first + tl.arange(0, OWNED)
     if ADD:  # noqa: SIM102 (the first is decided when it compiles)
         if _sees_nothing(bounds, rows, queries, S.ranges):
             return
-    own = _load(_tiles(q, queries, S.heads, S.key_dim, OWNED, S.key_tile), first, head, 0)
-    douts = _load(_tiles(dout, queries, S.heads, S.value_dim, OWNED, S.value_tile), first, head, 0)
+    KEY: tl.constexpr = min(DEPTH, S.key_tile)
+    VALUE: tl.constexpr = min(DEPTH, S.value_tile)
+    own = _own(S, q, queries, S.heads, S.key_dim, OWNED, KEY, first, head)
+    douts = _own(S, dout, queries, S.heads, S.value_dim, OWNED, VALUE, first, head)
     lse, delta = _pair(stats, head, S.heads, rows, queries)
-    ks = _tiles(k, keys, S.kv_heads, S.key_dim, STREAMED, S.key_tile)
-    parts = ks if S.key_tile == FEATURES else _tiles(k, keys, S.kv_heads, S.key_dim, STREAMED, FEATURES)
-    vs = _tiles(v, keys, S.kv_heads, S.value_dim, STREAMED, S.value_tile)
+    ks = _tiles(S, k, keys, S.kv_heads, S.key_dim, STREAMED, KEY)
+    parts = ks if KEY == FEATURES else _tiles(S, k, keys, S.kv_heads, S.key_dim, STREAMED, FEATURES)
+    vs = _tiles(S, v, keys, S.kv_heads, S.value_dim, STREAMED, VALUE)
 
     total = tl.zeros([OWNED, FEATURES], tl.float32)
     for number in range(S.ranges):
@@ -101,20 +104,19 @@ def query_gradient(
         for masked in tl.static_range(2):
             for turn in range(_turns(plan, masked)):
                 at = _tile(plan, turn, masked) * STREAMED
-                its_keys = _load(ks, at, kv_head, 0)
-                logs = dot(own, its_keys.T) * (SCALE * LOG2_E) - lse[:, None]
+                logs = _products(own, ks, at, kv_head, S.key_dim) * (SCALE * LOG2_E) - lse[:, None]
                 if masked:
                     logs = _within(logs, at + tl.arange(0, STREAMED)[None, :], start[:, None], end[:, None])
-                dscores = tl.exp2(logs) * (dot(douts, _load(vs, at, kv_head, 0).T) - delta[:, None])
-                total = dot(dscores, its_keys if S.key_tile == FEATURES else _load(parts, at, kv_head, feature), total)
-    _finish(_tiles(dq, queries, S.heads, S.key_dim, OWNED, FEATURES), first, head, feature, total * SCALE, ADD)
+                dscores = tl.exp2(logs) * (_products(douts, vs, at, kv_head, S.value_dim) - delta[:, None])
+                total = dot(dscores, _load(parts, at, kv_head, 0 if S.key_tile == FEATURES else feature), total)
+    _finish(_tiles(S, dq, queries, S.heads, S.key_dim, OWNED, FEATURES), first, head, feature, total * SCALE, ADD)
 
 
 @triton.jit
 def key_gradients(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, bounds: tl.tensor, dout: tl.tensor, stats: tl.tensor, plans: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, dk: tl.tensor, dv: tl.tensor, SCALE: tl.constexpr, S: tl.constexpr,
-    ADD: tl.constexpr, OWNED: tl.constexpr, STREAMED: tl.constexpr, FEATURES: tl.constexpr,
+    ADD: tl.constexpr, OWNED: tl.constexpr, STREAMED: tl.constexpr, FEATURES: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Either result may be None. Scores are [key, query] here, so that no computed tile has to be transposed."""
     first, kv_head, feature = tl.program_id(0) * OWNED, tl.program_id(1) % S.kv_heads, _feature(S.kv_heads, FEATURES)
@@ -122,12 +124,16 @@ def key_gradients(
     KEY: tl.constexpr = min(FEATURES, S.key_tile)
     VALUE: tl.constexpr = min(FEATURES, S.value_tile)
     columns = first + tl.arange(0, OWNED)[:, None]
-    own = _load(_tiles(k, keys, S.kv_heads, S.key_dim, OWNED, S.key_tile), first, kv_head, 0)
-    qs = _tiles(q, queries, S.heads, S.key_dim, STREAMED, S.key_tile)
-    ds = _tiles(dout, queries, S.heads, S.value_dim, STREAMED, VALUE if dk is None else S.value_tile)
+    KEY_DEPTH: tl.constexpr = min(DEPTH, S.key_tile)
+    VALUE_DEPTH: tl.constexpr = VALUE if dk is None else min(DEPTH, S.value_tile)
+    own = _own(S, k, keys, S.kv_heads, S.key_dim, OWNED, KEY_DEPTH, first, kv_head)
+    qs = _tiles(S, q, queries, S.heads, S.key_dim, STREAMED, KEY_DEPTH)
+    ds = _tiles(S, dout, queries, S.heads, S.value_dim, STREAMED, VALUE_DEPTH)
     if dk is not None:
-        values = _load(_tiles(v, keys, S.kv_heads, S.value_dim, OWNED, S.value_tile), first, kv_head, 0)
-        parts = qs if S.key_tile == KEY else _tiles(q, queries, S.heads, S.key_dim, STREAMED, KEY)
+        values = _own(S, v, keys, S.kv_heads, S.value_dim, OWNED, VALUE_DEPTH, first, kv_head)
+        q_parts = qs if KEY_DEPTH == KEY else _tiles(S, q, queries, S.heads, S.key_dim, STREAMED, KEY)
+    if dv is not None:
+        d_parts = ds if VALUE_DEPTH == VALUE else _tiles(S, dout, queries, S.heads, S.value_dim, STREAMED, VALUE)
 
     dkeys, dvalues = tl.zeros([OWNED, KEY], tl.float32), tl.zeros([OWNED, VALUE], tl.float32)
     for number in range(S.ranges):
@@ -137,22 +143,21 @@ def key_gradients(
             for turn in range(_turns(plan, masked) * GROUP):
                 at, head = _tile(plan, turn // GROUP, masked) * STREAMED, kv_head * GROUP + turn % GROUP
                 rows = at + tl.arange(0, STREAMED)
-                its_queries, douts = _load(qs, at, head, 0), _load(ds, at, head, feature if dk is None else 0)
                 lse, delta = _pair(stats, head, S.heads, rows, queries)
-                logs = dot(own, its_queries.T) * (SCALE * LOG2_E) - lse[None, :]
+                logs = _products(own, qs, at, head, S.key_dim) * (SCALE * LOG2_E) - lse[None, :]
                 if masked:
                     start, end = _pair(bounds, number, S.ranges, rows, queries)
                     logs = _within(logs, columns, start[None, :], end[None, :])
                 weights = tl.exp2(logs)
                 if dv is not None:
-                    dvalues = dot(weights, douts, dvalues)
+                    dvalues = dot(weights, _load(d_parts, at, head, 0 if S.value_tile == VALUE else feature), dvalues)
                 if dk is not None:
-                    dscores = weights * (dot(values, douts.T) - delta[None, :])
-                    dkeys = dot(dscores, its_queries if S.key_tile == KEY else _load(parts, at, head, feature), dkeys)
+                    dscores = weights * (_products(values, ds, at, head, S.value_dim) - delta[None, :])
+                    dkeys = dot(dscores, _load(q_parts, at, head, 0 if S.key_tile == KEY else feature), dkeys)
     if dk is not None:
-        _finish(_tiles(dk, keys, S.kv_heads, S.key_dim, OWNED, KEY), first, kv_head, feature, dkeys * SCALE, ADD)
+        _finish(_tiles(S, dk, keys, S.kv_heads, S.key_dim, OWNED, KEY), first, kv_head, feature, dkeys * SCALE, ADD)
     if dv is not None:
-        _finish(_tiles(dv, keys, S.kv_heads, S.value_dim, OWNED, VALUE), first, kv_head, feature, dvalues, ADD)
+        _finish(_tiles(S, dv, keys, S.kv_heads, S.value_dim, OWNED, VALUE), first, kv_head, feature, dvalues, ADD)
 
 
 @triton.jit
@@ -173,21 +178,54 @@ def _row() -> tl.tensor:
 
 @triton.jit
 def _tiles(
-    x: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor_descriptor:
-    """This block's row of a [batch, tokens, heads, dim] array. With heads first, a tile can stay in shared memory."""
+    S: tl.constexpr, x: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor_descriptor:  # fmt: skip
+    """This block's row of a [batch, tokens, heads, dim] array.
+
+    With TMA, a tile stays in shared memory only if heads come first. Without, loads are pipelined only if tokens do.
+    """
     base = x + _row() * tokens * (HEADS * DIM)
-    return tl.make_tensor_descriptor(base, [HEADS, tokens, DIM], [DIM, HEADS * DIM, 1], [1, TOKENS, WIDTH])
+    if S.tma:
+        return tl.make_tensor_descriptor(base, [HEADS, tokens, DIM], [DIM, HEADS * DIM, 1], [1, TOKENS, WIDTH])
+    else:
+        return tl.make_tensor_descriptor(base, [tokens, HEADS, DIM], [HEADS * DIM, DIM, 1], [TOKENS, 1, WIDTH])
 
 
 @triton.jit
 def _load(tiles: tl.tensor_descriptor, token: tl.tensor, head: tl.tensor, feature: tl.tensor) -> tl.tensor:
-    return tiles.load([head, token, feature]).reshape(tiles.block_shape[1], tiles.block_shape[2])
+    tile = tiles.load([head, token, feature] if tiles.block_shape[0] == 1 else [token, head, feature])
+    return tile.reshape(tiles.block_shape[0] * tiles.block_shape[1], tiles.block_shape[2])
 
 
 @triton.jit
 def _store(tiles: tl.tensor_descriptor, token: tl.tensor, head: tl.tensor, feature: tl.tensor, x: tl.tensor) -> None:
-    tiles.store([head, token, feature], x.to(tiles.dtype).reshape(tiles.block_shape))
+    tile = x.to(tiles.dtype).reshape(tiles.block_shape)
+    tiles.store([head, token, feature] if tiles.block_shape[0] == 1 else [token, head, feature], tile)
+
+
+@triton.jit
+def _own(
+    S: tl.constexpr, x: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, OWNED: tl.constexpr,
+    WIDTH: tl.constexpr, first: tl.tensor, head: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """For `_products`: the first features of the block's own tokens, and where to find the rest."""
+    tiles = _tiles(S, x, tokens, HEADS, DIM, OWNED, WIDTH)
+    return _load(tiles, first, head, 0), tiles, first, head
+
+
+@triton.jit
+def _products(
+    own: tl.tuple, tiles: tl.tensor_descriptor, at: tl.tensor, head: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """[owned, streamed]. Heads too wide to be held are loaded again for each tile, `DEPTH` features at a time."""
+    if tiles.block_shape[2] >= DIM:
+        return dot(own[0], _load(tiles, at, head, 0).T)
+    else:
+        total = tl.zeros([own[0].shape[0], tiles.block_shape[0] * tiles.block_shape[1]], tl.float32)
+        for feature in range(0, DIM, tiles.block_shape[2]):
+            total = dot(_load(own[1], own[2], own[3], feature), _load(tiles, at, head, feature).T, total)
+        return total
 
 
 @triton.jit
