@@ -80,7 +80,8 @@ def all_parts(gpus: int, cudnn: bool) -> list[Part]:
     families = "nemotron_h qwen3_vl", "qwen3_5_moe_text qwen3_5_text", "deepseek_v4", "glm_moe_dsa deepseek_v32"
     dense = "llama mistral qwen2 qwen3", "phi3 smollm3 olmo3 gemma3_text"
     return [
-        *each("kernels", 120, "attention-128", "experts", "deltanet", "attention-256", "sparse", "mamba"),
+        *each("kernels", 180, "experts"),  # it has the most tiles to try
+        *each("kernels", 120, "attention-128", "deltanet", "attention-256", "sparse", "mamba"),
         *each("kernels", 80, *(["cudnn-128", "cudnn-256"] if cudnn else [])),
         *each("parallel", 120, "command", *(meshes if gpus > 1 else []), all_gpus=True),
         *each("training", 100, *families, "qwen3_moe mixtral glm4_moe", "gpt_oss deepseek_v3", *dense),
