@@ -12,7 +12,7 @@ import pytest
 from jaxcp import UserError
 from jaxcp.kernels.attention import cudnn_calls, select
 from jaxcp.kernels.attention.interface import Problem
-from jaxcp.kernels.attention.mask import Ranges
+from jaxcp.kernels.attention.mask import Ranges, all_ranges
 from jaxcp.kernels.attention.triton import TritonKernel
 from jaxcp.kernels.attention.workload import attention_workload
 from jaxcp.kernels.attention.xla import XlaKernel
@@ -30,7 +30,8 @@ class Named(XlaKernel):
 
 
 class LosesAKey(Named):
-    def backward(self, q, k, v, ranges, *rest, **options):
+    def backward(self, q, k, v, mask, *rest, **options):
+        ranges = all_ranges(mask)[-1]
         return super().backward(q, k, v, Ranges(ranges.start + 1, ranges.end), *rest, **options)
 
 

@@ -1,6 +1,6 @@
 """Compile every Triton program for an A100, an H100 and a B200, at the recipes' shapes. It needs Triton, and no GPU.
 
-    python benchmarks/kernels.py [WORD ...] [--gpus 80 90 100] [--all-tiles]
+    python benchmarks/compile_kernels.py [WORD ...] [--gpus 80 90 100] [--all-tiles]
 
 It prints what the compiler made of each program's first tiles, or of all that tuning may choose. The exit status is 1
 if one spills registers in an innermost loop, needs more memory than the GPU has, or doesn't use its newest matrix
@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from compiled_kernels import Compiled, compile_launch
+from machine_code import Compiled, compile_launch
 
 from jaxcp.kernels.gpu.launcher import Launcher
 from jaxcp.kernels.gpu.tuning import Workload
