@@ -55,9 +55,8 @@ SECTIONS = {
     ),
     "steps": Section(
         "Steps",
-        "A recipe's step on one document, cut to four layers for each GPU, with the vocabulary cut in proportion. "
-        "Every layer is recomputed, so a run with memory to spare can be faster.",
-        "Recipe | Mesh | Layers | Tokens | Kernels | Seconds | TFLOP/s a GPU | MFU | Peak memory",
+        "A recipe's step on one document, cut to four layers for each GPU, with the vocabulary cut in proportion.",
+        "Recipe | Mesh | Layers (recomputed) | Tokens | Kernels | Seconds | TFLOP/s a GPU | MFU | Peak memory",
     ),
 }
 TARGETS = {

@@ -41,9 +41,9 @@ def run(case: str) -> None:
         tiny = TINY_FOR_GPUS[config.model.config["model_type"]]
         config = config.changed(model={"config": tiny}, data={"seq_len": 64})
     source = open_source(config.model)
-    setup = set_up(config, source, mesh, _trials(case, source.spec))
-    program, layers, tokens = setup.compile(), len(setup.spec.layers), f"{config.data.seq_len:,}"
-    cells = recipe, mesh_of(setup), layers, tokens, kernels_of(setup)
+    setup, program = set_up(config, source, mesh, _trials(case, source.spec)).fitted(capacity)
+    layers, tokens = len(setup.spec.layers), f"{config.data.seq_len:,}"
+    cells = recipe, mesh_of(setup), f"{layers} ({setup.recomputed_layers})", tokens, kernels_of(setup)
     if why := Need.of(program).shortfall(capacity):
         return row(*cells, f"{'FAILED' if large else 'left out'}: it {why}")
     took, work = _time(setup, program)
@@ -54,7 +54,6 @@ def run(case: str) -> None:
 
 
 def cut_config(case: str, gpus: int, large: bool) -> Config:
-    """Every layer is recomputed: finding the fewest that must be would take about three compilations."""
     config = load_config(RECIPES / f"{CASES[case][0]}.yaml", ["model.path=null"])
     fields, length = config.model.config, 2**17 if case == "dense" else max(2**15, gpus * 2**14)
     layers = min((4 if large else 2) * gpus, fields["num_hidden_layers"])
@@ -63,7 +62,7 @@ def cut_config(case: str, gpus: int, large: bool) -> Config:
         model={"config": fields | {"num_hidden_layers": layers, "vocab_size": vocab}},
         mesh={"cp": gpus},
         data={"seq_len": length if large else length // 4},
-        train={"global_batch_size": 1, "gradient_accumulation_steps": 1, "gradient_checkpointing": True},
+        train={"global_batch_size": 1, "gradient_accumulation_steps": 1},
     )
 
 

@@ -37,7 +37,7 @@ _Work = Callable[[_Parcels, Any], tuple[_Parcels, Any]]  # (arrivals, the weight
 
 
 class Rounds(NamedTuple):
-    count: int
+    planned: int
     size: int  # the places of each queue that a planned round takes
     overflow: int  # and that a turn of the loop takes; 0 if the planned rounds have room for all tokens
 
@@ -126,7 +126,7 @@ class _Queues:
         self, axes: tuple[str, ...], rounds: Rounds, owned: int, routing: RoutingWeights, choices: Choices
     ) -> None:
         (tokens, experts), ranks = routing.shape, jax.lax.axis_size(axes)
-        length = max(tokens + rounds.overflow, rounds.count * rounds.size)
+        length = max(tokens + rounds.overflow, rounds.planned * rounds.size)
         self.owned, self.ranks = owned, ranks
         self.routing = pad_axis(routing, 1, ranks * owned).reshape(tokens, ranks, owned)
         self.choices = jnp.where(choices < experts, choices, ranks * owned)

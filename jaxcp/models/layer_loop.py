@@ -96,7 +96,7 @@ def _forward(loops: tuple[Loop, ...], stacks: list[Arrays], carry: Carry, row: R
             after = visit.run(weights, gathered, carry._replace(hidden=floats[0], load=floats[1]), row)
             return (after.hidden, after.load), after
 
-        _, pullback, after = jax.vjp(layer, visit.trained(stored), (carry.hidden, carry.load), has_aux=True)
+        pullback, after = jax.vjp(layer, visit.trained(stored), (carry.hidden, carry.load), has_aux=True)[1:]
         return after, _Pullback.without(pullback, (stored, gathered, row))
 
     pullbacks = []

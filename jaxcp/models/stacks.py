@@ -71,7 +71,7 @@ def _visit(
     # Unless a layer is the whole body of a loop, XLA would recompute it early, or keep what the forward pass made.
     @partial(jax.checkpoint, policy=execution.remat_policy(), prevent_cse=not (alone and len(places) > 1))
     def apply(values: Arrays, carry: Carry, row: RowContext) -> Carry:
-        layer, added = structure.unflatten(values)
+        layer, added = jax.tree.unflatten(structure, values)
         carry = layer(carry, replace(row, window=window), execution)
         return carry if added is None else carry._replace(hidden=carry.hidden + added)
 

@@ -39,6 +39,8 @@ _GPU_STEP = {
     "xla_gpu_experimental_parallel_collective_overlap_limit": 8,
     # The scheduler stops overlapping when it nears this percentage of what 80% of the GPU leaves beside the weights.
     "xla_gpu_memory_limit_slop_factor": 120,
+    # Merged into one product, the projections of queries, keys and values could not hide each other's exchanges.
+    "xla_gpu_dot_merger_threshold_mb": 0,
     "xla_disable_hlo_passes": "rematerialization",  # it takes offloaded memory for the GPU's, and recomputes in vain
 }
 

@@ -52,9 +52,9 @@ def test_the_kernel_compiles_for_other_heads_types_styles_and_gpus():
 
 
 def test_plan_names_more_gpus_where_nothing_else_helps():
-    arguments = "configs/llama-3.1-8b-128k.yaml model.path=null mesh.cp=1 data.seq_len=8192 train.gradient_checkpointing=true --gpu h100 --json"
+    arguments = "model.path=null mesh.cp=1 data.seq_len=8192 train.gradient_checkpointing=true --gpu h100 --json"
 
-    found = run("-m", "jaxcp.plan", *arguments.split())
+    found = run("-m", "jaxcp.plan", "configs/llama-3.1-8b-128k.yaml", *arguments.split())
 
     assert not found["fits"] and found["kernel"] == "triton"
     assert found["suggestion"][-1] in ("--gpus=2", "--gpus=4")

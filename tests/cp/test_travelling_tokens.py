@@ -88,7 +88,7 @@ def test_the_planned_rounds_hold_an_even_routing_and_not_much_more():
 
     choices = np.argsort(np.random.default_rng(0).random((5462, 256)))[:, :8]
     longest = max((choices // 11 == rank).any(1).sum() for rank in range(24))
-    assert longest < rounds.count * rounds.size < 1.35 * longest
+    assert longest < rounds.planned * rounds.size < 1.35 * longest
     assert 0 < rounds.overflow <= rounds.size <= 16384 // 24
 
 

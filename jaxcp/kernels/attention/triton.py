@@ -83,10 +83,8 @@ class TritonKernel:
         """A function that launches a program on these. A sum is an array to add to, or the shape of a new one."""
         q, k, v = map(_aligned, (q, k, v))
         bounds = _whole_tiles(jnp.stack([jnp.stack(ranges, axis=1) for ranges in all_ranges(mask)], axis=1))
-        dims = q.shape[3], v.shape[3]
-        sizes = Sizes(
-            q.shape[2], k.shape[2], *dims, *map(tile_side, dims), bounds.shape[1], self.launch.capability >= 90
-        )
+        (*_, heads, key), (*_, kv_heads, value), tma = q.shape, v.shape, self.launch.capability >= 90
+        sizes = Sizes(heads, kv_heads, key, value, tile_side(key), tile_side(value), bounds.shape[1], tma)
 
         def call(program: str, sums: dict[str, Any], results: dict[str, Any] | None = None, **more: Any) -> Any:
             batch, tokens, heads, _ = next(iter(sums.values())).shape

@@ -119,12 +119,13 @@ class _Chunk:
     ) -> None:
         self.launch, self.formula = products.kernel.launch, products.formula
         self.weights, self.choices, self.routing, self.x = weights, choices, routing, x
-        experts, strips = len(weights.up), cdiv(weights.up.shape[2], programs.STRIP.value)
-        self.sizes = programs.Sizes(*weights.up.shape, choices.shape[1], strips, tile_side(experts), tile_side(strips))
+        (experts, inputs, inner, width), top_k = weights.up.shape, choices.shape[1]
+        strips = cdiv(inner, programs.STRIP.value)
+        self.sizes = programs.Sizes(experts, inputs, inner, width, top_k, strips, tile_side(experts), tile_side(strips))
         tiles = choices.size // routes.TILE.value + experts
         self.rows = tiles * routes.TILE.value
         shapes = {"of_row": (self.rows,), "of_tile": (tiles,), "spans": (experts, 2)}
-        self.routes = self.launch(
+        self.routes: dict[str, Any] = self.launch(
             "experts_route", routes.route, lambda _: (experts,), [Tiles(16, 1, STREAMED=4096)],
             results={name: jax.ShapeDtypeStruct(shape, jnp.int32) for name, shape in shapes.items()},
             choices=choices, count=choices.size, tiles=tiles,

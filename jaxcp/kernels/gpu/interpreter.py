@@ -34,13 +34,12 @@ def interpret(launch: Launch, tiles: Tiles) -> dict[str, Array]:
             view = np.asarray(result)
             view[...] = np.asarray(before[name]) if name in before else _garbage(view.dtype)
         pointers = dict(zip(places, map(_Pointer, arrays), strict=True))
-        arguments = structure.unflatten([pointers.get(place, leaf) for place, leaf in enumerate(constants)])
+        arguments = jax.tree.unflatten(structure, [pointers.get(place, leaf) for place, leaf in enumerate(constants)])
         arguments |= {name: _Pointer(result) for name, result in results.items()}
         with _ONE_AT_A_TIME, np.errstate(all="ignore"), _patching_once():
             _InPlace(program.rewrite(), program.arg_names, grid)(**arguments, **tiles.sizes)
 
-    shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in {**updated, **launch.results}.items()}
-    return buffer_callback(run, shapes)(arrays, updated)
+    return buffer_callback(run, {**updated, **launch.results})(arrays, updated)
 
 
 def _patching_once() -> AbstractContextManager[object]:

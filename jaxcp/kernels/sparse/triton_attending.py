@@ -146,7 +146,7 @@ def _add(x: tl.tensor, rows: tl.tensor, real: tl.tensor, first: tl.tensor, DIM: 
 
 @triton.jit
 def _zeros(S: tl.constexpr, HEADS: tl.constexpr) -> tl.tuple:
-    parts = ()
+    parts = ()  # type: tl.tuple
     for _ in tl.static_range((S.value_dim - 1) // PART):
         parts += (tl.zeros([PART, HEADS], tl.float32),)
     return parts + (tl.zeros([S.last_part, HEADS], tl.float32),)  # noqa: RUF005 (Triton compiles no starred items)
@@ -158,7 +158,7 @@ def _mix(
     S: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """`mixed * shrink + values.T @ weights`. The last part may reach beyond the values, and that is never stored."""
-    parts = ()
+    parts = ()  # type: tl.tuple
     for part in tl.static_range(len(mixed)):
         values = _load(keys, rows, seen, part * PART, S.key_dim, mixed[part].shape[0])
         parts += (dot(values.T, weights, mixed[part] * shrink[None, :]),)
