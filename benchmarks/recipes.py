@@ -79,7 +79,7 @@ def holds(case: str) -> bool:
     cells = mesh.size, setup.recomputed_layers, f"{device:.3g} GB", f"{host:.0f} GB", f"{counts['launches']:,}"
     cells += counts["waits"], f"{sent:,.0f} GB", f"{overlapped:.0f}%"
     print(f"| {label(case)} |", " | ".join(map(str, cells)), "|", flush=True)
-    if not (given := documented(case)):
+    if len(given := documented(case)) != len(COLUMNS):
         return False
     _, _, *memory, launches, waits, _, least_overlapped = given
     near = all(abs(a - b) <= MARGIN * b + 0.01 for a, b in zip((device, host), memory, strict=True))

@@ -24,9 +24,17 @@ def run(*arguments):
     return json.loads(output(*arguments))
 
 
-def test_recipes_take_their_documented_memory_and_few_launches():
+def test_recipes_take_their_documented_memory_and_launches_and_overlap_their_traffic():
     """The benchmark compiles the others too."""
-    assert output("benchmarks/recipes.py", "qwen3-30b", "qwen3.5", "recompute").count("configs/") == 3
+    assert output("benchmarks/recipes.py", "llama-3.1-8b-128k", "recompute").count("configs/") == 2
+
+
+@pytest.mark.parametrize("case", ["attention Llama", "experts Qwen3", "recurrence Qwen3.5", "sparse V4"])
+def test_a_kernel_compiles_for_three_gpus_with_their_matrix_instructions_and_no_spill_in_a_loop(case):
+    """The benchmark compiles the other cases too."""
+    table = output("benchmarks/compile_kernels.py", *case.split())
+
+    assert all(word in table for word in ("| sm80 |", "| wgmma | yes |", "| tcgen05 | yes |"))
 
 
 def test_attention_hides_every_transfer_of_the_ring():
