@@ -50,6 +50,7 @@ def choices(annotation: Any) -> list[str]:
 def row(key: str, field: FieldInfo) -> str:
     meaning = " ".join(field.description.split())
     if allowed := choices(field.annotation):
+        allowed += [True, False] * (bool in get_args(field.annotation))
         meaning += f" One of: {', '.join(map(code, allowed))}."
     return f"| `{key}` | {'required' if field.is_required() else code(field.default)} | {meaning} |"
 

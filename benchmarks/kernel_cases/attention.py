@@ -1,6 +1,10 @@
 """What one GPU's dense attention is asked in the recipes, and by the widest heads."""
 
-from jaxcp.kernels.attention.interface import Problem
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxcp.kernels.attention.interface import Gradients, Problem
+from jaxcp.kernels.attention.mask import Ranges, TreeRanges
 from jaxcp.kernels.attention.triton import TritonKernel
 from jaxcp.kernels.attention.workload import attention_workload
 
@@ -13,4 +17,14 @@ _PROBLEMS = {
     "DeepSeek-V3": Problem(1, 2**17, 2**17, 16, 16, 192, 128, "bfloat16"),
     "heads of 512": Problem(1, 2**17, 2**17, 4, 1, 512, 512, "bfloat16"),
 }
+
+
+def _beside_cudnn(kernel: TritonKernel, q: Array, k: Array, v: Array, ranges: Ranges) -> Gradients:
+    """It adds to all of cuDNN's results, of which `out` and `dq` are rounded. The mask is a tree's."""
+    tree, keys = TreeRanges(ranges, (ranges,) * 3), jnp.zeros(k.shape)
+    out, lse = kernel.forward(q, k, v, tree, 0.1, into=(q, jnp.zeros(q.shape[:3])))
+    return kernel.backward(q, k, v, tree, 0.1, out, lse, lse, into=(q, keys, keys))
+
+
 CASES = {name: attention_workload(problem) for name, problem in _PROBLEMS.items()}
+CASES["a tree, beside cuDNN"] = CASES["Llama-3.1-8B"]._replace(run=_beside_cudnn)

@@ -77,7 +77,7 @@ class TrainConfig(Section):
     """Clip the gradient to this norm. 0 turns clipping off."""
     average_tokens_across_devices: bool = True
     """`false` makes each `dp` group divide by its own label count, so that the result depends on `dp`."""
-    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    gradient_checkpointing: Literal["auto"] | bool = "auto"
     """Keep only a layer's input and attention output, and compute the rest again in the backward pass. The
     feed-forward then runs in chunks of tokens. `true` does so in all layers, `auto` in as few as memory demands."""
     offload_activations: bool = False

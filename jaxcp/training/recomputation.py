@@ -1,7 +1,7 @@
 """`train.gradient_checkpointing=auto`: recomputing only as many layers as memory demands."""
 
-import math
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -11,27 +11,28 @@ _USABLE = 0.92  # of a device. The rest is for batches on their way, and for gap
 
 
 def fewest_recomputed(
-    compile_with: Callable[[int], jax.stages.Compiled], layers: int, budget: int
+    compile_with: Callable[[int], jax.stages.Compiled], counts: Sequence[int], budget: int, has_tower: bool
 ) -> tuple[int, jax.stages.Compiled]:
-    """How many layers to recompute, and that step. If even all are too few, it is the step that recomputes all.
+    """Which of these rising `counts` of layers to recompute, and that step. If even all are too few, it is the last.
 
     Memory falls about evenly with each layer, so the two ends give a good guess. It takes one compilation if nothing
-    has to be recomputed, and otherwise usually three.
+    has to be recomputed, and otherwise usually three. A vision tower is recomputed with the first layer, so there
+    that count is tried too.
     """
-    room, program = _USABLE * budget, compile_with(0)
-    too_few, too_much = 0, Need.of(program).device
-    if too_much <= room:
-        return 0, program
-    with_all = compile_with(layers)
+    room = _USABLE * budget
+    for too_few in counts[: 1 + has_tower]:
+        program = compile_with(too_few)
+        if (too_much := Need.of(program).device) <= room:
+            return too_few, program
+    with_all = compile_with(counts[-1])
     least = Need.of(with_all).device
     if too_much <= min(least, budget):  # recomputing saves nothing, as in a model of one layer
-        return 0, program
+        return too_few, program
     while least < room:
-        count = too_few + math.ceil((layers - too_few) * (too_much - room) / (too_much - least))
-        if count >= layers:
+        guess = too_few + (counts[-1] - too_few) * (too_much - room) / (too_much - least)
+        if (too_few := counts[bisect_left(counts, guess)]) == counts[-1]:
             break
-        program = compile_with(count)
-        too_few, too_much = count, Need.of(program).device
-        if too_much <= room:
-            return count, program
-    return layers, with_all
+        program = compile_with(too_few)
+        if (too_much := Need.of(program).device) <= room:
+            return too_few, program
+    return counts[-1], with_all

@@ -25,10 +25,12 @@ from jaxcp.models.decoder import Decoder
 from jaxcp.models.decoder_layer import ExecutionConfig
 from jaxcp.models.lora import freeze
 from jaxcp.models.spec import ModelSpec
+from jaxcp.models.stacks import patterns
 from jaxcp.models.weights import Weight, named_weights, trainable
 from jaxcp.objectives.function import FunctionObjective
 from jaxcp.objectives.make import make_objective
 from jaxcp.objectives.objective import Objective
+from jaxcp.runtime.flags import step_options
 from jaxcp.runtime.gpus import nearest_gpu
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import Placement, shard_count
@@ -145,8 +147,15 @@ class Setup:
         """
         if self.config.train.gradient_checkpointing != "auto" or self.execution.checkpointing or budget is None:
             return self, self.compile(tune)
-        count, program = fewest_recomputed(lambda n: self._recomputing(n).compile(tune), len(self.spec.layers), budget)
-        return self._recomputing(count), program
+        model, device = self.abstract_model, any_device(self.mesh)
+        # A pattern of layers is recomputed a whole repeat at a time.
+        counts = [n for first, *_ in patterns(model.layers, model.periods) for n in first.numbers]
+        count, program = fewest_recomputed(
+            lambda n: self._recomputing(n).compile(tune=False),  # XLA can't tune a step that is far too large
+            [*counts, len(self.spec.layers)], budget, self.step.patches is not None,
+        )  # fmt: skip
+        setup = self._recomputing(count)
+        return setup, program if step_options(device, tune) == step_options(device, False) else setup.compile(tune)
 
     @property
     def recomputed_layers(self) -> int:

@@ -109,13 +109,14 @@ class TritonKernel:
         return call
 
     def _candidates(self, program: str, q: Queries, v: Keys, width: int) -> list[Tiles]:
-        side, capability = _head_side(q, v), self.launch.capability
+        side = _head_side(q, v)
+        generation = min(self.launch.capability // 10, 10) if self.launch.multiplies_from_shared else 8
         in_float32 = q.dtype == jnp.float32 and not self.launch.interpret  # which is slow in small tiles
         table = _FOR_FLOAT32 if in_float32 else (_FORWARD if program == "forward" else _BACKWARD)[max(side, 128)]
         return [
             Tiles(warps, stages, OWNED=owned, STREAMED=streamed, FEATURES=min(features, tile_side(width)), DEPTH=depth)
             for (owned, streamed, features, depth, warps, stages), generations in table
-            if (capability // 10 if capability < 110 else 8) in generations
+            if generation in generations
         ]
 
 

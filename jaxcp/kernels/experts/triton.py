@@ -37,8 +37,6 @@ _CANDIDATES = {
     2: [(128, 256, 64, 8, 4), (128, 256, 64, 8, 3), (128, 128, 64, 4, 3), (64, 128, 32, 4, 3)],
     4: [(128, 64, 32, 8, 3), (64, 64, 16, 4, 2)],
 }
-# Only Hopper and the data-centre Blackwells multiply straight from shared memory. The rest need registers for operands.
-_MULTIPLY_FROM_SHARED = range(90, 120)
 _CANDIDATES_IN_REGISTERS = {
     2: [(128, 128, 32, 8, 4), (128, 128, 32, 8, 3), (64, 64, 32, 4, 3)],
     4: [(64, 64, 16, 4, 2)],
@@ -215,7 +213,7 @@ class _Chunk:
     def _candidates(self, outputs: int, inputs: int, matrices: int = 1) -> list[Tiles]:
         """Those whose pipelines fit the shared memory, and no wider or deeper than small matrices need."""
         itemsize, widest = self.x.dtype.itemsize, max(tile_side(outputs), programs.STRIP.value)
-        table = _CANDIDATES if self.launch.capability in _MULTIPLY_FROM_SHARED else _CANDIDATES_IN_REGISTERS
+        table = _CANDIDATES if self.launch.multiplies_from_shared else _CANDIDATES_IN_REGISTERS
         return [
             Tiles(
                 warps, stages, ROWS=rows, COLUMNS=min(columns // matrices, widest), DEPTH=min(depth, tile_side(inputs))

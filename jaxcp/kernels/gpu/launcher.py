@@ -72,6 +72,11 @@ class Launcher:
     def shared_kib(self) -> int:
         return _SHARED_KIB.get(self.capability, 99)
 
+    @property
+    def multiplies_from_shared(self) -> bool:
+        """Hopper and the data-centre Blackwells read a product's operands from shared memory. Others need registers."""
+        return 90 <= self.capability < 120
+
     def with_tiles(self, tuned: Mapping[str, int]) -> "Launcher":
         return replace(self, tuned=tuple(sorted(tuned.items())))
 

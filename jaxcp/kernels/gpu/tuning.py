@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -55,11 +56,18 @@ def fastest_tiles(
     build: Callable[[Launcher], Any], launcher: Launcher, workload: Workload, cache: Path, *conditions: object
 ) -> dict[str, int]:
     """For `Launcher.with_tiles`. All programs start from their smallest tiles, and then each in turn tries the rest."""
-    counts = {launch.key: len(launch.candidates) for launch, _ in workload.launches(build, launcher)}
+    launches = workload.launches(build, launcher)
+    counts = {launch.key: len(launch.candidates) for launch, _ in launches}
+    variants = [(launch.name, list(launch.updated), launch.results) for launch, _ in launches]
 
     def search() -> dict[str, int]:
         best = {key: count - 1 for key, count in counts.items()}
-        least = workload.seconds(build(launcher.with_tiles(best)))
+        try:
+            least = workload.seconds(build(launcher.with_tiles(best)))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" in str(error):  # rows too long for a backward pass may still be scored
+                return best
+            raise
         for key, count in counts.items() if least > _NOT_WORTH_TUNING else ():
             for number in range(count - 1):
                 if (seconds := attempt(best | {key: number})) < least:
@@ -74,7 +82,7 @@ def fastest_tiles(
                 return math.inf
             raise
 
-    return cached(cache, search, counts, jax.eval_shape(workload.inputs), *conditions)
+    return cached(cache, search, version("triton"), counts, variants, jax.eval_shape(workload.inputs), *conditions)
 
 
 def cached(folder: Path, measure: Callable[[], T], *conditions: object) -> T:

@@ -139,4 +139,4 @@ def _width(launch: Launcher, chunk: int) -> int:
     Hopper's and Blackwell's matrix instructions read their right operand from shared memory, if it has 64 rows. The
     others need that operand in registers, which leaves room for half as many features.
     """
-    return 64 if chunk == 64 and launch.capability // 10 in (9, 10, 11) else chunk // 2
+    return 64 if chunk == 64 and launch.multiplies_from_shared else chunk // 2

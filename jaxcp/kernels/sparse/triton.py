@@ -127,7 +127,7 @@ class TritonSparse:
     def _attending_tiles(self, program: str, q: Queries) -> list[Tiles]:
         kind = "float32" if q.dtype.itemsize > 2 else program
         most = tile_side(q.shape[2])
-        if kind == "forward" and self.launch.capability not in (90, 100, 103, 110):
+        if kind == "forward" and not self.launch.multiplies_from_shared:
             kind = "forward, with operands in registers"
         fitted = dict.fromkeys((min(heads, most), *rest) for heads, *rest in _ATTENDING_TILES[kind])
         return [
