@@ -66,14 +66,15 @@ def _query_spec(q: Queries | LatentQueries) -> Any:
     return LatentQueries(BY_HEAD, partition_spec("heads")) if isinstance(q, LatentQueries) else BY_HEAD  # type: ignore[arg-type]
 
 
-def _arranged(mesh: Mesh, style: Style, q: Any, k: Keys, v: Keys) -> tuple[Any, Keys, Keys]:
+def _arranged(mesh: Mesh, style: Style, q: Any, k: Keys, v: Keys, mask: Mask) -> tuple[Any, Keys, Keys, Mask]:
     """What Ulysses has exchanged is kept as a projection's result is. Each device's part is its own affair."""
     if not isinstance(style, Ulysses):
-        return q, k, v
-    on_mesh = jax.shard_map(style.arrange, mesh=mesh, in_specs=BY_HEAD, out_specs=BY_HEAD, check_vma=False)
-    latent = isinstance(q, LatentQueries)
-    queries, k, v = (checkpoint_name(x, PROJECTION) for x in on_mesh(q.q if latent else q, k, v))
-    return q._replace(q=queries) if latent else queries, k, v
+        return q, k, v, mask
+    specs, latent = (BY_HEAD, BY_HEAD, BY_HEAD, BY_TOKEN), isinstance(q, LatentQueries)
+    on_mesh = jax.shard_map(style.arrange, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
+    arranged = on_mesh(q.q if latent else q, k, v, mask)
+    queries, k, v, mask = jax.tree.map(partial(checkpoint_name, name=PROJECTION), arranged)
+    return q._replace(q=queries) if latent else queries, k, v, mask
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -84,7 +85,7 @@ def _attend(mesh: Mesh, style: Style, q: Any, k: Keys, v: Keys, ranges: Mask, si
 def _forward(
     mesh: Mesh, style: Style, q: Queries, k: Keys, v: Keys, ranges: Mask, sinks: Sinks
 ) -> tuple[Queries, _Residuals]:
-    q, k, v = _arranged(mesh, style, q, k, v)
+    q, k, v, ranges = _arranged(mesh, style, q, k, v, ranges)
     specs = (_query_spec(q), BY_HEAD, BY_HEAD, BY_TOKEN)
     on_mesh = jax.shard_map(style.forward, mesh=mesh, in_specs=specs, out_specs=BY_HEAD, check_vma=False)
     out, lse = keep_with_sinks(*on_mesh(q, k, v, ranges), sinks, q.dtype)

@@ -44,14 +44,16 @@ class Ulysses:
     heads: int  # on a device, before they are traded
     kv_heads: int
 
-    def arrange(self, q: Queries, k: Keys, v: Keys) -> tuple[Queries, Keys, Keys]:
+    def arrange(self, q: Queries, k: Keys, v: Keys, ranges: Mask) -> tuple[Queries, Keys, Keys, Mask]:
         """With the group's tokens and this rank's heads, as both passes take them."""
         copies, heads, kv_heads = self._shared
+        # The mask goes first. Left until attention needs it, it would wait behind the next layer's weights.
+        k, ranges = jax.lax.optimization_barrier((k, self._of_group(ranges)))
         k, v = (self._spread(jnp.repeat(x, copies, axis=2), kv_heads) for x in (k, v))
-        return self._spread(q, heads), k, v
+        return self._spread(q, heads), k, v, ranges
 
     def forward(self, q: Queries, k: Keys, v: Keys, ranges: Mask) -> Partial:
-        out, lse = self.inner.forward(self._with_own_up(q), k, v, self._of_group(ranges))
+        out, lse = self.inner.forward(self._with_own_up(q), k, v, ranges)
         return self._bring_home(out.astype(q.dtype), self.heads), self._bring_home(lse, self.heads)
 
     def backward(
@@ -64,7 +66,7 @@ class Ulysses:
             return x.reshape(*x.shape[:2], self.kv_heads, copies, -1).sum(3)
 
         given = self._spread(dout, heads), *jnp.unstack(self._spread(jnp.stack([lse, delta], -1), heads), axis=-1)
-        dq, dk, dv = self.inner.backward(self._with_own_up(q), k, v, self._of_group(ranges), *given)
+        dq, dk, dv = self.inner.backward(self._with_own_up(q), k, v, ranges, *given)
         return self._query_gradient(dq, q.dtype), sum_copies(dk), sum_copies(dv)
 
     def _query_gradient(self, dq: Any, dtype: Any) -> Any:

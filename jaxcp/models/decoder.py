@@ -15,6 +15,7 @@ from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.sparse.interface import NONE, Chosen
 from jaxcp.models.decoder_layer import Carry, ExecutionConfig
 from jaxcp.models.dropout import Seeds
+from jaxcp.models.embedding import look_up
 from jaxcp.models.experts import imbalance
 from jaxcp.models.hyper_connections import Collapse
 from jaxcp.models.layers import Hidden, RMSNorm
@@ -63,7 +64,7 @@ class Decoder(nnx.Module):
         return self.embedding.spec.mesh
 
     def embed(self, input_ids: Int[Array, "batch seq"]) -> Hidden:
-        x = jnp.take(self.embedding.fetch(self.embedding.spec.dtype), input_ids, axis=0, mode="clip")
+        x = look_up(self.embedding, input_ids)
         if self.embedding_rows is not None:
             x = self.embedding_rows.substitute(x, input_ids)
         if self.spec.embedding_scale != 1:

@@ -10,7 +10,8 @@ weights. Several loops can also go through parts of one stack here, with no copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain, pairwise
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from jaxcp.models.decoder_layer import Carry
 from jaxcp.models.row import RowContext
 from jaxcp.models.weights import ParameterSpec, Prefetched
 
+T = TypeVar("T")
 Arrays = list[Any]  # one for each array of a stack, or None
 
 
@@ -41,9 +43,16 @@ class Visit(NamedTuple):
         at = self.place(turn)
         return [jax.lax.dynamic_index_in_dim(x, at, 0, False, allow_negative_indices=False) for x in stacks[self.stack]]
 
+    def put(self, stack: Arrays, turn: Array, layer: Arrays) -> Arrays:
+        put = partial(jax.lax.dynamic_update_index_in_dim, index=self.place(turn), axis=0, allow_negative_indices=False)
+        return jax.tree.map(put, stack, layer)
+
     def gather(self, stacks: Sequence[Arrays], turn: Array | int) -> Arrays:
         pairs = zip(self.specs, self.stored(stacks, turn), strict=True)
-        return [spec.gather(x, self.dtype) if spec and spec.is_gathered else None for spec, x in pairs]
+        return [
+            spec.placement.gather_ahead(x.astype(self.dtype), spec.axes) if spec and spec.is_gathered else None
+            for spec, x in pairs
+        ]
 
     def trained(self, arrays: Arrays) -> Arrays:
         return [None if spec and spec.frozen else x for spec, x in zip(self.specs, arrays, strict=True)]
@@ -81,16 +90,16 @@ class _Pullback:
 def run_loops(loops: tuple[Loop, ...], stacks: list[Arrays], carry: Carry, row: RowContext) -> Carry:
     """The loops must visit each layer of each stack once."""
 
-    def work(visit: Visit, _: Array, stored: Arrays, gathered: Arrays, carry: Carry, __: None) -> tuple[Carry, None]:
+    def work(visit: Visit, stored: Arrays, gathered: Arrays, carry: Carry) -> tuple[Carry, None]:
         return visit.run(stored, gathered, carry, row), None
 
     for loop in loops:
-        carry, _ = _scan(work, loop, stacks, carry, [None] * len(loop))
+        carry, _ = _forward_scan(work, loop, stacks, carry)
     return carry
 
 
 def _forward(loops: tuple[Loop, ...], stacks: list[Arrays], carry: Carry, row: RowContext) -> tuple[Carry, Any]:
-    def work(visit: Visit, _: Array, stored: Arrays, gathered: Arrays, carry: Carry, __: None) -> tuple[Carry, Any]:
+    def work(visit: Visit, stored: Arrays, gathered: Arrays, carry: Carry) -> tuple[Carry, Any]:
         def layer(trained: Arrays, floats: tuple[Any, Any]) -> tuple[tuple[Any, Any], Carry]:
             weights = [x if new is None else new for x, new in zip(stored, trained, strict=True)]
             after = visit.run(weights, gathered, carry._replace(hidden=floats[0], load=floats[1]), row)
@@ -101,50 +110,55 @@ def _forward(loops: tuple[Loop, ...], stacks: list[Arrays], carry: Carry, row: R
 
     pullbacks = []
     for loop in loops:
-        carry, its_own = _scan(work, loop, stacks, carry, [None] * len(loop))
+        carry, its_own = _forward_scan(work, loop, stacks, carry)
         pullbacks.append(its_own)
     return carry, (stacks, row, pullbacks)
+
+
+def _forward_scan(work: Callable[..., Any], loop: Loop, stacks: list[Arrays], carry: Carry) -> tuple[Carry, list[Any]]:
+    """`work(visit, stored, gathered, carry)` gives the next carry, and what is kept of that visit."""
+
+    def one_turn(state: tuple[Carry, Arrays], turn: Array) -> tuple[tuple[Carry, Arrays], list[Any]]:
+        (carry, gathered), kept = state, []
+        for visit, following, its_turn in _with_next(loop, turn, 1):
+            carry, its_own = work(visit, visit.stored(stacks, turn), gathered, carry)
+            carry, gathered = _meanwhile(carry, following.gather(stacks, its_turn))
+            kept.append(its_own)
+        return (carry, gathered), kept
+
+    (carry, _), kept = jax.lax.scan(one_turn, (carry, loop[0].gather(stacks, 0)), jnp.arange(len(loop[0].places)))
+    return carry, kept
 
 
 def _backward(loops: tuple[Loop, ...], saved: Any, dcarry: Carry) -> tuple[list[Arrays], Carry, None]:
     stacks, row, pullbacks = saved
 
-    def work(visit: Visit, turn: Array, stored: Arrays, gathered: Arrays, sums: Any, pullback: _Pullback) -> Any:
-        dstacks, dfloats = sums
-        dstored, dfloats = pullback.restored((stored, gathered, row))(dfloats)
-        put = partial(
-            jax.lax.dynamic_update_index_in_dim, index=visit.place(turn), axis=0, allow_negative_indices=False
-        )
-        return (dstacks | {visit.stack: jax.tree.map(put, dstacks[visit.stack], dstored)}, dfloats), None
+    def one_turn(loop: Loop, state: tuple[Any, ...], given: tuple[Array, list[_Pullback]]) -> tuple[Any, None]:
+        (dstacks, dfloats, gathered), (turn, its_pullbacks) = state, given
+        for (visit, following, its_turn), pullback in zip(_with_next(loop, turn, -1), its_pullbacks[::-1], strict=True):
+            found = pullback.restored((visit.stored(stacks, turn), gathered, row))(dfloats)
+            (dstored, dfloats), gathered = _meanwhile(found, following.gather(stacks, its_turn))
+            dstacks = dstacks | {visit.stack: visit.put(dstacks[visit.stack], turn, dstored)}
+        return (dstacks, dfloats, gathered), None
 
-    visits = {visit.stack: visit for loop in loops for visit in loop}
-    zeros = {number: jax.tree.map(jnp.zeros_like, visit.trained(stacks[number])) for number, visit in visits.items()}
-    sums = zeros, (dcarry.hidden, dcarry.load)
-    for loop, its_own in reversed(list(zip(loops, pullbacks, strict=True))):
-        sums, _ = _scan(work, loop, stacks, sums, its_own, reverse=True)
-    return [sums[0][number] for number in range(len(stacks))], Carry(*sums[1], None, None), None
+    dstacks = {each.stack: jax.tree.map(jnp.zeros_like, each.trained(stacks[each.stack])) for each in chain(*loops)}
+    dfloats = dcarry.hidden, dcarry.load
+    for loop, its_pullbacks in zip(loops[::-1], pullbacks[::-1], strict=True):
+        turns = len(loop[0].places)
+        state, given = (dstacks, dfloats, loop[-1].gather(stacks, turns - 1)), (jnp.arange(turns), its_pullbacks)
+        (dstacks, dfloats, _), _ = jax.lax.scan(partial(one_turn, loop), state, given, reverse=True)
+    return [dstacks[number] for number in range(len(stacks))], Carry(*dfloats, None, None), None
 
 
 run_loops.defvjp(_forward, _backward)
 
 
-def _scan(
-    work: Callable[..., Any], loop: Loop, stacks: list[Arrays], state: Any, inputs: list[Any], reverse: bool = False
-) -> tuple[Any, list[Any]]:
-    """`work(visit, turn, stored, gathered, state, input)` gives the next state, and an output for that visit."""
-    step, turns = -1 if reverse else 1, len(loop[0].places)
-    order = list(range(len(loop)))[::step]
+def _with_next(loop: Loop, turn: Array, step: int) -> list[tuple[Visit, Visit, Array]]:
+    """A turn's visits, forward or backward, each with the one that follows it and the turn of that."""
+    visits = loop[::step]
+    return [*((visit, following, turn) for visit, following in pairwise(visits)), (visits[-1], visits[0], turn + step)]
 
-    def one_turn(carried: tuple[Any, Arrays], given: tuple[Array, list[Any]]) -> tuple[tuple[Any, Arrays], list[Any]]:
-        (state, gathered), (turn, inputs), outputs = carried, given, [None] * len(loop)
-        for number, following in zip(order, [*order[1:], order[0]], strict=True):
-            visit, upcoming = loop[number], loop[following].gather(stacks, turn + step * (number == order[-1]))
-            state, outputs[number] = work(visit, turn, visit.stored(stacks, turn), gathered, state, inputs[number])
-            # Without the barrier, XLA would wait for the weights before it starts the layer that should hide them.
-            if jax.tree.leaves(gathered := upcoming):
-                state, gathered = jax.lax.optimization_barrier((state, gathered))
-        return (state, gathered), outputs
 
-    first = loop[order[0]].gather(stacks, (turns - 1) * reverse)
-    (state, _), outputs = jax.lax.scan(one_turn, (state, first), (jnp.arange(turns), inputs), reverse=reverse)
-    return state, outputs
+def _meanwhile(done: T, gathered: Arrays) -> tuple[T, Arrays]:
+    """Without the barrier, XLA would hide the gathers behind mere copies, and not behind the layer's products."""
+    return jax.lax.optimization_barrier((done, gathered)) if jax.tree.leaves(gathered) else (done, gathered)

@@ -90,12 +90,12 @@ class ParameterSpec:
 
     def fetch(self, stored: Array | Prefetched, dtype: DTypeLike) -> Array:
         """One layer's tensor, ready to compute with. It is cast first, so that fsdp gathers the smaller type."""
-        return self.gather(stored, dtype)[tuple(map(slice, self.shape))]
+        return self._gather(stored, dtype)[tuple(map(slice, self.shape))]
 
     def fetch_for_shards(self, stored: Array | Prefetched, dtype: DTypeLike) -> Array:
         """For `shard_map`: the same, but with the padding left on that makes the mesh divide it."""
         cuts = (slice(size if axis == "embed" else None) for axis, size in zip(self.axes, self.shape, strict=True))
-        return self.gather(stored, dtype)[tuple(cuts)]
+        return self._gather(stored, dtype)[tuple(cuts)]
 
     def sum_gradient(self, part: Array) -> Array:
         """Inside `shard_map`: from one device's gradient of what `fetch_for_shards` gave it, to its stored shard."""
@@ -104,9 +104,9 @@ class ParameterSpec:
             part = pad_axis(part, axis, self.one_layer().stored_shape[axis])
         return self.placement.sum_gradient(part, self.axes)
 
-    def gather(self, stored: Array | Prefetched, dtype: DTypeLike) -> Array:
+    def _gather(self, stored: Array | Prefetched, dtype: DTypeLike) -> Array:
         if isinstance(stored, Prefetched):
-            return stored.gathered if stored.gathered.dtype == dtype else self.gather(stored.stored, dtype)
+            return stored.gathered if stored.gathered.dtype == dtype else self._gather(stored.stored, dtype)
         cast = jax.lax.with_sharding_constraint(stored.astype(dtype), self.one_layer().sharding)
         return constrain(cast, self.mesh, *self.axes)
 

@@ -36,11 +36,13 @@ _UNTUNED = {
 _GPU_STEP = {
     "xla_gpu_enable_latency_hiding_scheduler": True,  # or XLA waits for each transfer right after it starts it
     # They still run one after another on one stream, but a gather of weights can then wait beside the ring's transfer.
-    "xla_gpu_experimental_parallel_collective_overlap_limit": 8,
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 32,
     # The scheduler stops overlapping when it nears this percentage of what 80% of the GPU leaves beside the weights.
     "xla_gpu_memory_limit_slop_factor": 120,
     # Merged into one product, the projections of queries, keys and values could not hide each other's exchanges.
     "xla_gpu_dot_merger_threshold_mb": 0,
+    # Joined with a later one, the sum of a weight's gradient would start when no product is left to hide it.
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**20,
     "xla_disable_hlo_passes": "rematerialization",  # it takes offloaded memory for the GPU's, and recomputes in vain
 }
 

@@ -1,10 +1,12 @@
 """The one table from logical axes to mesh axes. Models, objectives and the step name only logical axes."""
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Axes = tuple[str | None, ...]
@@ -38,12 +40,20 @@ def partition_spec(*axes: str | None) -> PartitionSpec:
     return PartitionSpec(*(_MESH_AXES[axis] or None for axis in axes))
 
 
+_QUEUE_NANOSECONDS = (
+    5_000_000  # about what the weights of a large layer take to be gathered, and their gradients summed
+)
 _TOKENS = mesh_axes("batch", "seq")
 BY_TOKEN, BY_HEAD = partition_spec("batch", "seq"), partition_spec("batch", "seq", "heads")
 
 
 def constrain(x: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, partition_spec(*axes)))
+
+
+def _in_a_queue() -> AbstractContextManager[Any]:
+    """XLA's scheduler times each transfer as if it were alone, but a layer's weights all wait for the same links."""
+    return set_xla_metadata(latency_metadata=_QUEUE_NANOSECONDS)
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,16 @@ class Placement:
         shards = (math.prod(self.mesh.shape[name] for name in self._over(axis, axes)) for axis in axes)
         return tuple(size + -size % count for size, count in zip(shape, shards, strict=True))
 
+    def gather_ahead(self, stored: jax.Array, axes: Axes) -> jax.Array:
+        """From how `fsdp` stores a weight to how it is used, as a transfer that the scheduler starts early."""
+
+        def local(shard: jax.Array) -> jax.Array:
+            with _in_a_queue():
+                return jax.lax.all_gather(shard, self._over("embed", axes), axis=axes.index("embed"), tiled=True)
+
+        specs = {"in_specs": self.sharding(axes).spec, "out_specs": partition_spec(*axes)}
+        return jax.shard_map(local, mesh=self.mesh, check_vma=False, **specs)(stored)
+
     def sum_gradient(self, part: jax.Array, axes: Axes) -> jax.Array:
         """Inside `shard_map`: from what each device's tokens add to a weight's gradient, to its shard of the sum."""
         if all(self.mesh.shape[name] == 1 for name in _TOKENS):  # a sum over one device would still copy
@@ -74,7 +94,8 @@ class Placement:
             return part
         if self.fsdp and "embed" in axes:
             over = self._over("embed", axes)
-            shard = jax.lax.psum_scatter(part, over, scatter_dimension=axes.index("embed"), tiled=True)
+            with _in_a_queue():
+                shard = jax.lax.psum_scatter(part, over, scatter_dimension=axes.index("embed"), tiled=True)
             return jax.lax.psum(shard, "dp") if self.fsdp == "cp" else shard
         return jax.lax.psum(part, _TOKENS)
 

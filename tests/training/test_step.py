@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxcp.models.embedding import look_up
 from jaxcp.models.first_values import initialize
 from jaxcp.models.weights import with_weights
 from jaxcp.training.optimizer import moments
@@ -102,6 +103,27 @@ def test_ulysses_exchanges_queries_keys_and_values_again_only_in_recomputed_laye
     kept, recomputed = (compiled(deeper + more)[2] for more in ("", " train.gradient_checkpointing=true"))
 
     assert recomputed.as_text().count(" all-to-all(") == kept.as_text().count(" all-to-all(") + 3
+
+
+@pytest.mark.parametrize("mesh", ["mesh.dp=2 mesh.cp=2 mesh.tp=2 mesh.fsdp=true", "mesh.dp=2 mesh.cp=3 mesh.fsdp=cp"])
+def test_a_large_embedding_is_not_gathered_and_gives_the_same_rows_and_gradient(mesh):
+    setup = setup_for(
+        mesh, model={"config": TINY | {"vocab_size": 1001, "hidden_size": 26, "head_dim": 4}}, seq_len=12, rows=2
+    )
+    table, random = initialize(setup.abstract_model, 0).embedding, np.random.default_rng(0)
+    ids, weights = random.choice([0, 5, 500, 501, 1000], (2, 12)), random.standard_normal((2, 12, 26), np.float32)
+
+    def total(value):
+        return (look_up(table.replace(value), ids) * weights).sum()
+
+    program = jax.jit(jax.value_and_grad(total)).lower(table.get_value()).compile()
+    value, gradient = program(table.get_value())
+
+    wanted = np.zeros(gradient.shape, np.float32)
+    np.add.at(wanted[:, :26], ids, weights)
+    np.testing.assert_allclose(gradient, wanted, atol=1e-6)
+    assert value == pytest.approx((np.asarray(table.get_value())[ids, :26] * weights).sum(), rel=1e-5)
+    assert max(shape[1] for shape in array_shapes(program) if shape[0] > 500) < 26
 
 
 def test_without_averaging_each_dp_rank_divides_by_its_own_count_over_the_step():
