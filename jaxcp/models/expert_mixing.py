@@ -84,7 +84,7 @@ def _products(kernel: ExpertKernel, weight_specs: ExpertWeights, activation: Act
     if (ranks := shard_count(weight_specs.up.mesh, axis)) == 1:
         return kernel.products(activation, choices.size // experts)
     rounds = plan_rounds(choices.size // top_k, top_k, experts, ranks, TOKENS_IN_ROUND)
-    own = kernel.products(activation, ranks * choices.size // (experts * rounds.count))
+    own = kernel.products(activation, ranks * choices.size // (experts * rounds.planned))
     return TravellingTokens(own, mesh_axes(axis), rounds)
 
 
