@@ -57,6 +57,7 @@ def test_defaults_are_those_of_training_arguments():
     assert differing - {"report_to"} == {
         "logging_steps",
         "eval_strategy",
+        "gradient_checkpointing",
         "save_minutes",
         "per_device_train_batch_size",
         "per_device_eval_batch_size",

@@ -82,7 +82,7 @@ def random_tree(tokens, seed):
     random = np.random.default_rng(seed)
 
     def grow(first, size, parent):
-        trunk = size if size < 20 else int(random.integers(1, size // 2))
+        trunk = size if size < 8 else int(random.integers(1, size // 4 + 1))
         parents, rest = [parent, *range(first, first + trunk - 1)], size - trunk
         for part in filter(None, sorted(np.diff([0, *np.sort(random.integers(rest + 1, size=2)), rest]), reverse=True)):
             parents += grow(first + len(parents), part, first + trunk - 1)

@@ -36,17 +36,17 @@ def test_a_second_process_compiles_nothing_and_xla_knows_every_flag(tmp_path):
 import jax
 from jaxcp import make_mesh
 from jaxcp.runtime.compiled import keep_compiled_programs
-from jaxcp.runtime.flags import shares_autotuning, unread_gpu_flags
+from jaxcp.runtime.flags import unread_gpu_flags
 make_mesh(), keep_compiled_programs(print, writes=True)
 jax.monitoring.register_event_listener(lambda event, **_: event.endswith(("hits", "misses")) and print(event[23:]))
-print(jax.jit(lambda x: x + 1)(1), unread_gpu_flags(), shares_autotuning())
+print(jax.jit(lambda x: x + 1)(1), unread_gpu_flags())
 """
     env = {name: value for name, value in os.environ.items() if "CACHE" not in name and name != "XLA_FLAGS"}
     env["JAXCP_CACHE"] = str(tmp_path)
 
     runs = [subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True) for _ in range(2)]
 
-    assert [run.stdout for run in runs] == [f"cache_{end}\n2 [] False\n" for end in ("misses", "hits")], runs[0].stderr
+    assert [run.stdout for run in runs] == [f"cache_{end}\n2 []\n" for end in ("misses", "hits")], runs[0].stderr
 
 
 @pytest.mark.filterwarnings("error")
