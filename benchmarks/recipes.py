@@ -27,7 +27,11 @@ from jaxcp.runtime.memory import Need
 from jaxcp.training.setup import set_up
 
 ROOT = Path(__file__).parents[1]
-CASES = [path.stem for path in sorted(ROOT.glob("configs/*.yaml"))] + ["qwen3-8b-1m train.recompute_attention=true"]
+# Finding the fewest layers to recompute takes three or four compilations, so these give only their least memory.
+AT_LEAST = "gpt-oss-20b-128k", "llama-3.1-8b-dpo-128k", "nemotron-3-nano-256k", "qwen3-vl-8b-128k"
+RECIPES = [path.stem for path in sorted(ROOT.glob("configs/*.yaml"))]
+CASES = [recipe + " train.gradient_checkpointing=true" * (recipe in AT_LEAST) for recipe in RECIPES]
+CASES.append("qwen3-8b-1m train.recompute_attention=true")
 SHAPES = {"smollm2-8k": LLAMA | {"num_hidden_layers": 30}}  # of models whose recipe doesn't repeat them
 COLUMNS = "H100s", "Layers recomputed", "On each GPU", "On the host", "Launches", "Waits", "Traffic", "Overlapped"
 MARGIN = 0.05

@@ -26,7 +26,7 @@ def run(*arguments):
 
 def test_recipes_take_their_documented_memory_and_launches_and_overlap_their_traffic():
     """The benchmark compiles the others too."""
-    assert output("benchmarks/recipes.py", "llama-3.1-8b-128k", "recompute").count("configs/") == 2
+    assert output("benchmarks/recipes.py", "dpo", "recompute").count("configs/") == 2
 
 
 @pytest.mark.parametrize("case", ["attention Llama", "experts Qwen3", "recurrence Qwen3.5", "sparse V4"])

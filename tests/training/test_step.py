@@ -108,10 +108,10 @@ def test_ulysses_exchanges_queries_keys_and_values_again_only_in_recomputed_laye
 @pytest.mark.parametrize("mesh", ["mesh.dp=2 mesh.cp=2 mesh.tp=2 mesh.fsdp=true", "mesh.dp=2 mesh.cp=3 mesh.fsdp=cp"])
 def test_a_large_embedding_is_not_gathered_and_gives_the_same_rows_and_gradient(mesh):
     setup = setup_for(
-        mesh, model={"config": TINY | {"vocab_size": 1001, "hidden_size": 26, "head_dim": 4}}, seq_len=12, rows=2
+        mesh, model={"config": TINY | {"vocab_size": 1001, "hidden_size": 30, "head_dim": 4}}, seq_len=12, rows=2
     )
     table, random = initialize(setup.abstract_model, 0).embedding, np.random.default_rng(0)
-    ids, weights = random.choice([0, 5, 500, 501, 1000], (2, 12)), random.standard_normal((2, 12, 26), np.float32)
+    ids, weights = random.choice([0, 5, 500, 501, 1000], (2, 12)), random.standard_normal((2, 12, 30), np.float32)
 
     def total(value):
         return (look_up(table.replace(value), ids) * weights).sum()
@@ -120,10 +120,10 @@ def test_a_large_embedding_is_not_gathered_and_gives_the_same_rows_and_gradient(
     value, gradient = program(table.get_value())
 
     wanted = np.zeros(gradient.shape, np.float32)
-    np.add.at(wanted[:, :26], ids, weights)
+    np.add.at(wanted[:, :30], ids, weights)
     np.testing.assert_allclose(gradient, wanted, atol=1e-6)
-    assert value == pytest.approx((np.asarray(table.get_value())[ids, :26] * weights).sum(), rel=1e-5)
-    assert max(shape[1] for shape in array_shapes(program) if shape[0] > 500) < 26
+    assert value == pytest.approx((np.asarray(table.get_value())[ids, :30] * weights).sum(), rel=1e-5)
+    assert max(shape[1] for shape in array_shapes(program) if shape[0] > 500) < 30
 
 
 def test_without_averaging_each_dp_rank_divides_by_its_own_count_over_the_step():
