@@ -32,6 +32,7 @@ AT_LEAST = "gpt-oss-20b-128k", "llama-3.1-8b-dpo-128k", "nemotron-3-nano-256k", 
 RECIPES = [path.stem for path in sorted(ROOT.glob("configs/*.yaml"))]
 CASES = [recipe + " train.gradient_checkpointing=true" * (recipe in AT_LEAST) for recipe in RECIPES]
 CASES.append("qwen3-8b-1m train.recompute_attention=true")
+CASES.append("qwen3-30b-a3b-256k mesh.expert_parallel=true train.gradient_checkpointing=true")
 SHAPES = {"smollm2-8k": LLAMA | {"num_hidden_layers": 30}}  # of models whose recipe doesn't repeat them
 COLUMNS = "H100s", "Layers recomputed", "On each GPU", "On the host", "Launches", "Waits", "Traffic", "Overlapped"
 MARGIN = 0.05
