@@ -99,7 +99,7 @@ class TritonKernel:
                 return query_plan(ranges, tiles["STREAMED"], tiles["OWNED"], grid(tiles)[0])
 
             found = self.launch(
-                f"attention_{program}", getattr(programs, program), grid, self._candidates(program, q, v, width),
+                f"attention_{program}", getattr(programs, program), grid, self._candidates(program, q, v, width, sizes.ranges),
                 results=shapes | (results or {}), updated={name: _aligned(x) for name, x in sums.items() if adding},
                 q=q, k=k, v=v, bounds=bounds, queries=q.shape[1], keys=k.shape[1], SCALE=scale, S=sizes, ADD=adding,
                 flops=2 * q.size * k.shape[1], **more, **({"plans": plans} if program == "key_gradients" else {}),
@@ -108,11 +108,13 @@ class TritonKernel:
 
         return call
 
-    def _candidates(self, program: str, q: Queries, v: Keys, width: int) -> list[Tiles]:
+    def _candidates(self, program: str, q: Queries, v: Keys, width: int, ranges: int) -> list[Tiles]:
         side = _head_side(q, v)
         generation = min(self.launch.capability // 10, 10) if self.launch.multiplies_from_shared else 8
         in_float32 = q.dtype == jnp.float32 and not self.launch.interpret  # which is slow in small tiles
         table = _FOR_FLOAT32 if in_float32 else (_FORWARD if program == "forward" else _BACKWARD)[max(side, 128)]
+        if program == "key_gradients" and ranges > 1 and generation == 9 and table is _NARROW:
+            table = table[1:]  # the first leaves no registers for the loop over the ranges
         return [
             Tiles(warps, stages, OWNED=owned, STREAMED=streamed, FEATURES=min(features, tile_side(width)), DEPTH=depth)
             for (owned, streamed, features, depth, warps, stages), generations in table
