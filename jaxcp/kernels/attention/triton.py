@@ -98,8 +98,9 @@ class TritonKernel:
                 ranges = Ranges(bounds[:, :, 0], bounds[:, :, 1])
                 return query_plan(ranges, tiles["STREAMED"], tiles["OWNED"], grid(tiles)[0])
 
+            candidates = self._candidates(program, q, v, width, sizes.ranges)
             found = self.launch(
-                f"attention_{program}", getattr(programs, program), grid, self._candidates(program, q, v, width, sizes.ranges),
+                f"attention_{program}", getattr(programs, program), grid, candidates,
                 results=shapes | (results or {}), updated={name: _aligned(x) for name, x in sums.items() if adding},
                 q=q, k=k, v=v, bounds=bounds, queries=q.shape[1], keys=k.shape[1], SCALE=scale, S=sizes, ADD=adding,
                 flops=2 * q.size * k.shape[1], **more, **({"plans": plans} if program == "key_gradients" else {}),
