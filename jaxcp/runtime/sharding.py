@@ -83,8 +83,8 @@ class Placement:
             with _in_a_queue():
                 return jax.lax.all_gather(shard, self._over("embed", axes), axis=axes.index("embed"), tiled=True)
 
-        specs = {"in_specs": self.sharding(axes).spec, "out_specs": partition_spec(*axes)}
-        return jax.shard_map(local, mesh=self.mesh, check_vma=False, **specs)(stored)
+        as_stored, in_use = self.sharding(axes).spec, partition_spec(*axes)
+        return jax.shard_map(local, mesh=self.mesh, in_specs=as_stored, out_specs=in_use, check_vma=False)(stored)
 
     def sum_gradient(self, part: jax.Array, axes: Axes) -> jax.Array:
         """Inside `shard_map`: from what each device's tokens add to a weight's gradient, to its shard of the sum."""
