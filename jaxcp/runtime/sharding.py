@@ -40,9 +40,8 @@ def partition_spec(*axes: str | None) -> PartitionSpec:
     return PartitionSpec(*(_MESH_AXES[axis] or None for axis in axes))
 
 
-_QUEUE_NANOSECONDS = (
-    5_000_000  # about what the weights of a large layer take to be gathered, and their gradients summed
-)
+# About what the weights of a large layer take to be gathered, and their gradients summed.
+_QUEUE_NANOSECONDS = 5_000_000
 _TOKENS = mesh_axes("batch", "seq")
 BY_TOKEN, BY_HEAD = partition_spec("batch", "seq"), partition_spec("batch", "seq", "heads")
 

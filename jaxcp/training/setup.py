@@ -266,7 +266,7 @@ def _context(config: Config, source: ModelSource, mesh: Mesh) -> CPContext:
 def _style(config: Config, source: ModelSource, mesh: Mesh) -> str:
     if config.mesh.cp_style != "auto":
         return config.mesh.cp_style
-    typed = config.model_copy(update={"model": config.model.model_copy(update={"dtype": _dtype(config, mesh)})})
+    typed = config.changed(model={"dtype": _dtype(config, mesh)})
     return recommend(style_overheads(typed, source.spec, mesh, nearest_gpu(any_device(mesh)))) or "ring"
 
 
