@@ -92,8 +92,8 @@ class Trainer:
         """Also each label's log-probability and argmax, in `output_dir/predictions.jsonl`."""
         return run_scoring(self._scoring(test_dataset), write=True, use_run=self._has_run)
 
-    def inspect(self, documents: int = 3) -> None:
-        run_inspection(self._config(trains=False), documents)
+    def inspect(self, documents: int = 3, whole: bool = False, line: int | None = None) -> None:
+        run_inspection(self._config(trains=False), documents, whole, line)
 
     def verify(self, steps: int = 2) -> Verdict:
         return run_verification(self._config(), steps)

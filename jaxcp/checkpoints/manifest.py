@@ -34,6 +34,7 @@ class Origin(BaseModel):
     weights: str | None  # a digest of the source's; None from scratch
     data: dict[str, str]  # a digest of each split's rows
     reference: str | None = None  # a digest of the starting weights, where the objective compares with them
+    first_rules: bool = True  # see `DataConfig.first_rules`
 
 
 class Stack(BaseModel):

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import date
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -11,7 +12,7 @@ from pydantic import BaseModel
 from jaxcp.checkpoints.atomic import set_aside
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.identity import ModelIdentity, changed
-from jaxcp.checkpoints.manifest import Manifest, Origin, first_whole, is_foreign, read_manifest
+from jaxcp.checkpoints.manifest import MANIFEST, Manifest, Origin, first_whole, is_foreign, read_manifest
 from jaxcp.config.schema import Config
 from jaxcp.config.training import TrainConfig
 from jaxcp.errors import DamagedError, UserError, brief
@@ -23,6 +24,10 @@ _CHANGE_THE_RESULT = re.compile(
     r"model\.(dtype|lora\.dropout)|train\.(learning_rate|lr_|warmup|weight_decay|adam_|max_grad|average_)|objective"
 )
 _RESUME = "train.resume_from_checkpoint"
+_READ_DIFFERENTLY = (
+    " (if it is unchanged, the release that began this run read it wrongly, or on another data.date: the changelog "
+    "says how to go on)"
+)
 
 
 class Start(BaseModel):
@@ -84,7 +89,16 @@ def as_it_began(config: Config, start: Start, dp: int) -> Config:
     if start.readable is None:
         return config
     config = ModelIdentity.of_checkpoint(*start.readable).keep_token_rows(config)
-    return _keep_batch_size(config, start.readable[1], dp)
+    return _keep_batch_size(_keep_data(config, *start.readable), start.readable[1], dp)
+
+
+def _keep_data(config: Config, path: Path, manifest: Manifest) -> Config:
+    """The first release recorded no date. Unless the run has paused, the checkpoint's age gives it."""
+    began = date.fromtimestamp((path / MANIFEST).stat().st_mtime - manifest.progress.seconds).isoformat()
+    config = config.changed(data={"date": config.data.date or manifest.origin.config.get("data.date", began)})
+    return (
+        config.model_copy(update={"data": config.data.under_first_rules()}) if manifest.origin.first_rules else config
+    )
 
 
 def _keep_batch_size(config: Config, manifest: Manifest, dp: int) -> Config:
@@ -136,8 +150,11 @@ def _changed_batches(then: Origin, now: Origin) -> list[str]:
         keys.remove("data.overlong")
     elif kind != "sft":
         keys += ["objective.columns", "objective.scale_rewards"]
+    if then.data != now.data and "data.date" in then.config:
+        keys.append("data.date")
+    hint = _READ_DIFFERENTLY * then.first_rules
     return changed(keys, then.config, now.config) or [
-        f"data.{split} ({_was(f'data.{split}', then, now)}) gives other tokens or images"
+        f"data.{split} ({_was(f'data.{split}', then, now)}) gives other tokens or images{hint}"
         for split, digest in now.data.items()
         if then.data.get(split, digest) != digest
     ]

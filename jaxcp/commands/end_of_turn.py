@@ -1,29 +1,33 @@
-"""Whether a run teaches the model to end its replies, and with which token."""
+"""The tokens with which a run teaches the model to end its replies."""
 
 from collections.abc import Callable
 
 from jaxcp.commands.splits import Split
-from jaxcp.data.chat.template import Template
+from jaxcp.data.chat.syntax import Syntax
 from jaxcp.data.findings import Kind
 from jaxcp.errors import UserError, brief
 from jaxcp.hf.tokenizer import Tokenizer
 
 
-def trained_end_of_turn(
+def trained_stops(
     tokenizer: Tokenizer | None, train: Split | None, in_parts: bool, warn: Callable[[str], None]
-) -> int | None:
-    """The chat template's end-of-turn token, if the data has conversations, even rendered or tokenized ones."""
-    if tokenizer is None or train is None or train.rows is None or not tokenizer.may_have_template():
-        return None
-    corpus = train.rows.corpus
-    has_chats = bool(corpus.findings().of(Kind.CONVERSATION))
+) -> list[int]:
+    """The end of a turn, and then that of a tool call if it is another. None unless the data has conversations, even
+    rendered or tokenized ones. With no `train`, as in an online run, they are expected wherever there is a template."""
+    if tokenizer is None or not tokenizer.may_have_template():
+        return []
+    rows, syntax = train.rows if train else None, Syntax(tokenizer, in_parts)
+    has_chats = rows is None or bool(rows.corpus.findings().of(Kind.CONVERSATION))
     try:
-        ending = Template(tokenizer, in_parts).end_of_turn
+        stops = [tokenizer.token_id(syntax.stop(calls)) for calls in (False, True)]
     except UserError:  # it may have served the data's conversations, if any, only with their own options
-        return None
-    if (end := tokenizer.token_id(ending)) is None:
-        if has_chats and ending:
-            warn(f"Replies end in {brief(ending)}, which is not one token. model.add_tokens would make it one.")
-        return None
+        return []
+    if has_chats and syntax.closing_text:
+        warn(
+            f"Replies end in {brief(syntax.closing_text)}, which is not one token, so the model learns to stop after "
+            "writing it. model.add_tokens would make it one."
+        )
+    found = [stop for stop in dict.fromkeys(stops) if stop is not None]
     # A few mentions in a corpus of text don't make it one of chats.
-    return end if has_chats or tokenizer.template or 2 * corpus.count_labels(end) >= len(train.rows.index) else None
+    is_of_chats = rows is None or has_chats or 2 * rows.corpus.count_labels(found[0]) >= len(rows.index)
+    return found if is_of_chats or tokenizer.template else []

@@ -8,22 +8,22 @@ from jaxcp.data.findings import Kind, Occurrences
 from jaxcp.errors import UserError
 from jaxcp.formatting import amount
 
-_WORTH_TRAINING = {"reasoning": "reasoning", "tool calls": "tool_calls"}  # with the names in `data.allow_dropped`
-
 
 def report_findings(key: str, corpus: Corpus, may_drop: Collection[str] | None, warn: Callable[[str], None]) -> None:
-    """`may_drop` is what the template may drop from every reply, or None for anything."""
+    """`may_drop` is what the template may drop, or None for anything."""
     findings = corpus.findings()
 
     def where(found: Occurrences) -> str:
         return f"{amount(found.records, 'record')} of {key}, first {place(corpus.files[found.file], found.line)}"
 
     dropped, kept = findings.of(Kind.DROPPED), findings.of(Kind.KEPT)
-    for what, name in _WORTH_TRAINING.items():
-        if what in dropped and what not in kept and may_drop is not None and name not in may_drop:
+    for what, found in dropped.items():
+        name = "messages" if what.endswith(" messages") else what.replace(" ", "_")  # as in `data.allow_dropped`
+        is_lost = name in ("messages", "tool_calls") or (name == "reasoning" and what not in kept)
+        if is_lost and may_drop is not None and name not in may_drop:
             raise UserError(
-                f"The chat template drops the {what} of every reply that has any, in {where(dropped[what])}. Set "
-                f"data.chat_template to one that keeps the {what}, or train without by data.allow_dropped=[{name}]."
+                f"The chat template drops the {what} in {where(found)}. Set data.chat_template to one that keeps the "
+                f"{what}, or train without by data.allow_dropped=[{name}]."
             )
     for sign, found in findings.of(Kind.WITHOUT_IMAGE).items():
         if len(corpus.views()):

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,36 +23,50 @@ from jaxcp.reporting.console import Console
 from jaxcp.reporting.summary import describe_objective, describe_rows
 
 _RUN_ENDS, _MOST_RUNS = 100, 12  # tokens shown at each end of a long span; spans shown of a document
+_MOST_COMPLETIONS = 16
 _BAR = 40
 _REPEATED_TAG = re.compile(r"(<[\w|]{1,30}>)\1{7,}")  # such as an image's tokens
 
 
 @explaining_os_errors()
-def run_inspection(config: Config, documents: int) -> None:
+def run_inspection(config: Config, documents: int, whole: bool = False, line: int | None = None) -> None:
     console, source = Console(), open_source(config.model)
     for note in config.notes():
         console.say(note)
-    for line in describe_objective(config.objective, source.spec):
-        console.say(line)
-    tokenizer = find_tokenizer(config.model, source.folder, config.data.chat_template)
+    for text in describe_objective(config.objective, source.spec):
+        console.say(text)
+    tokenizer = find_tokenizer(config.model, source.folder, config.data)
     names = ("train", "eval") if config.data.train or not config.data.eval else ("eval",)
     processor = ImageProcessor.of(source.fields, source.folder, config.data.image_processor)
     for split, rows in SplitReader.for_model(config, tokenizer, source.spec, console, processor).read(names).items():
         views = rows.corpus.views()
         console.say("")
-        for line in (*describe_rows(split, rows, config.data.overlong), *_sizes(rows)):
-            console.say(line)
-        for document in _sample(rows, documents):
-            length, labels = rows.spans.length[document], rows.spans.targets[document]
-            console.say("")
-            console.say(f"{place(*rows.origin(document))}: {amount(length, 'token')}, {labels:,} ⟦trained⟧")
-            for line in _images(rows, views, document):
-                console.say(line)
-            if isinstance(rows, CompletionRows):
-                _show_record(console, rows, document, tokenizer, config.objective.type)
-            else:
-                start = rows.spans.start[document]
-                console.show(*_marked(rows.corpus.tokens()[start : start + length], tokenizer))
+        for text in (*describe_rows(split, rows, config.data.overlong), *_sizes(rows)):
+            console.say(text)
+        for spans in _sample(rows, documents, line):
+            for document in spans if whole else spans[:1]:
+                _show(console, rows, views, document, _Shown(tokenizer, whole), config.objective.type)
+
+
+class _Shown(NamedTuple):
+    tokenizer: Tokenizer | None
+    whole: bool  # whether nothing is elided
+
+
+def _show(console: Console, rows: Rows, views: np.ndarray, document: int, how: _Shown, kind: str) -> None:
+    start, length, labels = (int(x[document]) for x in (rows.spans.start, rows.spans.length, rows.spans.targets))
+    console.say("")
+    console.say(f"{place(*rows.origin(document))}: {amount(length, 'token')}, {labels:,} ⟦trained⟧")
+    for text in _images(rows, views, document):
+        console.say(text)
+    if isinstance(rows, CompletionRows):
+        _show_record(console, rows, document, how, kind)
+        return
+    console.show(*_marked(rows.corpus.tokens()[start : start + length], how))
+    owner = rows.spans.owner[document]
+    end = int(rows.index["length"][: owner + 1].sum())
+    if how.whole and start == rows.spans.start[rows.spans.owner == owner].max() and end > start + length:
+        console.show(("cut off: ", "bold"), *_marked(rows.corpus.tokens()[start + length : end], how, end))
 
 
 def _images(rows: Rows, views: np.ndarray, document: int) -> Iterator[str]:
@@ -68,18 +83,21 @@ def _images(rows: Rows, views: np.ndarray, document: int) -> Iterator[str]:
         )
 
 
-def _show_record(console: Console, rows: CompletionRows, document: int, tokenizer: Tokenizer | None, kind: str) -> None:
+def _show_record(console: Console, rows: CompletionRows, document: int, how: _Shown, kind: str) -> None:
     """With the mean, over each completion's labels, of each column that the loss reads."""
     tokens, values = rows.corpus.tokens(), rows.corpus.columns(len(rows.stored))
     prompt, *others = rows.pieces(document)
-    console.show(("prompt: ", "bold"), *_marked(tokens[prompt.source.start : prompt.source.stop + 1], tokenizer))
-    for piece in filter(lambda piece: piece.completion, others):
+    console.show(("prompt: ", "bold"), *_marked(tokens[prompt.source.start : prompt.source.stop + 1], how))
+    completions = [piece for piece in others if piece.completion]
+    for piece in completions if how.whole else completions[:_MOST_COMPLETIONS]:
         own = np.arange(piece.source.start + 1, piece.source.stop)
         labelled = own[tokens[own, 1] != IGNORE]
         means = dict(zip(rows.stored, values[labelled].mean(0), strict=True)) if rows.stored and len(labelled) else {}
         name = ("chosen", "rejected")[piece.completion - 1] if kind == "dpo" else f"completion {piece.completion - 1}"
         about = "".join(f", {column} {mean:.4g}" for column, mean in means.items() if not np.isnan(mean))
-        console.show((f"{name}{about}: ", "bold"), *_marked(tokens[own], tokenizer, predicted_from=0))
+        console.show((f"{name}{about}: ", "bold"), *_marked(tokens[own], how, predicted_from=0))
+    if not how.whole and len(completions) > _MOST_COMPLETIONS:
+        console.say(f"… {len(completions) - _MOST_COMPLETIONS:,} more completions")
 
 
 def _sizes(rows: Rows) -> Iterator[str]:
@@ -99,27 +117,33 @@ def _sizes(rows: Rows) -> Iterator[str]:
         yield f"{2**octave:14,} {counts[octave]:10,} {tokens[octave] / tokens.sum():14.0%}  {bar}"
 
 
-def _sample(rows: Rows, count: int) -> np.ndarray:
-    """Spread over the files, so that each source is likely to show."""
-    distinct = np.unique(rows.spans.start, return_index=True)[1]
-    return distinct[np.linspace(0, len(distinct) - 1, np.clip(count, 0, len(distinct))).round().astype(int)]
+def _sample(rows: Rows, count: int, line: int | None) -> Iterator[np.ndarray]:
+    """For each document shown, its pieces. They are spread over the files, so that each source is likely to show."""
+    owners = np.unique(rows.spans.owner)
+    if line is not None:
+        owners = owners[rows.index["line"][owners] == line]
+    for owner in owners[np.linspace(0, len(owners) - 1, np.clip(count, 0, len(owners))).round().astype(int)]:
+        spans = np.flatnonzero(rows.spans.owner == owner)
+        yield spans[np.unique(rows.spans.part[spans], return_index=True)[1]]  # a weighted source is repeated
 
 
-def _marked(tokens: np.ndarray, tokenizer: Tokenizer | None, predicted_from: int = 1) -> Iterator[tuple[str, str]]:
+def _marked(tokens: np.ndarray, how: _Shown, predicted_from: int = 1) -> Iterator[tuple[str, str]]:
+    """Where a token is trained, its label is shown."""
     (ids, labels), length = tokens.T, len(tokens)
     trained = (labels != IGNORE) & (np.arange(length) >= predicted_from)
     borders = [0, *(np.flatnonzero(np.diff(trained)) + 1), length] if length else []
+    most_runs, run_ends = (length, length) if how.whole else (_MOST_RUNS, _RUN_ENDS)
 
     def text(first: int, last: int) -> str:
-        some = ids[first:last].tolist()
-        said = tokenizer.decode(some) if tokenizer else " ".join(map(str, some))
-        return _REPEATED_TAG.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", said)
+        some = (labels if trained[first] else ids)[first:last].tolist()
+        said = how.tokenizer.decode(some) if how.tokenizer else " ".join(map(str, some))
+        return said if how.whole else _REPEATED_TAG.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", said)
 
-    for first, last in itertools.pairwise(borders[: _MOST_RUNS + 1]):
-        if (hidden := last - first - 2 * _RUN_ENDS) > _RUN_ENDS:
-            said = f"{text(first, first + _RUN_ENDS)} … {hidden:,} tokens … {text(last - _RUN_ENDS, last)}"
+    for first, last in itertools.pairwise(borders[: most_runs + 1]):
+        if (hidden := last - first - 2 * run_ends) > run_ends:
+            said = f"{text(first, first + run_ends)} … {hidden:,} tokens … {text(last - run_ends, last)}"
         else:
             said = text(first, last)
         yield (f"⟦{said}⟧", "green") if trained[first] else (said, "dim")
-    if len(borders) > _MOST_RUNS + 1:
-        yield f" … {length - borders[_MOST_RUNS]:,} tokens", ""
+    if len(borders) > most_runs + 1:
+        yield f" … {length - borders[most_runs]:,} tokens", ""

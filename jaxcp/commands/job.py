@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from jax.sharding import Mesh
 from jaxcp.checkpoints.identity import ModelIdentity
 from jaxcp.checkpoints.manifest import METRICS, read_manifest
 from jaxcp.checkpoints.tensors import WEIGHTS, StoredTensors, tensor_checksums
-from jaxcp.commands.end_of_turn import trained_end_of_turn
+from jaxcp.commands.end_of_turn import trained_stops
 from jaxcp.commands.process import Process
 from jaxcp.commands.splits import Split, SplitReader, eval_split
 from jaxcp.commands.tower import with_tower_if_needed
@@ -59,7 +60,7 @@ class Job:
     splits: dict[str, Split]
     pretrained: Pretrained | None
     adapter: Pretrained | None  # to start from
-    end_of_turn: int | None  # the token that ends the replies which are trained on
+    stops: list[int]  # the tokens that end the replies which are trained on
     processor: ImageProcessor | None = None  # of a model that can be trained on images
 
     @property
@@ -152,30 +153,31 @@ def open_job(
     process: Process,
     splits: tuple[str, ...] = ("train", "eval"),
     weights: Path | None = None,
+    online: bool = False,
 ) -> Job:
     """`weights` is a checkpoint or saved model that will be loaded in place of the first ones."""
     lora, cluster, console = config.model.lora, process.cluster, process.console
     for key in ("lora", "freeze") if config.model.path is None else ():  # `plan` takes these, as it needs only shapes
         if getattr(config.model, key):
             raise UserError(f"model.{key} is for a trained model, but model.path is not set.")
+    config = config.changed(data={"date": config.data.date or cluster.share(date.today().isoformat())})
     with process.preparing("opening", "the model"):
         if config.data.shuffle and "train" in splits:
             require_known_shuffle()
         source = open_source(config.model)
-        tokenizer = find_tokenizer(config.model, source.folder, config.data.chat_template)
+        tokenizer = find_tokenizer(config.model, source.folder, config.data)
         processor = ImageProcessor.of(source.fields, source.folder, config.data.image_processor)
     # Mistakes should show before the data is read. But which tensors there are to adapt or freeze depends on that.
     setup = _set_up(config.changed(model={"lora": None, "freeze": []}) if processor else config, source, mesh, process)
     data = SplitReader.for_model(config, tokenizer, setup.spec, console, processor).on_every_process(process, splits)
     in_parts = expects_images(processor)
-    end = process.on_first(
-        partial(trained_end_of_turn, tokenizer, data.get("train"), in_parts, console.warn), interruptible=True
-    )
+    find_stops = partial(trained_stops, tokenizer, data.get("train"), in_parts, console.warn)
+    stops = process.on_first(find_stops, interruptible=True) if online or "train" in data else []
     with process.preparing():
         image_tokens = {name: split.image_tokens for name, split in data.items()}
         source = with_tower_if_needed(source, processor, config, image_tokens, weights)
-        if untrained := lora and end is not None and end not in source.stops() and {end, *source.untrained_tokens}:
-            source = replace(source, untrained_tokens=tuple(sorted(untrained)))
+        if untrained := lora and set(stops) - set(source.stops()):
+            source = replace(source, untrained_tokens=tuple(sorted({*untrained, *source.untrained_tokens})))
     if processor or untrained:
         setup = _set_up(config, source, mesh, process, None if source.spec.tower else setup.trials)
     with process.preparing("finding", "the weights"):
@@ -188,7 +190,7 @@ def open_job(
     facts["the digest of the weights"] = [files.digest for files in (pretrained, adapter) if files]
     facts["the trained token rows"] = lora and setup.config.flat()["model.lora.trainable_token_indices"]
     cluster.require_same(facts, "Give every host the same model.")
-    return Job(process, setup, tokenizer, data, pretrained, adapter, end, processor)
+    return Job(process, setup, tokenizer, data, pretrained, adapter, stops, processor)
 
 
 def _set_up(config: Config, source: ModelSource, mesh: Mesh, process: Process, trials: Trials | None = None) -> Setup:

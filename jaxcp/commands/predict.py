@@ -215,7 +215,7 @@ def _lines(rows: Rows, name: str, first_row: int, scores: Scores) -> Iterator[st
             )
             summary = {
                 **({"set": name} if name else {}),
-                "index": document,
+                "index": int(rows.numbers[document]),
                 **({} if completion is None else {"completion": completion}),
                 "file": str(file),
                 "line": line,

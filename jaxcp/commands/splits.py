@@ -22,8 +22,8 @@ from jaxcp.data.formats import VERDICTS, Columns, normalized
 from jaxcp.data.images.rows import ImageRows
 from jaxcp.data.images.tokens import expects_images
 from jaxcp.data.mixing import held_out, mix
-from jaxcp.data.other_objectives import WEIGHTS
-from jaxcp.data.overlong import Spans, fit_documents
+from jaxcp.data.overlong import Spans, fit_documents, with_labels
+from jaxcp.data.refusals import WEIGHTS
 from jaxcp.data.rows import Rows, build_rows, pack
 from jaxcp.data.tokenized import PER_TOKEN
 from jaxcp.errors import UserError
@@ -34,6 +34,8 @@ from jaxcp.models.spec import ModelSpec
 from jaxcp.objectives.make import batch_columns
 from jaxcp.reporting.console import Console
 from jaxcp.reporting.summary import describe_ignored_columns, describe_overlong
+
+_MOST_DROPPED = 0.1  # of the records, for being too long
 
 
 def eval_split(name: str) -> str:
@@ -75,8 +77,8 @@ class SplitReader:
 
     def of_records(self, process: Process, records: Iterable[Any], scratch: Path, scoring: bool) -> dict[str, Split]:
         """As the split `train`. For `scoring` they need none of the loss's columns, and each must be there whole."""
-        config = self.config.changed(data={"overlong": "error", "bad_rows": "error"}) if scoring else self.config
-        reader = replace(self, config=config)
+        whole = {"overlong": "auto" if self.config.objective.type == "grpo" else "error", "bad_rows": "error"}
+        reader = replace(self, config=self.config.changed(data=whole if scoring else {}))
         return self._agreed(process, lambda: {"train": reader._read_records(records, scratch, scoring)}, "records")
 
     def _agreed(self, process: Process, read: Callable[[], dict[str, Rows]], what: str) -> dict[str, Split]:
@@ -110,10 +112,10 @@ class SplitReader:
             files, self.tokenizer, self.vocab, lambda *_: None, [columns], skip_bad, scratch / "tokens", self.processor
         )
         report_findings("these", corpus, None if scoring else data.allow_dropped, self.console.warn)
-        rows = self._rows(corpus, True, lambda spans: spans, keep_order=False)
+        rows = self._rows(corpus, True, lambda spans: spans, keep_order=False, trains=not scoring)
         if scoring and isinstance(rows, CompletionRows):
             rows = replace(rows, stored=())
-        self._check("The list of records", rows)
+        self._check("The list of records", rows, may_lose=0 if scoring else _MOST_DROPPED)
         if not scoring:
             unsaid = set(describe_ignored_columns(rows)) - self._said
             self._said.update(unsaid)
@@ -148,19 +150,34 @@ class SplitReader:
             # The order of evaluation changes no number, so it is packed as tightly as can be.
             keep_order = not data.shuffle if split == "train" else alone
             corpus = corpora[split]
-            rows[split] = self._rows(corpus, chosen.get(split, True), partial(self._mixed, corpus, sources), keep_order)
+            mixed = partial(self._mixed, corpus, sources)
+            rows[split] = self._rows(
+                corpus, chosen.get(split, True), mixed, keep_order, split == "train", data.first_rules
+            )
             more = f" and {len(corpus.files) - 1} more" if len(corpus.files) > 1 else ""
-            self._check(f"data.{split} ({corpus.files[0]}{more})", rows[split])
+            self._check(
+                f"data.{split} ({corpus.files[0]}{more})", rows[split], 1 if data.first_rules else _MOST_DROPPED
+            )
         return rows
 
     def _rows(
-        self, corpus: Corpus, chosen: np.ndarray | bool, mixed: Callable[[Spans], Spans], keep_order: bool
+        self,
+        corpus: Corpus,
+        chosen: np.ndarray | bool,
+        mixed: Callable[[Spans], Spans],
+        keep_order: bool,
+        trains: bool,
+        first_rules: bool = False,
     ) -> Rows:
         data, objective, seed = self.config.data, self.config.objective, self.config.train.seed
         if objective.type == "sft":
             spans, overlong = fit_documents(corpus, data.seq_len, data.overlong, chosen)
+            if trains and not first_rules:
+                spans, overlong = with_labels(spans, overlong, corpus.documents())
             return build_rows(corpus, mixed(spans), overlong, data, keep_order, seed)
-        arrangement = Arrangement(corpus, data.seq_len, data.overlong, self.shares_prompts)
+        policy = "cut" if first_rules and data.overlong == "auto" else data.overlong
+        is_plain = objective.type == "custom" and not objective.columns
+        arrangement = Arrangement(corpus, data.seq_len, policy, self.shares_prompts, objective.type == "grpo", is_plain)
         spans, overlong = arrangement.fit(chosen)
         members, bounds = pack(spans := mixed(spans), data, keep_order, seed)
         columns = objective.data_columns, batch_columns(objective)
@@ -191,7 +208,8 @@ class SplitReader:
             )
         if skip_bad and len(corpus.views()) and corpus.findings().of(Kind.WITHOUT_IMAGE):
             return self._corpus(split, files, has_images=True)
-        report_findings(f"data.{split}", corpus, data.allow_dropped if split == "train" else None, self.console.warn)
+        is_checked = split == "train" and not data.first_rules
+        report_findings(f"data.{split}", corpus, data.allow_dropped if is_checked else None, self.console.warn)
         return corpus
 
     def _columns(self, source: Source, trains: bool) -> Columns:
@@ -221,14 +239,20 @@ class SplitReader:
             self.console.say(f"mix        {after / has.sum():.0%} of the tokens are {after / before:.3g} × {each.path}")
         return mixed
 
-    def _check(self, where: str, rows: Rows) -> None:
-        data = self.config.data
-        if rows.labels == 0 and rows.overlong.labels_lost:
+    def _check(self, where: str, rows: Rows, may_lose: float) -> None:
+        data, overlong = self.config.data, rows.overlong
+        if data.overlong == "auto" and overlong.share_dropped > may_lose + 1e-9:
+            raise UserError(
+                f"{where} has records that don't fit a row of {data.seq_len:,}, and {overlong.share_dropped:.0%} of it "
+                "would be left out, since a cut completion doesn't deserve the whole one's reward or preference. "
+                f"data.seq_len={overlong.longest_dropped} holds them all. To train without, set data.overlong=drop."
+            )
+        if rows.labels == 0 and overlong.labels_lost:
             raise UserError(
                 f"{where} has no label left: data.overlong={data.overlong} at data.seq_len={data.seq_len} removed all "
-                f"{rows.overlong.labels_lost}. Raise data.seq_len."
+                f"{overlong.labels_lost}. Raise data.seq_len."
             )
-        if len(rows) == 0:
+        if len(rows) == 0 and not overlong.unlabelled:
             raise UserError(f"{where} is empty, or all of it is left out. It needs at least one record.")
         if rows.labels == 0:
             raise UserError(

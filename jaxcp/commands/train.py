@@ -103,7 +103,7 @@ def open_run(
             mesh = process.mesh(config.mesh)
             splits = ("eval",) * config.data.evaluates if online else ("train", "eval")
             job = with_reference_files(
-                open_job(resume.as_it_began(config, start, mesh.shape["dp"]), mesh, process, splits)
+                open_job(resume.as_it_began(config, start, mesh.shape["dp"]), mesh, process, splits, online=online)
             )
             per_epoch = config.train.max_steps if online else job.training_feed().batches_per_epoch
             origin, schedule = _origin(config, job), Schedule(job.config.train, per_epoch)
@@ -153,6 +153,7 @@ def _origin(asked: Config, job: Job) -> Origin:
         weights=job.identity.digest,
         data={name: split.digest for name, split in job.splits.items()},
         reference=reference_digest(job),
+        first_rules=job.config.data.first_rules,
     )
 
 
@@ -238,9 +239,7 @@ def _saver(job: Job, folder: RunFolder, origin: Origin, at: _Beginning, shared: 
         config=train,
         folder=folder,
         origin=origin,
-        saved_model=SavedModel(
-            job.config.model, setup.source, job.tokenizer, job.pretrained, job.end_of_turn, job.processor
-        ),
+        saved_model=SavedModel(job.config.model, setup.source, job.tokenizer, job.pretrained, job.stops, job.processor),
         writer=writer if shared else None,
         clock=Clock(train, folder.path, setup.trained_parameters, process),
         cluster=process.cluster,

@@ -31,7 +31,7 @@ def unknown_best_metric(train: TrainConfig, data: DataConfig, metrics: Iterable[
 
 def _only_for_sft(kind: str, data: DataConfig, train: TrainConfig) -> Iterator[str]:
     if data.overlong == "split":
-        yield f"data.overlong is split, but objective.type={kind} keeps a record in one row. Give cut, drop or error."
+        yield f"data.overlong is split, but objective.type={kind} keeps a record in one row. Give auto, drop or error."
     if not train.average_tokens_across_devices:
         yield f"train.average_tokens_across_devices=false is for sft. objective.type={kind} averages over the step."
     sources = [*(data.train or []), *(data.eval or [])]

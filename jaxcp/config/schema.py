@@ -1,5 +1,6 @@
 """Every config key, with its type, default and meaning. docs/config.md is generated from this file."""
 
+import datetime
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -172,6 +173,10 @@ def _named_sets(value: Any) -> Any:
 Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(listed)]
 
 
+def _iso_date(value: Any) -> str:
+    return datetime.date.fromisoformat(str(value)).isoformat()
+
+
 class DataConfig(Section):
     train: Sources | None = None
     """A file, glob, folder or hub dataset, or a list of these. Only `predict` and `plan` do without it."""
@@ -189,10 +194,12 @@ class DataConfig(Section):
     """Columns, or keys of messages, to pass over. It lets through data that looks meant for another objective."""
     bad_rows: Literal["error", "skip"] = "error"
     """What to do with a record that can't be trained on. `skip` counts them, and names the first few."""
-    allow_dropped: Annotated[list[Literal["reasoning", "tool_calls"]], BeforeValidator(listed)] = []
-    """Train even if the chat template drops these from every reply."""
+    allow_dropped: Annotated[list[Literal["reasoning", "tool_calls", "messages"]], BeforeValidator(listed)] = []
+    """Train even if the chat template drops tool calls, whole messages, or the reasoning of every reply."""
     chat_template: Name | None = None
     """In place of the tokenizer's own: a Jinja file, Jinja itself, or a model whose template to take."""
+    date: Annotated[str, BeforeValidator(_iso_date)] | None = None
+    """The date that a chat template prints, such as `2026-03-01`. Defaults to the day on which the run begins."""
     image_processor: dict[str, Any] = {}
     """Overrides of the model's `preprocessor_config.json`, such as `size`."""
     image_tokens: Annotated[Count, Field(le=MAX_SEQ_LEN)] | None = None
@@ -203,12 +210,24 @@ class DataConfig(Section):
     packing: bool = True
     """Put several documents in a row. They never see each other, and one that fits a row is never split."""
     overlong: Literal["auto", "split", "cut", "drop", "error"] = "auto"
-    """What to do with a document longer than a row. `auto` splits text and tokens, and cuts conversations and
-    completions."""
+    """What to do with a document longer than a row. `auto` splits text and tokens, cuts conversations, parts a group of
+    rollouts over rows, and leaves out a pair or a rollout."""
     shuffle: bool = True
     """Take the rows in a new order each epoch, by `train.seed`. `false` keeps the order of the files."""
     dispatch: bool = False
     """Only process 0 opens the data, and hands out the batches. The others ignore their data paths."""
+    _first_rules: bool = PrivateAttr(False)
+
+    @property
+    def first_rules(self) -> bool:
+        """Whether rows are filled as in a run that the first release began: it cut pairs and rollouts, and gave a row
+        to a document with no label left."""
+        return self._first_rules
+
+    def under_first_rules(self) -> "DataConfig":
+        copy = self.model_copy()
+        copy._first_rules = True
+        return copy
 
     @property
     def evaluates(self) -> bool:

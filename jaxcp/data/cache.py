@@ -33,12 +33,15 @@ from jaxcp.data.images.tokens import RecordImages
 from jaxcp.data.tokenized import IGNORE, Document
 from jaxcp.runtime.cache import CORPUS_FILES, hold, size_limit, trim, unwritable
 
-FORMAT = 9  # part of the folder's name: raise it when the same files would give other bytes here
+FORMAT = 10  # part of the folder's name: raise it when the same files would give other bytes here
 
 _ENTRY = np.dtype(
-    [("length", "<i4"), ("targets", "<i4"), ("file", "<i4"), ("line", "<i8"), ("joined", "?"), ("prompted", "?")]
+    [
+        *(("length", "<i4"), ("targets", "<i4"), ("file", "<i4"), ("line", "<i8"), ("joined", "?"), ("prompted", "?")),
+        *(("reward", "<f8"), ("cut_off", "<f4")),
+    ]
 )
-_PACK_ENTRY = struct.Struct("<iiiq??").pack
+_PACK_ENTRY = struct.Struct("<iiiq??df").pack
 _BLOCK = 2**20  # tokens
 
 
@@ -176,7 +179,7 @@ def _write(folder: Path, records: Iterable[TokenizedRecord]) -> None:
                     digest.update(own)
                 tokens.write(pairs)
                 targets = np.count_nonzero(document.labels[1:] != IGNORE)
-                index.write(_PACK_ENTRY(len(document.ids), targets, file, line, n > 0, prompted))
+                index.write(_PACK_ENTRY(len(document.ids), targets, file, line, n > 0, prompted, *document.outcome))
         if weights.tell():
             weights.truncate(tokens.tell() // 2)
     (folder / "notes.json").write_text(json.dumps(asdict(findings)))

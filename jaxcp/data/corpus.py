@@ -1,18 +1,18 @@
 """Reading, checking and tokenizing files, once."""
 
-import bisect
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxcp.data.cache import FORMAT, Corpus, TokenizedRecord, open_corpus, write_corpus
 from jaxcp.data.chat.conversations import Chat
-from jaxcp.data.chat.template import Marked, Renderer, Template
+from jaxcp.data.chat.template import Marked, Template
+from jaxcp.data.completions.rollouts import Rollouts
 from jaxcp.data.files.records import Reader
 from jaxcp.data.files.sources import place, suffix
 from jaxcp.data.findings import Finding, Kind
@@ -20,7 +20,8 @@ from jaxcp.data.formats import Columns, Completion, Finish, check_text
 from jaxcp.data.images.records import Pending
 from jaxcp.data.images.sources import Stamp
 from jaxcp.data.images.tokens import Processor, expects_images
-from jaxcp.data.tokenized import IGNORE, Document, Weight, check_vocabulary, check_weight_count
+from jaxcp.data.labelling import Encoder, Text, documents_of
+from jaxcp.data.tokenized import Document, Weight, check_vocabulary, check_weight_count
 from jaxcp.errors import SettingError, UserError
 from jaxcp.runtime.cache import RECORDS_FILE, is_cache_entry, token_folder
 
@@ -28,26 +29,13 @@ _BATCH = 2**20  # characters handed to the tokenizer at once, which spreads them
 _IMAGE = 2**12  # an image counts as so many characters
 
 OnProgress = Callable[[float, int], None]  # is given the fraction of the files read, and the number of records
-_Text = str | Completion | Marked  # a conversation has been rendered, and is `Marked`
-
-
-class Encoder(Renderer, Protocol):
-    def fingerprint(self) -> str: ...
-
-    def encode(self, texts: list[str]) -> list[np.ndarray]: ...
-
-    def locate(self, texts: list[str]) -> list[tuple[np.ndarray, Callable[[int], Any]]]: ...
-
-    def token(self, number: int) -> str | None: ...
-
-    def frame(self, ids: np.ndarray) -> tuple[int, np.ndarray]: ...
 
 
 class _Parsed(NamedTuple):
     file: int
     line: int
     images: Pending
-    texts: Sequence[_Text] = ()
+    texts: Sequence[Text] = ()
     documents: Sequence[Document] = ()  # of a record that came as tokens
     findings: tuple[Finding, ...] = ()
     weight: Weight = 1.0
@@ -138,26 +126,34 @@ class _Builder:
 
     def _parse(self, file: int, line: int, record: object, template: Template | None) -> _Parsed:
         columns, folder = self.columns[file], self.folders[file]
-        content, findings, weight, finish, column = columns.parse(record, self.vocab)
-        images = Pending(self.processor, columns.expects_images, columns.has_completions)
+        content, findings, weight, finish, column, sampled = columns.parse(record, self.vocab)
+        images = Pending(self.processor, columns.expects_images, columns.has_completions, sampled)
         if content is None or isinstance(content, list):
             images.find((), content and column, folder)
             return _Parsed(file, line, images, (), content or (), findings)
         if template is None:
             raise SettingError("text needs a tokenizer. Set model.tokenizer to a folder, a hub name or bytes.")
-        given = images.find((content,) if isinstance(content, str | Completion | Chat) else content, column, folder)
-        texts = [template.mark(text) if isinstance(text, Chat) else text for text in given]
-        for marked in texts:
-            if isinstance(marked, Marked):
-                check_text(marked.text)
-                findings = tuple(dict.fromkeys((*findings, *marked.findings, *_findings_of_a_chat(template))))
+        texts: list[Text]
+        if isinstance(content, Rollouts):
+            (prompt,) = images.find([content.prompt], column, folder)
+            texts = list(content._replace(prompt=prompt).rendered(template))
+        else:
+            given = images.find([content] if isinstance(content, str | Completion | Chat) else content, column, folder)
+            prompt, texts = given[0], [template.mark(text) if isinstance(text, Chat) else text for text in given]
+        marked = [text for text in texts if isinstance(text, Marked)]
+        for text in marked:
+            check_text(text.text)
+        found = [(Kind.CONVERSATION, "")] * isinstance(prompt, Chat) + [x for text in marked for x in text.findings]
+        findings = tuple(dict.fromkeys((*findings, *found)))
         return _Parsed(file, line, images, texts, (), findings, weight, finish)
 
     def _tokenized(self, batch: list[_Parsed]) -> list[TokenizedRecord]:
         if any(item.images.sources for item in batch):
             with ThreadPoolExecutor() as decoders:
                 batch = list(decoders.map(self._with_images, batch))
-        documents, records = self._documents([text for item in batch for text in item.texts]), []
+        texts, records = [text for item in batch for text in item.texts], []
+        reserved = [self.processor.token_id, self.processor.video_token_id] if self.processor else []
+        documents = documents_of(texts, self.tokenizer, list(filter(None, reserved))) if self.tokenizer else iter(())
         for item in batch:
             own = [next(documents) for _ in item.texts]
             for document in own:
@@ -179,25 +175,10 @@ class _Builder:
                 raise SettingError(
                     f"the tokenizer lacks the image token {measured.processor.token_id}. Use the model's own."
                 )
-            return item._replace(
-                texts=[measured.in_text(text, token) for text in item.texts if isinstance(text, Marked)]
-            )
+            marked = (text for text in item.texts if isinstance(text, Marked))
+            return item._replace(texts=[text if text.follows else measured.in_text(text, token) for text in marked])
         except UserError as error:
             return self._skipped(item.file, item.line, error, item.images.stamps)
-
-    def _documents(self, texts: list[_Text]) -> Iterator[Document]:
-        tokenizer = self.tokenizer
-        assert tokenizer is not None  # this runs only once a text is asked for
-        whole = [text for text in texts if isinstance(text, str)]
-        to_mask = [text.text for text in texts if not isinstance(text, str)]
-        encoded = iter(tokenizer.encode(whole) if whole else [])
-        located = iter(tokenizer.locate(to_mask) if to_mask else [])
-        for text in texts:
-            yield (
-                Document(ids := next(encoded), ids)
-                if isinstance(text, str)
-                else _masked(text, *next(located), tokenizer)
-            )
 
     def _skipped(self, file: int, line: int, error: UserError, stamps: Sequence[Stamp] = ()) -> _Parsed:
         """Raises the error, with its place, unless the record may be skipped."""
@@ -210,23 +191,19 @@ def _finished(item: _Parsed, tokenized: list[Document]) -> TokenizedRecord:
     """`tokenized` has a document for each of the record's texts."""
     images, documents = item.images, list(item.documents)
     if item.texts:
-        tokenized = list(map(images.measured.repeated, tokenized)) if images.measured else tokenized
+        if images.measured:
+            own = 1 if images.sampled else len(tokenized)
+            tokenized = [*map(images.measured.repeated, tokenized[:own]), *tokenized[own:]]
         check_weight_count(item.weight, len(tokenized[0].ids))
         documents = [document.weighted(item.weight) for document in tokenized]
         documents = item.finish(documents) if item.finish else documents
-    elif images.measured:
+    elif images.measured and not images.only_in_prompt(documents):
         documents = list(map(images.measured.unlabelled, documents))
     starts = images.starts(documents)
     placed = (images.measured, starts) if images.measured and starts is not None else None
     prompted = bool(placed or (item.texts and not isinstance(item.texts[0], str)))
     findings = (*item.findings, *images.findings)
     return TokenizedRecord(item.file, item.line, documents, prompted, findings, item.bad, placed, images.stamps)
-
-
-def _findings_of_a_chat(template: Template) -> Iterator[Finding]:
-    yield Kind.CONVERSATION, ""
-    if not template.has_end_token:
-        yield Kind.NOTE, "the chat template ends replies with no special token, so generation won't stop by itself"
 
 
 def _size(item: _Parsed) -> int:
@@ -238,24 +215,3 @@ def _size(item: _Parsed) -> int:
         + _IMAGE * len(item.images.sources)
         + sum(len(document.ids) for document in item.documents)
     )
-
-
-def _masked(content: Completion | Marked, ids: np.ndarray, chars: Callable[[int], Any], tokenizer: Encoder) -> Document:
-    """A token is trained if any of its characters is. `chars(n)` is the span of token `n` in the text."""
-
-    def first_ending_after(at: int) -> int:
-        return bisect.bisect_right(range(len(ids)), at, key=lambda token: chars(token)[1])
-
-    if isinstance(content, Completion):
-        before, framed = tokenizer.frame(ids)
-        untrained = before + first_ending_after(content.start)
-        return Document(framed, np.where(np.arange(len(framed)) < untrained, IGNORE, framed))
-    labels = np.full_like(ids, IGNORE)  # the template has added the special tokens
-    weights = None if set(content.trained.values()) <= {0, 1} else np.ones(len(ids))
-    for (start, end), weight in content.trained.items():
-        if start < end and weight:
-            first, stop = first_ending_after(start), bisect.bisect_left(range(len(ids)), end, key=lambda n: chars(n)[0])
-            labels[first:stop] = ids[first:stop]
-            if weights is not None:
-                weights[first:stop] = weight
-    return Document(ids, labels) if weights is None else Document(ids, labels).weighted(weights)

@@ -9,11 +9,12 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from jaxcp.config.fields import listed
-from jaxcp.data.chat.conversations import Chat, from_alpaca, from_completion, from_messages
+from jaxcp.data.chat.conversations import OF_CHATS, Chat, from_alpaca, from_completion, from_messages
 from jaxcp.data.files.json_stream import MAX_RECORD
 from jaxcp.data.files.kinds import Unreadable, WholeText
 from jaxcp.data.findings import Finding, Kind
-from jaxcp.data.other_objectives import GUARDED, refuse_other_objectives
+from jaxcp.data.forms import CONVERSATIONS, NAMES, Form, rewritten
+from jaxcp.data.refusals import CHANGES_MEANING, GUARDED, refuse_other_meanings, refuse_other_objectives
 from jaxcp.data.tokenized import PER_TOKEN, Document, Weight, read_tokens
 from jaxcp.data.values import boolean_of, number_of, text_of, unpacked
 from jaxcp.errors import SettingError, UserError, brief
@@ -21,21 +22,21 @@ from jaxcp.errors import SettingError, UserError, brief
 # The columns that each format needs. A record that has the columns of several takes the first.
 FORMATS = {
     "input_ids": ("input_ids",),
-    "text": ("text",),
     "messages": ("messages",),
     "sharegpt": ("conversations",),
     "completion": ("prompt", "completion"),
     "alpaca": ("instruction", "output"),
+    "text": ("text",),
 }
-_OF_CHATS = ("system", "tools", "functions", "chat_template_kwargs")
-_OPTIONAL = dict.fromkeys(FORMATS, _OF_CHATS) | {
+_OPTIONAL = dict.fromkeys(FORMATS, OF_CHATS) | {
     "input_ids": (*PER_TOKEN, "seq_lengths"),
     "text": (),
-    "alpaca": (*_OF_CHATS, "input", "history"),
+    "completion": (*OF_CHATS, "history"),
+    "alpaca": (*OF_CHATS, "input", "history"),
 }
 VERDICTS = ("label", "kto_tag", "train", "trainable")  # false marks a record as a bad example
 _TEXTUAL = {"text", "prompt", "completion", "instruction", "input", "output", "system"}
-_MAY_BE_EMPTY = _TEXTUAL | {"chosen", "rejected"}
+_MAY_BE_EMPTY = _TEXTUAL | {"chosen", "rejected", "rejected_response"}
 _FORMAT_COLUMNS = {column for name in FORMATS for column in (*FORMATS[name], *_OPTIONAL[name])}
 _NESTED = _FORMAT_COLUMNS - _TEXTUAL
 _IMAGES = ("images", "image")
@@ -46,6 +47,7 @@ _PYTHON_MESSAGES = re.compile(r"\s*\[\{'(role': '|from': '(human|gpt|system)|con
 class Completion(NamedTuple):
     text: str
     start: int  # of the part that is trained
+    ends: bool = True  # whether EOS follows
 
 
 Text = str | Completion | Chat
@@ -53,11 +55,12 @@ Finish = Callable[[list[Document]], list[Document]]
 
 
 class Parsed(NamedTuple):
-    content: Text | tuple[Text, ...] | list[Document] | None  # None if the record asks to be left out
+    content: Text | tuple[Any, ...] | list[Document] | None  # None if the record asks to be left out
     findings: tuple[Finding, ...] = ()
     weight: Weight = 1.0  # that is still to be applied to the tokens of `content`
     finish: Finish | None = None  # makes the record's documents from those of its texts, if they differ
     images: list[Any] | None = None  # the column of that name, if the record has it
+    sampled: bool = False  # whether its documents are a prompt, and completions that a model wrote
 
 
 @dataclass(frozen=True)
@@ -78,11 +81,20 @@ class Columns:
     def verdicts(self) -> tuple[str, ...]:
         return VERDICTS
 
+    @property
+    def forms(self) -> tuple[Form, ...]:
+        return () if self.text or self.format in ("text", "input_ids") else CONVERSATIONS
+
+    @property
+    def read_by_the_loss(self) -> list[str]:
+        return []
+
     def wants(self, column: str) -> bool:
         return _name_of(self, column) is not None
 
     def knows(self, name: str) -> bool:
-        return name in GUARDED or name in VERDICTS or (name in _FORMAT_COLUMNS and not self.text)
+        is_guarded = name in GUARDED or name in VERDICTS or CHANGES_MEANING.fullmatch(name)
+        return bool(is_guarded) or (name in _FORMAT_COLUMNS | NAMES and not self.text)
 
     def name_of(self, column: str) -> str | None:
         return _name_of(self, column)
@@ -97,12 +109,13 @@ class Columns:
             )
         if isinstance(record, WholeText):
             return self.read_whole_text(check_text(record["text"]))
-        columns = self._known(record)
+        columns, read = rewritten(self._known(record), self.forms)
         verdicts = tuple(name for name in self.verdicts if name in columns and boolean_of(columns[name]) is not None)
         if marked_bad := [name for name in verdicts if not boolean_of(columns[name])]:
             return Parsed(None, ((Kind.MARKED_BAD, marked_bad[0]),))
+        refuse_other_meanings(columns, self.read_by_the_loss)
         images = self._take_images(columns) if self.sees else None
-        read = (*verdicts, *(_IMAGES if images is not None else ()))
+        read.update(verdicts, _IMAGES if images is not None else ())
         keys = tuple(key for key in record if _name_of(self, key) not in read) if read else tuple(record)
         parsed = self.read(keys, columns, vocab)
         return parsed if images is None else parsed._replace(images=images)
@@ -122,6 +135,10 @@ class Columns:
     def read(self, keys: tuple[str, ...], columns: dict[str, Any], vocab: int) -> Parsed:
         """`keys` are all the record's, as it spells them. `columns` has those that are known and not null."""
         found = _formats("text" if self.text else self.format, tuple(columns))
+        if len(found) > 1:  # a table that mixes formats has empty cells for the others
+            found = tuple(kind for kind in found if any(columns[name] != "" for name in FORMATS[kind])) or found
+        if found == ("alpaca", "text") and str(columns["output"]).strip() in str(columns["text"]):
+            found = ("text",)  # Alpaca's own files have each record rendered, which is what TRL trains
         if not GUARDED.isdisjoint(columns):
             prompted = not found or found[0] != "text"
             refuse_other_objectives(columns, prompted, partial(self._trains, found, columns))
@@ -135,11 +152,7 @@ class Columns:
                 "the record has a loss_mask, which needs input_ids. Mark a reply with train: false, or set "
                 "data.ignore_columns=[loss_mask]."
             )
-        content = _content(found[0], columns, self.ignored)
-        if isinstance(content, Completion):
-            unused = (name for name in _OF_CHATS if columns.get(name))
-            findings += tuple((Kind.IGNORED_COLUMN, name) for name in unused)
-        return Parsed(content, findings, weight)
+        return Parsed(_content(found[0], columns, self.ignored), findings, weight)
 
     def _known(self, record: dict[str, Any]) -> dict[str, Any]:
         """Columns in any letter case. A null is no column: tables write it for cells that a record lacks."""
@@ -215,9 +228,6 @@ def _findings(columns: Columns, formats: tuple[str, ...], keys: tuple[str, ...])
     kind = formats[0]
     used = {*FORMATS[kind], *_OPTIONAL[kind], _WEIGHT}
     findings = [(Kind.IGNORED_COLUMN, key[:80]) for key in keys if _name_of(columns, key) not in used]
-    if kind == "text" and formats[1:]:
-        instead = f"data.format={formats[1]} would train the replies beside it instead"
-        findings.append((Kind.NOTE, f"all of text is trained on; {instead}"))
     if columns.weight and _WEIGHT not in (_name_of(columns, key) for key in keys):
         findings.append((Kind.NOTE, f"there is no {columns.weight}, so the weight is 1"))
     return tuple(findings)
@@ -231,10 +241,15 @@ def _content(kind: str, columns: dict[str, Any], ignored: tuple[str, ...]) -> Te
             return from_alpaca(columns, columns["output"])
         case "completion":
             sides = {name: messages_or_text(name, columns[name]) for name in FORMATS[kind]}
-            if any(isinstance(side, list) for side in sides.values()):
+            if needs_a_template(columns) or any(isinstance(side, list) for side in sides.values()):
                 return from_completion(columns | sides, ignored)
             return Completion(check_text(sides["prompt"] + sides["completion"]), len(sides["prompt"]))
     return from_messages(columns, FORMATS[kind][0], ignored)
+
+
+def needs_a_template(columns: dict[str, Any]) -> bool:
+    """Whether the record says more than plain strings can."""
+    return any(columns.get(name) for name in (*OF_CHATS, "history"))
 
 
 def messages_or_text(name: str, value: Any) -> Any:
@@ -249,7 +264,7 @@ def messages_or_text(name: str, value: Any) -> Any:
 
 def _is_message(item: Any) -> bool:
     keys = set(map(normalized, item)) if isinstance(item, dict) else set()
-    return "role" in keys or keys >= {"from", "value"}
+    return "role" in keys or keys >= {"from", "value"} or keys >= {"type", "call_id"} or keys >= {"type", "summary"}
 
 
 def check_text(text: str) -> str:

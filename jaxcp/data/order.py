@@ -21,7 +21,17 @@ _KNOWN = {
 def row_order(count: int, seed: int | None) -> grain.MapDataset:
     """Place `epoch * count + n` holds the epoch's row `n`. With a seed, each epoch has an order of its own."""
     rows = grain.MapDataset.range(count)
-    return rows if seed is None else rows.shuffle(seed)
+    if seed is None:
+        return rows
+    # Grain's cipher is one bit too narrow for 4ⁿ + 1 rows, from 65,537 on. It then gives an epoch's last place the
+    # row of its first, and never gives the last row.
+    is_too_narrow = count > 2**16 and 4 ** ((count - 1).bit_length() // 2) == count - 1
+    shuffled = rows.shuffle(seed)
+    return (
+        shuffled.map_with_index(lambda at, row: count - 1 if at % count == count - 1 else row)
+        if is_too_narrow
+        else shuffled
+    )
 
 
 @cache

@@ -1,6 +1,6 @@
 """Making every document fit a row."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Spans:
     targets: np.ndarray  # how many labels something predicts
     joined: np.ndarray  # whether it came in the same record as the one before
     owner: np.ndarray  # its document in the corpus
+    part: np.ndarray  # which of that document's pieces it is, from 0
 
     def take(self, chosen: np.ndarray) -> "Spans":
         return Spans(*(column[chosen] for column in vars(self).values()))
@@ -33,8 +34,12 @@ class Overlong:
     labels: int  # that those documents had
     labels_lost: int
     cut: int = 0  # of those documents
-    dropped: int = 0  # likewise. The others were split
+    dropped: int = 0  # likewise. The others were split, or parted
     which: np.ndarray = field(default_factory=lambda: np.zeros(0, int), compare=False)  # their indices in the corpus
+    rollouts_dropped: int = 0  # from groups whose others were kept
+    share_dropped: float = 0.0  # of all the records, where a rollout counts as its share of its group
+    unlabelled: int = 0  # spans that were left out for having no label
+    longest_dropped: int = 0  # the row that would have held everything
 
 
 def fit_documents(
@@ -57,7 +62,7 @@ def fit_documents(
     pieces[list(ends)] = list(map(len, ends.values()))
     owner = np.repeat(np.arange(len(index)), pieces)
     first_piece = np.cumsum(pieces) - pieces
-    offset = (np.arange(len(owner)) - first_piece[owner]) * seq_len
+    offset = (part := np.arange(len(owner)) - first_piece[owner]) * seq_len
     record = np.cumsum(~index["joined"])[owner]
     spans = Spans(
         start=start[owner] + offset,
@@ -65,6 +70,7 @@ def fit_documents(
         targets=index["targets"][owner],
         joined=np.diff(record, prepend=-1) == 0,
         owner=owner,
+        part=part,
     )
     for document, its_ends in ends.items():
         own, bounds = first_piece[document] + np.arange(len(its_ends)), np.array([start[document], *its_ends])
@@ -76,6 +82,15 @@ def fit_documents(
     labels_lost = labels - int(spans.targets[long[owner]].sum())
     counts = int((cut & (pieces > 0)).sum()), int((long & (pieces == 0)).sum())
     return spans, Overlong(int(long.sum()), labels, labels_lost, *counts, np.flatnonzero(long))
+
+
+def with_labels(spans: Spans, overlong: Overlong, index: np.ndarray) -> tuple[Spans, Overlong]:
+    """Without those that have no label left. Tokens that were given with none stay, as they do in `Trainer`."""
+    may_go = index["prompted"][spans.owner] | np.isin(spans.owner, overlong.which)
+    kept = (spans.targets > 0) | ~may_go
+    record = np.cumsum(~spans.joined)[kept]
+    spans = replace(spans.take(kept), joined=np.diff(record, prepend=-1) == 0)
+    return spans, replace(overlong, unlabelled=int((~kept).sum()))
 
 
 def _ends_between_images(

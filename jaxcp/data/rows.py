@@ -55,11 +55,6 @@ class Rows:
         return np.add.reduceat(self.spans.targets[self.members], self.bounds[:-1])
 
     @property
-    def unlabelled(self) -> int:
-        """How many rows have no label."""
-        return int(np.count_nonzero(self.labels_by_row == 0))
-
-    @property
     def uncut_lengths(self) -> np.ndarray:
         """Of each document of the corpus."""
         return self.index["length"]
@@ -67,6 +62,15 @@ class Rows:
     @cached_property
     def index(self) -> np.ndarray:
         return self.corpus.documents()
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """Of each document, for users."""
+        return np.arange(len(self.spans.start))
+
+    def statistics(self, rows: np.ndarray) -> dict[str, float]:
+        """What the data alone adds to the metrics of a step on these rows."""
+        return {}
 
     def origin(self, document: int) -> tuple[Path, int]:
         """Its file and line."""

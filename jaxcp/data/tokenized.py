@@ -1,7 +1,7 @@
 """Records that hold tokens, with the columns that `transformers` and TRL give them."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,16 @@ PER_TOKEN = ("labels", "attention_mask", "position_ids", *_LABEL_MASKS)
 Weight = float | np.ndarray  # of a record: one number, or one for each token
 
 
+class Outcome(NamedTuple):
+    """How a rollout went, for the log. NaN is unknown."""
+
+    reward: float = np.nan
+    cut_off: float = np.nan  # 1 if the sampler ran out of tokens
+
+
+_UNKNOWN = Outcome()
+
+
 @dataclass(frozen=True)
 class Document:
     """`labels` and `weights` are unshifted: `labels[i]` is what position `i - 1` should predict."""
@@ -23,6 +33,7 @@ class Document:
     labels: np.ndarray
     weights: np.ndarray | None = None  # None if every label's is 1
     columns: np.ndarray | None = None  # [token, column]: the values that a loss reads, beside the labels
+    outcome: Outcome = _UNKNOWN
 
     def weighted(self, weight: Weight) -> "Document":
         """A label whose weight comes to 0 is no label."""
@@ -31,7 +42,7 @@ class Document:
         weights = (weight * (np.ones(len(self.ids)) if self.weights is None else self.weights)).astype(np.float32)
         labels = np.where(weights == 0, IGNORE, self.labels)
         weights[labels == IGNORE] = 1
-        return Document(self.ids, labels, None if (weights[1:] == 1).all() else weights, self.columns)
+        return replace(self, labels=labels, weights=None if (weights[1:] == 1).all() else weights)
 
 
 def check_weight_count(weight: Weight, tokens: int) -> None:

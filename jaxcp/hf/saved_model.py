@@ -1,7 +1,7 @@
 """The Hugging Face folder that a run leaves: a model or an adapter, with its config and tokenizer."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ class SavedModel:
     source: ModelSource
     tokenizer: Tokenizer | None
     pretrained: Pretrained | None
-    end_of_turn: int | None = None  # the token that ends the replies which it was trained on
+    stops: Sequence[int] = ()  # the tokens that end the replies which it was trained on, the usual one first
     processor: ImageProcessor | None = None
 
     def dtype(self, tensor: str) -> str:
@@ -60,9 +60,9 @@ class SavedModel:
         if self.processor:
             self.processor.save(folder)
         if tokenizer:
-            save_tokenizer(tokenizer, folder, self.end_of_turn, self._extended_length())
-        if tokenizer and self.end_of_turn is not None:
-            _stop_at(self.end_of_turn, folder / "generation_config.json", fields, tokenizer)
+            save_tokenizer(tokenizer, folder, next(iter(self.stops), None), self._extended_length())
+        if tokenizer and self.stops:
+            _stop_at(self.stops, folder / "generation_config.json", fields, tokenizer)
         write_json(folder / "config.json", fields)
         if self.config.lora:
             write_json(folder / ADAPTER_CONFIG, adapter_config(self.config.lora, source))
@@ -78,10 +78,10 @@ class SavedModel:
                 "The adapter fits the language model alone, as AutoModelForCausalLM loads it: on the model with its "
                 "vision tower, PEFT would apply none of it. For that one, use jaxcp export --merge."
             )
-        if self.config.lora and self.end_of_turn is not None and self.end_of_turn not in self.source.stops():
+        if self.config.lora and set(self.stops) - set(self.source.stops()):
             yield (
                 "With the adapter, PEFT stops where the base model does. Give generate "
-                f"eos_token_id={self.end_of_turn}, or use jaxcp export --merge."
+                f"eos_token_id={list(self.stops)}, or use jaxcp export --merge."
             )
         if tokenizer and self.config.tokenizer and not tokenizer.reads_like(Tokenizer("the saved model", folder)):
             yield (
@@ -99,17 +99,17 @@ class SavedModel:
         return max(self.source.spec.max_positions, int(by_yarn))
 
 
-def _stop_at(end: int, generation: Path, fields: dict[str, Any], tokenizer: Tokenizer) -> None:
+def _stop_at(ends: Sequence[int], generation: Path, fields: dict[str, Any], tokenizer: Tokenizer) -> None:
     """A base model stops only at its EOS, which the template may never write. Servers read either config."""
     settings = read_json(generation) if generation.exists() else {}
     before = settings.get("eos_token_id", language_fields(fields).get("eos_token_id"))
     if before is None:
         before = tokenizer.special_ids()["eos_token_id"]
     stops = [stop for stop in listed(before) if stop is not None]
-    if end not in stops:
-        write_json(generation, settings | {"eos_token_id": [end, *stops]})
+    if new := [end for end in ends if end not in stops]:
+        write_json(generation, settings | {"eos_token_id": [*new, *stops]})
     elif generation.exists() and "eos_token_id" not in settings:
         write_json(generation, settings | {"eos_token_id": stops})
     for config in (fields, language_fields(fields)):
-        if end not in listed(config.get("eos_token_id")):
-            config["eos_token_id"] = end  # some converters take no list here
+        if ends[0] not in listed(config.get("eos_token_id")):
+            config["eos_token_id"] = ends[0]  # some converters take no list here

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property, partial
 from importlib.metadata import version
 from itertools import chain
@@ -12,13 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxcp.config.schema import ModelConfig
+from jaxcp.config.schema import DataConfig, ModelConfig
 from jaxcp.errors import SettingError, UserError, brief, one_line
 from jaxcp.hf.hub import DESCRIPTION_FILES, TOKENIZER_FILES, copy_files, locate, present, read_json
 from jaxcp.hf.imports import from_transformers
 from jaxcp.hf.long_text import PIECE, encode_in_pieces
+from jaxcp.hf.template_preamble import NOW, with_preamble
 
 _BYTES_EOS = "<eos>"
+_LEAD = "\0"  # a character that joins no other in a token
 _TAIL = 16  # tokens of white space that may follow a text's own EOS
 
 Templates = str | dict[str, str]  # one chat template, or several by name
@@ -30,17 +33,20 @@ class Tokenizer:
     folder: Path | None  # None for `bytes`
     template: Templates | None = None  # in place of its own
     new_tokens: tuple[str, ...] = ()  # `model.add_tokens`
+    date: str | None = None  # that a template prints, such as 2026-03-01; None is today
 
     def fingerprint(self) -> str:
         """A digest of everything that decides the tokens."""
         settings = version("transformers"), version("tokenizers"), self.template, self.new_tokens
         digest = hashlib.sha256(repr(settings).encode())
+        is_dated = NOW in repr(self.template)
         for file in self._files((*TOKENIZER_FILES, "config.json")):  # config.json may choose the tokenizer's class
             try:
-                digest.update(file.name.encode() + file.read_bytes())
+                digest.update(file.name.encode() + (content := file.read_bytes()))
             except OSError as error:
                 raise UserError(f"Can't read {file}: {error.strerror}.") from None
-        return digest.hexdigest()
+            is_dated |= NOW.encode() in content
+        return digest.hexdigest() + f"{self._now:%F}" * is_dated
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """With the tokenizer's own special tokens and one EOS, except where the text has them already."""
@@ -51,8 +57,14 @@ class Tokenizer:
         )
         return [self.frame(found[:, 0])[1] for found in tokens]
 
-    def locate(self, texts: list[str]) -> list[tuple[np.ndarray, Callable[[int], Any]]]:
-        """For each text its ids, with nothing added, and a function that gives a token's range of characters."""
+    def locate(self, texts: list[str], follow: bool = False) -> list[tuple[np.ndarray, Callable[[int], Any]]]:
+        """For each text its ids, with nothing added, and a function that gives a token's range of characters.
+
+        Texts that `follow` others don't get the space that some tokenizers put before a text.
+        """
+        if follow and (skipped := self._tokens_of_a_lead):
+            led = self.locate([_LEAD + text for text in texts])
+            return [(ids[skipped:], lambda n, chars=chars: np.array(chars(n + skipped)) - 1) for ids, chars in led]  # type: ignore[misc]
         if not self._loaded.is_fast:
             raise UserError(f"The tokenizer of {self.name} can't tell where replies are: it needs a tokenizer.json.")
 
@@ -95,6 +107,7 @@ class Tokenizer:
         if isinstance(template, dict):  # as transformers chooses among a tokenizer's own
             template = template["tool_use" if tools is not None and "tool_use" in template else "default"]
         try:
+            template = with_preamble(self._loaded.get_chat_template(template, tools), messages, self._now)
             return self._loaded.apply_chat_template(
                 messages, tools, chat_template=template, add_generation_prompt=prompt, tokenize=False, **options
             )
@@ -109,7 +122,10 @@ class Tokenizer:
         return [] if self._loaded.split_special_tokens else list(self._loaded.get_added_vocab())
 
     def token_id(self, token: str) -> int | None:
-        return self._loaded.get_added_vocab().get(token)
+        return self._added.get(token)
+
+    def eos_token(self) -> str:
+        return self.token(int(self._frame[2]))
 
     def token(self, number: int) -> str:
         return self._loaded.convert_ids_to_tokens(number)
@@ -129,6 +145,21 @@ class Tokenizer:
     def reads_like(self, other: "Tokenizer") -> bool:
         probe = "In 2048, naïve  code:\n\tprint('it's 3.14159')"
         return self._loaded(probe)["input_ids"] == other._loaded(probe)["input_ids"]
+
+    @cached_property
+    def _added(self) -> dict[str, int]:
+        eos = self._loaded.eos_token_id
+        return self._loaded.get_added_vocab() | ({} if eos is None else {self.token(eos): eos})
+
+    @cached_property
+    def _now(self) -> datetime:
+        return datetime.fromisoformat(self.date or f"{datetime.now():%F}")
+
+    @cached_property
+    def _tokens_of_a_lead(self) -> int:
+        """0 if a text's first word has the tokens that it has anywhere."""
+        lead, word, both = (ids.tolist() for ids, _ in self.locate([_LEAD, "a", f"{_LEAD}a"]))
+        return 0 if both == lead + word else len(lead)
 
     @cached_property
     def _frame(self) -> tuple[np.ndarray, np.ndarray, np.int32]:
@@ -190,19 +221,18 @@ class Tokenizer:
         return loaded
 
 
-def find_tokenizer(
-    config: ModelConfig, model_folder: Path | None, chat_template: str | None = None
-) -> Tokenizer | None:
+def find_tokenizer(config: ModelConfig, model_folder: Path | None, data: DataConfig | None = None) -> Tokenizer | None:
     """None where none is named and the model has none: tokenized data needs none."""
-    template, new_tokens = None if chat_template is None else _find_template(chat_template), tuple(config.add_tokens)
+    template = _find_template(data.chat_template) if data and data.chat_template else None
+    settings = template, tuple(config.add_tokens), data.date if data else None
     if config.tokenizer == "bytes":
-        return Tokenizer("bytes", None, template, new_tokens)
+        return Tokenizer("bytes", None, *settings)
     name, folder = config.path, model_folder
     if config.tokenizer not in (None, config.path):
         name, folder = config.tokenizer, locate("model.tokenizer", str(config.tokenizer), DESCRIPTION_FILES)
     vocabularies = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
     if name is not None and folder is not None and present(folder, vocabularies):
-        return Tokenizer(name, folder, template, new_tokens)
+        return Tokenizer(name, folder, *settings)
     if config.tokenizer is not None:
         raise UserError(f"model.tokenizer is {brief(name)}, which has none of {', '.join(vocabularies)}.")
     return None

@@ -139,7 +139,7 @@ def describe_pass_through(names: Collection[str]) -> str:
 def describe_rows(split: str, rows: Rows, policy: str) -> Iterator[str]:
     files = f" from {len(rows.corpus.files):,} files" if len(rows.corpus.files) > 1 else ""
     yield (
-        f"{split:<10} {amount(len(rows.spans.length), rows.unit)}{files} in {amount(len(rows), 'row')} "
+        f"{split:<10} {amount(int(rows.numbers[-1]) + 1, rows.unit)}{files} in {amount(len(rows), 'row')} "
         f"of {rows.seq_len:,}, {rows.tokens / (len(rows) * rows.seq_len):.0%} full, {amount(rows.labels, 'label')}"
     )
     yield from (f"           {line}" for line in (*describe_ignored_columns(rows), *describe_overlong(rows, policy)))
@@ -147,7 +147,9 @@ def describe_rows(split: str, rows: Rows, policy: str) -> Iterator[str]:
         images, tokens = int((views["number"] == 0).sum()), int(tokens_of(views).sum())
         yield f"           its files have {amount(images, 'image')} of {amount(tokens, 'token')}"
     if unlabelled := int((rows.spans.targets == 0).sum()):
-        yield f"           {amount(unlabelled, rows.unit)} and {amount(rows.unlabelled, 'row')} without a label"
+        yield f"           {amount(unlabelled, rows.unit)} without a label"
+    if rows.overlong.unlabelled:
+        yield f"           {amount(rows.overlong.unlabelled, rows.unit)} left out, with no label to train"
 
 
 def describe_ignored_columns(rows: Rows) -> Iterator[str]:
@@ -157,7 +159,9 @@ def describe_ignored_columns(rows: Rows) -> Iterator[str]:
 
 def describe_overlong(rows: Rows, policy: str) -> Iterator[str]:
     if (long := rows.overlong).documents:
-        done = {"cut": long.cut, "dropped": long.dropped, "split": long.documents - long.cut - long.dropped}
+        divided = "split" if rows.unit == "document" else "parted over rows"
+        done = {"cut": long.cut, "left out": long.dropped, divided: long.documents - long.cut - long.dropped}
+        done["of their rollouts left out"] = long.rollouts_dropped
         yield (
             f"data.overlong={policy} touched {amount(long.documents, rows.unit)} with "
             f"{amount(long.labels, 'label')}, and removed {long.labels_lost:,} of those labels: "

@@ -1,4 +1,5 @@
 import json
+import re
 from functools import partial
 
 import numpy as np
@@ -57,9 +58,28 @@ def test_inspect_marks_the_trained_tokens_and_keeps_text_from_steering_the_termi
     assert main([str(tmp_path / "run.yaml")]) == 0
 
     shown = capsys.readouterr().out
-    for words in (r"[red]\x1b[2J[/INST]⟦ yes</s>⟧", "1 cut", "1 row without a label", "line 2 has 77 tokens", "█"):
+    for words in (
+        r"[red]\x1b[2J[/INST]⟦ yes</s>⟧",
+        "1 cut",
+        "1 document in 1 row",
+        "1 document left out",
+        "line 2 has 77 tokens",
+        "█",
+    ):
         assert words in shown
     assert not (tmp_path / "run").exists()
+
+
+def test_inspect_shows_a_whole_record_on_request(tmp_path, capsys):
+    ids = np.random.default_rng(0).integers(97, size=900).tolist()
+    config = tiny_config(tmp_path, [{"input_ids": [1, 2]}, {"input_ids": ids}, {"input_ids": [3, 4]}])
+
+    (tmp_path / "run.yaml").write_text(json.dumps(config, default=str))
+
+    assert main([str(tmp_path / "run.yaml"), "data.seq_len=800", "data.overlong=cut", "--whole", "--line=2"]) == 0
+
+    shown = capsys.readouterr().out.partition("line 2: ")[2].partition("\n")[2]
+    assert list(map(int, re.findall(r"\d+", shown))) == ids and "cut off" in shown
 
 
 def test_a_weight_column_reaches_the_labels_through_padding_packing_and_splitting(tmp_path):

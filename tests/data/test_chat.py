@@ -37,7 +37,7 @@ def corpus_of(folder, tmp_path):
 def shown(corpus_of, folder):
     def show(template, row):
         runs = itertools.groupby(corpus_of(template, row).tokens().tolist(), lambda token: token[1] != -100)
-        texts = ((trained, tokenizer.decode([token for token, _ in run])) for trained, run in runs)
+        texts = ((trained, tokenizer.decode([pair[trained] for pair in run])) for trained, run in runs)
         return "".join(f"⟦{text}⟧" if trained else text for trained, text in texts)
 
     tokenizer = Tokenizer("test", folder)
@@ -85,10 +85,10 @@ def shown(corpus_of, folder):
             "<|start|>assistant\n⟦a<|eot|>⟧\n<|start|>user\nb<|eot|>\n<|start|>assistant\n⟦c<|eot|>⟧\n"
             "<|start|>assistant\n⟦d<|eot|>⟧\n<|start|>user\ne<|eot|>\n",
         ),
-        (
+        (  # no token ends a reply, so the label after each is EOS
             PLAIN,
             said("a", "yes", "b", "c"),
-            "### user: a\n\n### assistant:⟦ yes\n\n⟧### user: b\n\n### assistant:⟦ c\n\n⟧",
+            "### user: a\n\n### assistant:⟦ yes\n\n</s>⟧## user: b\n\n### assistant:⟦ c\n\n</s>⟧",
         ),
         (  # the system message decides the generation prompt, by a switch that the template removes
             SWITCHED,
@@ -131,6 +131,14 @@ def test_a_template_that_moves_the_users_words_into_a_reply_is_refused(corpus_of
     template = "{% for m in messages | reverse %}{{ m.content }}<|eot|>{% endfor %}"
     with pytest.raises(UserError, match="hides where the replies are"):
         corpus_of(template, {"messages": said("a", "b", "c", "d")})
+
+
+def test_a_template_prints_the_date_that_it_is_given(folder, tmp_path):
+    path, template = write_jsonl(tmp_path / "rows.jsonl", [{"messages": said("a", "b")}]), "{{ strftime_now('%d %b') }}"
+    for date, printed in (("2026-03-01", "01 Mar"), ("2026-03-02", "02 Mar")):
+        tokenizer = Tokenizer("test", folder, template + CHATML, date=date)
+        ids = load_corpus([path], tokenizer, 300, lambda *_: None).tokens()[:, 0]
+        assert tokenizer.decode(ids.tolist()).startswith(printed)
 
 
 def test_a_reply_that_has_its_end_of_turn_token_gets_no_second_one(shown):
@@ -201,7 +209,6 @@ def test_what_a_template_drops_is_reported_from_the_cache_too(corpus_of):
     assert list(dropped(MISTRAL, {"messages": [*said("a"), CALL | {"tool_calls": CALL["tool_calls"] * 2}]})) == [
         "tool calls"
     ]
-    assert "no special token" in next(iter(corpus_of(PLAIN, rows[0]).findings().of(Kind.NOTE)))
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,14 @@ def sharegpt(message):
         {"prompt": ASKED, "chosen": [*ASKED, GOOD], "rejected": [*ASKED, BAD]},
         {"conversations": list(map(sharegpt, ASKED)), "chosen": sharegpt(GOOD), "rejected": sharegpt(BAD)},
         {"instruction": "2+2?", "history": [["Hi", "Yo"]], "chosen": "4", "rejected": "5"},
+        {"prompt": "2+2?", "history": [["Hi", "Yo"]], "chosen": "4", "rejected": "5"},
+        {"instruction": "2+2?", "history": [["Hi", "Yo"]], "output": ["4", "5"]},
+        {"query": "2+2?", "history": [["Hi", "Yo"]], "response": "4", "rejected_response": "5"},
+        {"messages": [*ASKED, GOOD], "rejected_response": "5"},
+        {"messages": [*ASKED, GOOD], "rejected_response": [BAD]},
+        {"messages": [*ASKED, GOOD], "rejected_messages": [*ASKED, BAD]},
+        {"chosen_messages": [*ASKED, GOOD], "rejected_messages": [*ASKED, BAD]},
+        {"input": {"messages": ASKED, "tools": []}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
     ],
 )
 def test_every_form_of_a_chat_gives_the_same_pair(record, shown):
@@ -68,6 +76,7 @@ def test_every_form_of_a_chat_gives_the_same_pair(record, shown):
         ({"prompt": "Sky:", "chosen": " blue", "rejected": ""}, "<s>Sky:⟦ blue</s>⟧|⟦</s>⟧"),
         ({"chosen": "Sky: blue", "rejected": "Sky: red"}, "<s>Sky:⟦ blue</s>⟧|⟦ red</s>⟧"),
         ({"prompt": "Ok? ", "chosen": "yes", "rejected": "no"}, "<s>Ok?⟦ yes</s>⟧| ⟦no</s>⟧"),  # " y" is one token
+        ({"system": "S", "prompt": "?", "chosen": "a", "rejected": "b"}, "system S§ user ?§ assistant ⟦a§⟧|⟦b§⟧"),
         ({"chosen": said("?", "a"), "rejected": said("?", "a")}, "user ?§ assistant ⟦a§⟧|⟦a§⟧"),
         (
             {"chosen": said("?", "a", "!", "b"), "rejected": said("?", "c")},
@@ -190,9 +199,9 @@ def test_a_record_that_cannot_be_trained_is_refused_with_its_line(overrides, rec
 
 
 @pytest.mark.parametrize(
-    ("policy", "cut", "dropped", "labels"), [("auto", 1, 1, [4, 5, 6, 7, 7, 7, 8]), ("drop", 0, 2, [4, 5, 6])]
+    ("policy", "cut", "dropped", "labels"), [("cut", 1, 1, [4, 5, 6, 7, 7, 7, 8]), ("drop", 0, 2, [4, 5, 6])]
 )
-def test_an_overlong_record_keeps_every_completion_or_is_dropped_whole(policy, cut, dropped, labels, tmp_path):
+def test_on_request_an_overlong_record_is_cut_or_dropped(policy, cut, dropped, labels, tmp_path):
     records = [PAIR, PAIR | {"chosen_ids": [7] * 9, "rejected_ids": [8]}, PAIR | {"prompt_ids": [1] * 6}]
 
     rows = rows_of(tmp_path, records, f"{DPO} data.seq_len=8 data.overlong={policy}")
@@ -200,6 +209,45 @@ def test_an_overlong_record_keeps_every_completion_or_is_dropped_whole(policy, c
     targets = rows.batch(np.arange(len(rows))).targets
     assert targets[targets != X].tolist() == labels and rows.labels == len(labels)
     assert (rows.overlong.cut, rows.overlong.dropped, rows.overlong.labels_lost) == (cut, dropped, 16 - len(labels))
+
+
+def test_a_pair_that_is_too_long_is_left_out_and_too_many_stop_the_run(tmp_path):
+    long = PAIR | {"chosen_ids": [7] * 9}
+    rows = rows_of(tmp_path, [long, *[PAIR] * 9], f"{DPO} data.seq_len=8")
+    assert (rows.labels, rows.overlong.dropped, rows.overlong.cut) == (27, 1, 0)
+    with pytest.raises(UserError, match=r"data\.seq_len=14 holds them all"):
+        rows_of(tmp_path, [long, *[PAIR] * 8], f"{DPO} data.seq_len=8")
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_long_group_is_parted_after_it_has_its_advantages(shared, tmp_path):
+    lengths, rewards = [3, 4, 2, 12, 5, 1, 3, 3, 2, 6], np.arange(10.0) ** 2
+    completions = [[number + 10] * length for number, length in enumerate(lengths)]
+    group = {"prompt_ids": [1, 2, 3], "completion_ids": completions, "rewards": rewards.tolist()}
+
+    rows = rows_of(tmp_path, [group], f"{GRPO} data.seq_len=12", shared=shared)
+
+    batch = rows.batch(np.arange(len(rows)))
+    labelled, advantages = batch.targets != X, (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
+    assert batch.targets[labelled].tolist() == [token for each in completions if len(each) < 12 for token in each]
+    np.testing.assert_allclose(
+        batch.records.columns["advantages"][labelled], advantages[batch.targets[labelled] - 10], 1e-6
+    )
+    assert (batch.input_ids[:, :3] == [1, 2, 3]).all() and rows.overlong.rollouts_dropped == 1
+    assert [part.completion for row in range(len(rows)) for part in rows.parts(row)] == [0, 1, 2, 4, 5, 6, 7, 8, 9]
+
+
+def test_a_steps_rewards_and_lengths_are_trls(tmp_path):
+    groups = [GROUP | {"finish_reason": ["length", "stop"]}, GROUP | {"rewards": [3, 3], "finish_reason": "stop"}]
+    assert rows_of(tmp_path, groups, GRPO).statistics(np.array([0, -1])) == {
+        "reward": 1.75,
+        "reward_std": 1.5,
+        "frac_reward_zero_std": 0.5,
+        "completions/mean_length": 2,
+        "completions/min_length": 1,
+        "completions/max_length": 3,
+        "completions/clipped_ratio": 0.25,
+    }
 
 
 @settings(derandomize=True, deadline=None)

@@ -125,16 +125,35 @@ def test_only_the_completion_is_trained_and_no_reply_of_weight_0():
     assert parse_record({"messages": [TALK[1], TALK[2] | {"weight": 0}]}).weights == [False, False]
 
 
-def test_text_beside_a_conversation_wins_with_a_note_unless_the_format_or_column_is_named():
+def test_a_conversation_is_trained_and_not_the_text_beside_it_unless_that_is_named():
     record = {"text": "t", "messages": TALK, "Body": "b"}
     content, findings, *_ = Columns().parse(record, 10)
-    assert content == "t" and [text for _, text in findings][:2] == ["messages", "Body"]
-    assert findings[2] == (
-        Kind.NOTE,
-        "all of text is trained on; data.format=messages would train the replies beside it instead",
-    )
-    assert parse_record(record, format="messages").messages == TALK
-    assert parse_record(record, text="body") == "b"
+    assert content.messages == TALK and findings == ((Kind.IGNORED_COLUMN, "text"), (Kind.IGNORED_COLUMN, "Body"))
+    assert parse_record(record, format="text") == "t" and parse_record(record, text="body") == "b"
+    assert parse_record({"text": "t", "prompt": "", "completion": ""}) == "t"
+    assert parse_record({"instruction": "Q", "output": "A", "text": "### Q ### A"}) == "### Q ### A"
+    assert parse_record({"instruction": "Q", "output": "A", "text": "On Q"}).weights == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "beside"),
+    [
+        ("objects", {"ref": ["buoy"], "bbox": [[1, 2, 3, 4]]}, {"messages": TALK}),
+        ("boxes", [[1, 2, 3, 4]], {"prompt": "Where?", "completion": "<bbox>"}),
+        ("rejected_images", ["b.png"], {"messages": TALK}),
+        ("image_2", "b.png", {"messages": TALK}),
+        ("image_path", "a.png", {"messages": TALK}),
+        ("documents", [{"title": "Tides", "text": "High."}], {"messages": TALK}),
+        ("shift_labels", [6, 7, X, X], {"input_ids": IDS}),
+        ("cu_seqlens", [0, 2, 4], {"input_ids": IDS}),
+        ("segment_ids", [1, 1, 2, 2], {"input_ids": IDS}),
+    ],
+)
+def test_a_column_that_changes_what_a_record_means_is_refused_by_name(column, value, beside):
+    with pytest.raises(UserError, match=rf"data\.ignore_columns=\[{column}\]"):
+        parse_record(beside | {column: value})
+    assert parse_record(beside | {column: value}, ignored=(column,))
+    assert parse_record({"text": "A page.", column: value}) == "A page."
 
 
 def test_turns_of_the_role_tool_call_join_the_reply_before_them():

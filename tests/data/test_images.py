@@ -226,7 +226,56 @@ def test_only_a_lone_completion_may_have_an_image_and_is_cut_before_it(read, tmp
     with pytest.raises(UserError, match="line 1: one of several completions has image tokens"):
         read([pair], "objective.type=dpo")
     for seq_len, length in ((14, 14), (13, 13), (12, 4)):
-        assert read([rollout], "objective.type=grpo", f"data.seq_len={seq_len}").rows.spans.length.tolist() == [length]
+        assert read(
+            [rollout], "objective.type=grpo", "data.overlong=cut", f"data.seq_len={seq_len}"
+        ).rows.spans.length.tolist() == [length]
+
+
+def test_images_with_no_place_go_before_the_question_and_a_part_may_say_where_in_any_way(read, tmp_path):
+    path = picture(tmp_path / "a.png", 8, 8)
+    encoded = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(Path(path).read_bytes()).decode()}
+
+    def digest(content, **columns):
+        return read([{"messages": [{"role": "user", "content": content}, REPLY]} | columns]).rows.digest()
+
+    want = digest("<image>What?", images=[path])
+    assert digest("What?", images=[path]) == want
+    for part in ({"type": "image_url", "value": path}, {"type": "image", "source": encoded}):
+        assert digest([part, {"type": "text", "value": "What?"}]) == want
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
+def test_an_image_marker_that_a_model_wrote_is_text(read, models, family, tmp_path):
+    asked, images = [{"role": "user", "content": "<image>Draw it."}], [picture(tmp_path / "a.png", 8, 8)]
+    group = {"prompt": asked, "completions": ["<image>", [REPLY | {"content": "<image>"}]], "rewards": [0, 1]}
+
+    rows = read([group | {"images": images}], "objective.type=grpo", family=family).rows
+
+    targets = rows.batch(np.array(0)).targets
+    said = find_tokenizer(ModelConfig(path=str(models[family])), models[family]).decode(targets[targets >= 0].tolist())
+    assert said == "<image><eot> <image><eot>" and IMAGE_TOKEN not in targets
+    sampled = {"prompt_ids": [1, 2], "completion_ids": [[IMAGE_TOKEN], [VIDEO_TOKEN]], "rewards": [0, 1]}
+    assert read([sampled], "objective.type=grpo").rows.labels == 2
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff", "pgm"])
+def test_an_image_of_16_bits_is_the_picture_that_8_give(read, suffix, tmp_path):
+    grey = np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.uint8)
+
+    def pixels(values):
+        Image.fromarray(values).save(path := tmp_path / f"{values.dtype}.{suffix}")
+        return first_row(read([{"input_ids": [*[IMAGE_TOKEN] * 4, 5], "images": [str(path)]}]))[1]
+
+    np.testing.assert_array_equal(pixels(grey.astype(np.uint16) * 257), pixels(grey))
+
+
+def test_an_image_that_would_be_blank_is_refused(read, tmp_path):
+    ink = np.zeros((8, 8, 4), np.uint8)
+    ink[2:4, :, 3] = 255
+    for name, values, words in (("a.png", ink, "only in its transparency"), ("a.tiff", ink[..., 3] / 255, "32 bits")):
+        Image.fromarray(values).save(tmp_path / name)
+        with pytest.raises(UserError, match=words):
+            read([{"input_ids": [*[IMAGE_TOKEN] * 4, 5], "images": [name]}])
 
 
 def test_the_cache_holds_no_pixels_and_notices_a_changed_image(read, tmp_path):
@@ -243,7 +292,7 @@ def test_the_cache_holds_no_pixels_and_notices_a_changed_image(read, tmp_path):
         first_row(before)
 
 
-@pytest.mark.parametrize(("policy", "lengths"), [("auto", [6]), ("split", [6, 10, 1]), ("drop", [])])
+@pytest.mark.parametrize(("policy", "lengths"), [("auto", [6]), ("split", [6, 10]), ("drop", [])])
 def test_an_image_is_never_cut_in_two(policy, lengths, read, tmp_path):
     small, large = picture(tmp_path / "small.png", 8, 8), picture(tmp_path / "large.png", 12, 12)
     long = {"input_ids": [1, *[IMAGE_TOKEN] * 4, 2, *[IMAGE_TOKEN] * 9, 3, 4], "images": [small, large]}

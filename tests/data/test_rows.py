@@ -12,7 +12,7 @@ from jaxcp.config.schema import DataConfig
 from jaxcp.data.batch import abstract_batch
 from jaxcp.data.corpus import load_corpus
 from jaxcp.data.feed import Feed
-from jaxcp.data.order import require_known_shuffle
+from jaxcp.data.order import require_known_shuffle, row_order
 from jaxcp.data.overlong import Overlong, fit_documents
 from jaxcp.data.packing import pack_in_order, pack_tightly
 from jaxcp.data.rows import build_rows
@@ -54,7 +54,6 @@ def test_without_packing_a_row_is_one_record_even_if_that_holds_several_document
     rows = rows_of([[1], {"input_ids": [2, 3, 4], "seq_lengths": [1, 2]}, [5, 6]], 4, packing=False)
 
     assert whole(rows)[2] == [[0, -1, -1, -1], [0, 0, 1, -1], [0, 1, -1, -1]]
-    assert rows.unlabelled == 1
 
 
 @pytest.mark.parametrize(
@@ -113,6 +112,11 @@ def test_each_epoch_has_every_row_once_in_an_order_set_by_the_seed(rows_of):
     assert first != second and first != first_ids(2, range(6))
     assert first_ids(1, range(12)) == first + second
     assert first_ids(None, range(6)) == [*range(1, 24), 0]
+
+
+def test_an_epoch_has_every_row_once_where_grains_cipher_is_too_narrow():
+    count, order = 4**8 + 1, row_order(4**8 + 1, seed=3)
+    assert sorted(order[count + place] for place in range(count)) == list(range(count))
 
 
 def test_a_grain_that_shuffles_in_another_order_is_refused(monkeypatch):

@@ -40,7 +40,7 @@ def source_with_images(config: Config, source: ModelSource, console: Console) ->
         source = with_tower_if_needed(source, processor, config, {})
         whole, rest = divmod(source.image_tokens, ASSUMED_VIEW)
         return source, [ASSUMED_VIEW] * whole + [rest] * (rest > 0)
-    tokenizer = find_tokenizer(config.model, source.folder, config.data.chat_template)
+    tokenizer = find_tokenizer(config.model, source.folder, config.data)
     reader = SplitReader.for_model(config, tokenizer, source.spec, console, processor)
     splits = {name: ImageRows(rows, processor) for name, rows in reader.read(("train", "eval")).items()}
     most = {name: int(split.tokens_by_row.max()) for name, split in splits.items()}

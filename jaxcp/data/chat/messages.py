@@ -1,52 +1,45 @@
 """One message, from any of its spellings to the one that chat templates take."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
+from jaxcp.config.fields import listed
 from jaxcp.data.chat.flags import message_weight, refuse_flagged_part
+from jaxcp.data.chat.providers import NAMES_OF_ARGUMENTS, REASONING_FIELDS, ROLES, as_messages, as_part
 from jaxcp.data.values import number_of, text_of, unpacked
 from jaxcp.errors import SettingError, UserError, brief
 
 Message = dict[str, Any]
 
 REASONING_PARTS = "reasoning_parts"  # where a message keeps their text until the template is known
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 REASONING_KEYS = frozenset((REASONING_PARTS, *REASONING_FIELDS))
 
 MARKER = "<image>"  # where an image stands, as people write it in a message's text
 IMAGE = "<image_v8wkq>"  # stands in a message's text for a part of the type image
 IMAGE_PARTS = "image_parts"  # where a message keeps, for each of those, its own image, its index, or None
 
-_IMAGE_TYPES = ("image", "image_url", "input_image")
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "tool_call"}
-_ROLES |= dict.fromkeys(("observation", "function", "tool_response", "function_response"), "tool")
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "tool_call")
-_TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("reasoning", "thinking")
 _PART_BODIES = ("text", "value", "thinking", "reasoning", "content")
-_NAMES_OF_ARGUMENTS = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama's, LangChain's and Anthropic's
 _MEDIA = frozenset(("image", "images", "image_url", "video", "videos", "audio", "audios"))
 
 
 def read_messages(column: str, value: Any, ignored: Collection[str]) -> tuple[list[Message], list[float]]:
-    """With each one's weight in the loss. A turn of the role `tool_call` joins the assistant's turn before it."""
-    if not (given := list_of(column, value)):
-        raise UserError(f"{column} is empty. It needs at least one message.")
+    """With each one's weight in the loss. Logs give a turn's reasoning, its text and its calls apart: they join."""
     messages: list[Message] = []
     weights: list[float] = []
-    for number, item in enumerate(given):
-        name = f"{column}[{number}]"
-        message = _message(name, unpacked(item), ignored)
+    for name, message in _each_message(column, list_of(column, value), ignored):
         if is_call := message["role"] == "tool_call":
             message["role"] = "assistant"
         weight = message_weight(name, message, message["role"] == "assistant")
-        if is_call and messages and weights[-1] == weight and _can_join(messages[-1], message):
-            calls = [*messages[-1].get("tool_calls", []), *message["tool_calls"]]
-            messages[-1] |= _reasoning(message) | {"tool_calls": calls}
+        if messages and weights[-1] == weight and _can_join(messages[-1], message, is_call):
+            messages[-1] = _joined(messages[-1], message)
         else:
             messages.append(message)
             weights.append(weight)
+    if not messages:
+        raise UserError(f"{column} is empty. It needs at least one message.")
     return messages, weights
 
 
@@ -67,24 +60,43 @@ def list_of(name: str, value: Any) -> list[Any]:
     return value
 
 
-def _can_join(reply: Message, call: Message) -> bool:
-    """A message has room for one piece of reasoning."""
-    return reply["role"] == "assistant" and not (_reasoning(reply) and _reasoning(call))
+def _each_message(column: str, items: list[Any], ignored: Collection[str]) -> Iterator[tuple[str, Message]]:
+    """With its name, for errors."""
+    for number, item in enumerate(map(unpacked, items)):
+        name = f"{column}[{number}]"
+        for message in as_messages(_keys(item, ignored) if isinstance(item, dict) else {}):
+            yield name, _message(name, item, message, ignored)
+
+
+def _can_join(reply: Message, later: Message, is_call: bool) -> bool:
+    if not reply["role"] == later["role"] == "assistant":
+        return False
+    if _reasoning(reply) and not reply["content"] and "tool_calls" not in reply:
+        return _reasoning(later).keys() <= _reasoning(reply).keys()
+    return is_call and not (_reasoning(reply) and _reasoning(later))  # a message has room for one piece of reasoning
+
+
+def _joined(reply: Message, later: Message) -> Message:
+    thoughts = {key: f"{reply[key]}\n\n{x}" if reply.get(key) else x for key, x in _reasoning(later).items()}
+    calls = [*reply.get("tool_calls", []), *later.get("tool_calls", [])]
+    content = {"content": reply["content"] + later["content"]}
+    return later | reply | thoughts | content | ({"tool_calls": calls} if calls else {})
 
 
 def _reasoning(message: Message) -> Message:
-    return {key: message[key] for key in REASONING_KEYS if message.get(key)}
+    """`true` is a switch, and no reasoning."""
+    return {key: message[key] for key in REASONING_KEYS if message.get(key) and message[key] is not True}
 
 
-def _message(name: str, given: Any, ignored: Collection[str]) -> Message:
-    message = _keys(given, ignored) if isinstance(given, dict) else {}
+def _message(name: str, given: Any, message: Message, ignored: Collection[str]) -> Message:
+    """`given` is the item as the data has it, for errors."""
     role = message.pop("role", message.pop("from", None))
     content = message.pop("content", message.pop("value", None))
     if not isinstance(role, str):
         raise UserError(f"{name} is {brief(given)}. It needs role and content, or ShareGPT's from and value.")
-    role = _ROLES.get(role := role.strip().lower(), role)
+    role = ROLES.get(role := role.strip().lower(), role)
     if role not in _KNOWN_ROLES:
-        raise UserError(f"{name} has the role {brief(role)}. The known ones are {', '.join([*_KNOWN_ROLES, *_ROLES])}.")
+        raise UserError(f"{name} has the role {brief(role)}. The known ones are {', '.join([*_KNOWN_ROLES, *ROLES])}.")
     if message:
         _refuse_media(name, message)
         message |= {key: _thought(name, key, value) for key, value in _reasoning(message).items()}
@@ -95,12 +107,13 @@ def _message(name: str, given: Any, ignored: Collection[str]) -> Message:
         content, reasoning, called, images = _parts(name, content, ignored)
         message |= {IMAGE_PARTS: images} if images else {}
         calls += called
+        role = "tool_call" if role == "assistant" and called and not content else role
         message |= {REASONING_PARTS: reasoning} if reasoning else {}
     if role == "tool_call":
         calls, content = calls + _calls(name, content), ""
     if calls:
         message["tool_calls"] = calls
-    elif content is None or role == "tool_call":
+    elif (content is None and not _reasoning(message)) or role == "tool_call":
         raise UserError(f"{name} is {brief(given)}. It needs content, or tool_calls.")
     if role not in ("assistant", "tool_call") and (calls or REASONING_PARTS in message):
         raise UserError(f"{name} has reasoning or a tool call, which only the assistant's messages can have.")
@@ -117,9 +130,9 @@ def _refuse_media(name: str, message: Message) -> None:
 
 
 def _thought(name: str, key: str, value: Any) -> Any:
-    """Templates skip reasoning that is not a string. `true` is a switch, and no reasoning."""
+    """Templates skip reasoning that is not a string."""
     if isinstance(value, list | dict):
-        text, reasoning, _, images = _parts(f"the {key} of {name}", value if isinstance(value, list) else [value], ())
+        text, reasoning, _, images = _parts(f"the {key} of {name}", listed(value), ())
         if images:
             raise UserError(f"the {key} of {name} has an image. Put it in the content.")
         return reasoning + text
@@ -135,19 +148,18 @@ def _keys(given: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
 def _calls(name: str, given: Any) -> list[dict[str, Any]]:
     if not given or not (calls := unpacked(given)):
         return []
-    listed = calls if isinstance(calls, list) else [calls]
-    return [_with_arguments(function_of(f"a tool call of {name}", call)) for call in listed]
+    return [_with_arguments(function_of(f"a tool call of {name}", call)) for call in listed(calls)]
 
 
 def _with_arguments(call: dict[str, Any]) -> dict[str, Any]:
     """Templates read `arguments` alone, and would train a call that has them under another name as one without."""
     function = dict(call["function"])
-    if key := next((key for key in _NAMES_OF_ARGUMENTS if function.get(key) is not None), None):
+    if key := next((key for key in NAMES_OF_ARGUMENTS if function.get(key) is not None), None):
         function["arguments"] = unpacked(function[key] if key == "arguments" else function.pop(key))
     if isinstance(text := function.get("arguments"), str) and text.startswith('"{'):  # encoded twice
         with suppress(ValueError):
             function["arguments"] = unpacked(json.loads(text))
-    return call | {"function": function}
+    return call | {"function": function, "type": call.get("type", "function")}
 
 
 def _is_part(item: Any) -> bool:
@@ -162,43 +174,48 @@ def _is_result(content: Any) -> bool:
 
 
 def _is_typed_part(item: Any) -> bool:
-    kinds = (*_TEXT_PARTS, *_IMAGE_TYPES, "audio", "video")
-    return isinstance(item, dict) and (item.get("type") in kinds or item.keys() == {"text"})
+    kinds = ("text", "image", "audio", "video")
+    return isinstance(item, dict) and ((as_part(item) or {}).get("type") in kinds or item.keys() == {"text"})
 
 
 def _parts(name: str, parts: list[Any], ignored: Collection[str]) -> tuple[str, str, list[dict[str, Any]], list[Any]]:
     """The text, the reasoning, the tool calls and the images."""
     texts, thoughts, calls, images = [], [], [], []
     for given in parts:
-        part = _keys(given, ignored) if isinstance(given, dict) else {"text": given}
+        if (part := as_part(_keys(given, ignored)) if isinstance(given, dict) else {"text": given}) is None:
+            continue
         refuse_flagged_part(name, part)
         kind = part.get("type", "image" if "image" in part else "text")
         body = next((part[key] for key in _PART_BODIES if key in part), None)
-        has_media = kind in _IMAGE_TYPES or any(part.get(key) for key in _MEDIA)
+        has_media = kind == "image" or any(part.get(key) for key in _MEDIA)
         if has_media and str(part.get("text", "")).strip() not in ("", MARKER):
             raise UserError(f"{name} has the part {brief(given)}, with text and more. Give each a part of its own.")
         if kind == "tool_call":
             calls += _calls(name, body or part.get("tool_call") or {k: x for k, x in part.items() if k != "type"})
-        elif kind in _IMAGE_TYPES:
+        elif kind == "image":
             texts.append(IMAGE)
             images.append(_image_of(name, part))
-        elif kind in _TEXT_PARTS and isinstance(body, str):
+        elif kind == "text" and isinstance(body, str):
             texts.append(body)
-        elif kind in _REASONING_PARTS and isinstance(body, str):
-            thoughts.append(body)
-        elif "type" in part and kind in (*_TEXT_PARTS, *_REASONING_PARTS):
+        elif kind == "reasoning" and isinstance(body, str | list):
+            thoughts.append(_thought(name, "reasoning", body))
+        elif "type" in part and kind in ("text", "reasoning"):
             raise UserError(f"{name} has the part {brief(given)}, whose text is missing or is not a string.")
         else:
             raise UserError(
                 f"{name} has the part {brief(given)}. Only text, image, reasoning and tool_call parts are taken, "
                 'such as {"type": "text", "text": …}.'
             )
-    return "".join(texts), "".join(thoughts), calls, images
+    return "".join(texts), "\n\n".join(filter(None, thoughts)), calls, images
 
 
 def _image_of(name: str, part: dict[str, Any]) -> Any:
     """What says where it is; or its index in the record's images; or None for the next of those."""
-    own = {key: value for key, value in part.items() if key not in ("type", "index", "detail") and value != ""}
+    own = {
+        key: value
+        for key, value in part.items()
+        if key not in ("type", "index", "detail", "cache_control") and value != ""
+    }
     if resized := sorted(own.keys() & {"resized_height", "resized_width", "min_pixels", "max_pixels"}):
         raise SettingError(
             f"an image of {name} has {resized[0]}, but data.image_processor sizes all images alike. To train without "

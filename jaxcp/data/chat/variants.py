@@ -10,7 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from jaxcp.data.chat.conversations import Chat
-from jaxcp.data.chat.messages import IMAGE, REASONING_FIELDS, REASONING_PARTS, Message
+from jaxcp.data.chat.messages import IMAGE, REASONING_PARTS, Message
+from jaxcp.data.chat.providers import REASONING_FIELDS
 
 _CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
@@ -18,7 +19,14 @@ _CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 def variants(chat: Chat) -> Iterator[Chat]:
     """The conversation itself, and then with more and more changes."""
     yield chat
-    changes = (_with_calls_as_text, _with_descriptions, _with_short_ids, _with_empty_tools)
+    changes = (
+        _with_arguments_as_text,
+        _with_null_content,
+        _with_empty_part,
+        _with_descriptions,
+        _with_short_ids,
+        _with_empty_tools,
+    )
     changes_that_apply = [change for change in changes if change(chat) != chat]
     for count in range(1, len(changes_that_apply) + 1):
         for chosen in itertools.combinations(changes_that_apply, count):
@@ -28,25 +36,24 @@ def variants(chat: Chat) -> Iterator[Chat]:
             yield variant
 
 
-def as_openai_writes(message: Message) -> Message:
-    """A call's arguments are JSON text, and its empty content is null."""
-
-    def as_text(call: dict[str, Any]) -> dict[str, Any]:
-        given = call["function"].get("arguments", {})
-        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-        return call | {"function": call["function"] | {"arguments": text}}
-
-    if "tool_calls" not in message:
-        return message
-    return message | {"content": message["content"] or None, "tool_calls": list(map(as_text, message["tool_calls"]))}
-
-
-def as_parts(message: Message) -> Message:
-    if message["content"] is None:
+def for_template(message: Message, chat: Chat, in_parts: bool) -> Message:
+    """As the template is handed it in this variant."""
+    calls = message.get("tool_calls")
+    if calls and chat.arguments_as_text:
+        message = message | {"tool_calls": list(map(_as_text, calls))}
+    if calls and not message["content"]:  # templates write a separator after a content that is true, as `[""]` is
+        return message | {"content": chat.no_content}
+    if not in_parts:
         return message
     first, *rest = ({"type": "text", "text": text} for text in message["content"].split(IMAGE))
     parts = [first, *(part for text in rest for part in ({"type": "image"}, text))]
     return message | {"content": [part for part in parts if part.get("text") != ""] or [first]}
+
+
+def _as_text(call: dict[str, Any]) -> dict[str, Any]:
+    given = call["function"].get("arguments", {})
+    text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": text}}
 
 
 def with_reasoning_in(field: str | None, message: Message) -> Message:
@@ -55,12 +62,26 @@ def with_reasoning_in(field: str | None, message: Message) -> Message:
     message = {key: value for key, value in message.items() if key != REASONING_PARTS}
     if field is None:
         return message | {"content": f"<think>\n{parts}\n</think>\n\n{message['content']}"} if parts else message
-    thought = parts or next(filter(None, map(message.get, (field, *REASONING_FIELDS))), None)
+    thoughts = (x for x in map(message.get, (field, *REASONING_FIELDS)) if x and isinstance(x, str))
+    thought = parts or next(thoughts, None)
     return message | {field: thought} if thought else message
 
 
-def _with_calls_as_text(chat: Chat) -> Chat:
-    return replace(chat, calls_as_text=any("tool_calls" in message for message in chat.messages))
+def _with_arguments_as_text(chat: Chat) -> Chat:
+    return replace(chat, arguments_as_text=any("tool_calls" in message for message in chat.messages))
+
+
+def _with_null_content(chat: Chat) -> Chat:
+    return replace(chat, no_content=None) if _has_bare_call(chat) else chat
+
+
+def _with_empty_part(chat: Chat) -> Chat:
+    """For a template that reads the first part of every message."""
+    return replace(chat, no_content=[{"type": "text", "text": ""}]) if _has_bare_call(chat) else chat
+
+
+def _has_bare_call(chat: Chat) -> bool:
+    return any("tool_calls" in message and not message["content"] for message in chat.messages)
 
 
 def _with_empty_tools(chat: Chat) -> Chat:

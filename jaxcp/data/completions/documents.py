@@ -22,17 +22,19 @@ def record_of(prompt: np.ndarray, completions: list[Document]) -> list[Document]
     return [Document(prompt[:-1], np.full(len(prompt) - 1, IGNORE)), *led]
 
 
-def record_of_sequences(sequences: dict[str, Document]) -> list[Document]:
-    """Each is the prompt and then one completion. What they have in common before any label is the prompt."""
-    labelled = {name: np.flatnonzero(each.labels != IGNORE) for name, each in sequences.items()}
-    if empty := [name for name, places in labelled.items() if len(places) == 0]:
+def record_of_sequences(names: list[str], sequences: list[Document], cut_off: list[bool]) -> list[Document]:
+    """Each is the prompt and then one completion. What they have in common before any label is the prompt.
+
+    One that the sampler `cut_off` loses its last label, the end token.
+    """
+    labelled = [np.flatnonzero(each.labels != IGNORE) for each in sequences]
+    if empty := [name for name, places in zip(names, labelled, strict=True) if len(places) == 0]:
         raise UserError(f"{empty[0]} has no token to train. It needs a reply of the assistant's.")
-    before_labels = min(places[0] for places in labelled.values())
-    beginnings = np.stack([each.ids[:before_labels] for each in sequences.values()])
-    common = int(np.r_[(beginnings != beginnings[:1]).any(0), True].argmax())
-    own = {name: slice(common, places[-1] + 1) for name, places in labelled.items()}
-    completions = [Document(each.ids[own[name]], each.labels[own[name]]) for name, each in sequences.items()]
-    return record_of(beginnings[0, :common], completions)
+    first = sequences[0].ids[: min(places[0] for places in labelled)]
+    common = min(int(np.r_[each.ids[: len(first)] != first, True].argmax()) for each in sequences)
+    own = (slice(common, places[-1] + 1 - cut) for places, cut in zip(labelled, cut_off, strict=True))
+    completions = [Document(each.ids[at], each.labels[at]) for each, at in zip(sequences, own, strict=True)]
+    return record_of(first[:common], completions)
 
 
 def record_of_document(document: Document) -> list[Document]:

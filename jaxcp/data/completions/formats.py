@@ -13,12 +13,14 @@ from jaxcp.data.completions.documents import (
     record_of_document,
     record_of_sequences,
 )
+from jaxcp.data.completions.rollouts import Ending, Rollouts, ending_of
 from jaxcp.data.completions.texts import LIKELY_PROMPTS, PROMPTS, with_their_prompt
 from jaxcp.data.findings import Finding, Kind
 from jaxcp.data.formats import VERDICTS, Columns, Parsed, normalized
-from jaxcp.data.other_objectives import refuse_unused_columns
-from jaxcp.data.tokenized import IGNORE, PER_TOKEN, Document, check_mask, check_vocabulary, integers
-from jaxcp.data.values import unpacked
+from jaxcp.data.forms import PAIRS, Form
+from jaxcp.data.refusals import refuse_unused_columns
+from jaxcp.data.tokenized import IGNORE, PER_TOKEN, Document, Outcome, check_mask, check_vocabulary, integers
+from jaxcp.data.values import number_of, unpacked
 from jaxcp.errors import SettingError, UserError, brief
 
 # The columns that hold the completions. A record that has those of several forms takes the first.
@@ -40,11 +42,12 @@ _OTHER_NAMES = {
     "advantage": "advantages",
 }
 _PADDING_MASKS = ("prompt_mask", "prompt_attention_mask", "chosen_attention_mask", "rejected_attention_mask")
+_FINISH_REASONS = ("finish_reason", "finish_reasons")
 _LOWEST_LOGPROB = -80  # a little lower, and the probability ratio overflows float32
 _LEFT_OUT = Parsed(None, ((Kind.NOTE, "the weight is 0, which leaves a record out"),))
 _KNOWN = {
     *(name for forms in _FORMS.values() for form in forms for name in form),
-    *(*PROMPTS, *LIKELY_PROMPTS, *_OTHER_NAMES, *_PADDING_MASKS, "prompt_ids"),
+    *(*PROMPTS, *LIKELY_PROMPTS, *_OTHER_NAMES, *_PADDING_MASKS, *_FINISH_REASONS, "prompt_ids"),
 }
 
 
@@ -75,10 +78,20 @@ class CompletionColumns(Columns):
     @property
     def verdicts(self) -> tuple[str, ...]:
         """A loss that reads `label` learns from the bad examples too."""
-        return tuple(name for name in VERDICTS if name not in map(normalized, self.names))
+        return tuple(name for name in VERDICTS if name not in self.read_by_the_loss)
+
+    @property
+    def forms(self) -> tuple[Form, ...]:
+        """A column that the loss reads stays as it is."""
+        forms = {"dpo": PAIRS, "grpo": ()}.get(self.objective, super().forms)
+        return tuple(form for form in forms if set(form[0]).isdisjoint(self.read_by_the_loss))
+
+    @property
+    def read_by_the_loss(self) -> list[str]:
+        return list(map(normalized, self.names))
 
     def knows(self, name: str) -> bool:
-        return super().knows(name) or name in _KNOWN or name in map(normalized, self.names)
+        return super().knows(name) or name in _KNOWN or name in self.read_by_the_loss
 
     def read_whole_text(self, text: str) -> Parsed:
         return replace(self, text="text").read(("text",), {"text": text}, vocab=0)
@@ -99,23 +112,23 @@ class CompletionColumns(Columns):
             return _LEFT_OUT
         completions = _completions(record, form)
         values = self._values(record, len(completions))
+        endings = _endings(record, len(completions)) if len(form) == 1 else None
+        finish = partial(
+            self._finish, values=values, weight=weight, outcomes=_outcomes(record, len(completions), endings)
+        )
         if form[0].endswith("_ids"):
-            documents = _tokenized(record, completions, vocab)
-            parsed = Parsed(self._finish(documents, values, weight, tokenized=True))
+            parsed = Parsed(finish(_tokenized(record, completions, vocab), tokenized=True), sampled=len(form) == 1)
+        elif "completion_mask" in record:
+            raise SettingError("completion_mask needs completion_ids. In text, a tool's output is a tool message.")
+        elif isinstance(texts := with_their_prompt(record, completions, self.ignored, endings), Rollouts):
+            parsed = Parsed(texts, finish=lambda each: finish(record_of(each[0].ids, each[1:])), sampled=True)
         else:
-            if "completion_mask" in record:
-                raise SettingError("completion_mask needs completion_ids. In text, a tool's output is a tool message.")
-
-            def finish(sequences: list[Document]) -> list[Document]:
-                documents = record_of_sequences(dict(zip(completions, sequences, strict=True)))
-                return self._finish(documents, values, weight, tokenized=False)
-
-            texts = with_their_prompt(record, completions, self.ignored, sampled=form == ("completions",))
-            parsed = Parsed(tuple(texts), finish=finish)
+            cut_off = [ending is Ending.CUT for ending in endings or [Ending.STOP] * len(completions)]
+            parsed = Parsed(texts, finish=lambda each: finish(record_of_sequences(list(completions), each, cut_off)))
         return parsed._replace(findings=tuple(self._findings(keys, record, form)))
 
     def _read_document(self, keys: tuple[str, ...], columns: dict[str, Any], vocab: int) -> Parsed:
-        own = set(map(normalized, self.names))
+        own = set(self.read_by_the_loss)
         if missing := sorted(own - columns.keys()):
             raise UserError(f"the record has no {brief(missing[0])}, which is in objective.columns.")
         if not np.any(self.weight_of(columns)):
@@ -160,7 +173,12 @@ class CompletionColumns(Columns):
         return values
 
     def _finish(
-        self, documents: list[Document], values: dict[str, list[Any] | None], weight: float, tokenized: bool
+        self,
+        documents: list[Document],
+        values: dict[str, list[Any] | None],
+        weight: float,
+        outcomes: list[Outcome],
+        tokenized: bool = False,
     ) -> list[Document]:
         prompt, *completions = documents
         if self.objective == "dpo":
@@ -176,7 +194,8 @@ class CompletionColumns(Columns):
                     columns[name] = per_token(f"{name}[{number}]", items[number], completion, tokens)
             if self.objective == "grpo" and columns:
                 _check_logprobs(f"logprobs[{number}]", columns["logprobs"])
-            completions[number] = _with_columns(completion.weighted(weight), list(columns.values()))
+            completion = replace(completion.weighted(weight), outcome=outcomes[number])
+            completions[number] = _with_columns(completion, list(columns.values()))
         return [prompt, *completions]
 
     def _findings(self, keys: tuple[str, ...], record: _Record, form: tuple[str, ...]) -> list[Finding]:
@@ -208,6 +227,26 @@ def _completions(record: _Record, form: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(listed := unpacked(record[form[0]]), list) or not listed:
         raise UserError(f"{form[0]} is {brief(listed)}. It must be a list with an item for each completion.")
     return {f"{form[0]}[{number}]": item for number, item in enumerate(listed)}
+
+
+def _endings(record: _Record, count: int) -> list[Ending]:
+    name = next((name for name in _FINISH_REASONS if name in record), "")
+    reasons = unpacked(record[name]) if name else None
+    if isinstance(reasons, list) and len(reasons) != count:
+        raise UserError(f"{name} has {len(reasons)} items, and the record has {count} completions.")
+    return [ending_of(f"a {name}", reason) for reason in (reasons if isinstance(reasons, list) else [reasons] * count)]
+
+
+def _outcomes(record: _Record, count: int, endings: list[Ending] | None) -> list[Outcome]:
+    """Beside `advantages`, rewards are only logged, and may be missing."""
+    rewards = unpacked(record.get("rewards"))
+    if not isinstance(rewards, list) or len(rewards) != count:
+        rewards = [None] * count
+    known = endings if endings and not record.keys().isdisjoint(_FINISH_REASONS) else [None] * count
+    return [
+        Outcome(np.nan if reward is None else number_of("a reward", reward), ending is Ending.CUT if ending else np.nan)
+        for reward, ending in zip(rewards, known, strict=True)
+    ]
 
 
 def _tokenized(record: _Record, completions: dict[str, Any], vocab: int) -> list[Document]:

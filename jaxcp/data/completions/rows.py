@@ -1,12 +1,14 @@
-"""Rows of records that have completions. A record lies whole in one row, in one of two ways:
+"""Rows of records that have completions. A prompt and its completions lie in a row in one of two ways:
 
 shared:     │ prompt │ completion 1 │ completion 2 │       three segments; each completion sees the prompt too
 repeated:   │ prompt   completion 1 │ prompt   completion 2 │       two ordinary documents
+
+A group of rollouts that is too long for one row is parted over several, each with the prompt.
 """
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -20,6 +22,7 @@ from jaxcp.data.completions.reference import ReferenceFile
 from jaxcp.data.files.sources import place
 from jaxcp.data.images.store import ImageSpans
 from jaxcp.data.overlong import Overlong, Spans
+from jaxcp.data.packing import pack_in_order
 from jaxcp.data.rows import EMPTY, Part, Rows
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.errors import UserError
@@ -41,6 +44,16 @@ class Piece(NamedTuple):
         return self.source.stop - self.source.start
 
 
+class _Fitted(NamedTuple):
+    """What becomes of a record that is longer than a row."""
+
+    sizes: list[tuple[int, int]]  # the tokens and the labels of each part
+    completions: int
+    left_out: int = 0  # of those
+    needs: int = 0  # the row that would hold them
+    cut: bool = False
+
+
 @dataclass(frozen=True)
 class Arrangement:
     """Where the tokens of each record go. A record is known by the number of its first document, the prompt."""
@@ -49,6 +62,9 @@ class Arrangement:
     seq_len: int
     policy: str  # `data.overlong`
     shared: bool
+    may_part: bool = False  # whether a completion's loss is independent of the others
+    may_cut_lone: bool = False  # whether a record's only completion means the same without its end
+    _parted: dict[int, list[np.ndarray]] = field(default_factory=dict)  # by `fit`: the completions in each part
 
     @cached_property
     def index(self) -> np.ndarray:
@@ -75,49 +91,86 @@ class Arrangement:
         lengths[records] = np.diff(self._starts[self._borders]) + copies * self.index["length"][records]
         return lengths
 
-    def pieces(self, record: int) -> Iterator[Piece]:
-        end = self._borders[np.searchsorted(self._borders, record, "right")]
-        prompt, lengths = int(self.index["length"][record]), self.index["length"][record + 1 : end]
-        copies = 1 if self.shared else len(lengths)
-        if self.lengths[record] > self.seq_len:
+    def completions(self, record: int, part: int | None = None) -> np.ndarray:
+        """Their documents: all, or those in one part."""
+        if part is not None and record in self._parted:
+            return self._parted[record][part]
+        return np.arange(record + 1, self._borders[np.searchsorted(self._borders, record, "right")])
+
+    def source(self, document: int) -> slice:
+        return slice(*self._starts[document : document + 2].tolist())
+
+    def pieces(self, record: int, part: int = 0) -> Iterator[Piece]:
+        documents = self.completions(record, part)
+        prompt, lengths = int(self.index["length"][record]), self.index["length"][documents]
+        copies, prompt_end = 1 if self.shared else len(lengths), int(self._starts[record + 1])
+        if self.lengths[record] > self.seq_len and record not in self._parted:
             prompt = min(prompt, self.seq_len // (2 * copies)) if self.policy == SHORTEN else prompt
             lengths = cut_evenly(lengths, self.seq_len - copies * prompt)
             if len(lengths) == 1:  # only a lone completion may have images
-                start = int(self._starts[record + 1])
-                lengths = np.array([self._images.whole_up_to(start + int(lengths[0])) - start])
-        at, starts = 0, self._starts[record + 1 : end].tolist()
-        for number, (start, length) in enumerate(zip(starts, lengths.tolist(), strict=True), 1):
-            if number <= copies:
-                yield Piece(0, slice(starts[0] - prompt, starts[0]), at, 0, prompt * (number > 1))
+                lengths = np.array([self._images.whole_up_to(prompt_end + int(lengths[0])) - prompt_end])
+        at = 0
+        for number, (document, length) in enumerate(zip(documents.tolist(), lengths.tolist(), strict=True)):
+            if number < copies:
+                yield Piece(0, slice(prompt_end - prompt, prompt_end), at, 0, prompt * (number > 0))
                 at += prompt
-            yield Piece(number, slice(start, start + length), at, prompt, int(number > 1))
+            start = int(self._starts[document])
+            yield Piece(document - record, slice(start, start + length), at, prompt, int(number > 0))
             at += length
 
     def fit(self, chosen: np.ndarray | bool = True) -> tuple[Spans, Overlong]:
-        """A span for each `chosen` record. One is dropped if cutting would take all of a completion's labels."""
+        """A span for each `chosen` record that fits a row, and for each part of one that was made to."""
         records, index = self._borders[:-1], self.index
         targets = np.diff(np.r_[0, np.cumsum(index["targets"], dtype=np.int64)][self._borders])
         is_chosen = np.broadcast_to(chosen, len(index))[records]
         records, targets = records[is_chosen], targets[is_chosen]
-        spans = Spans(self._starts[records], self.lengths[records], targets, np.zeros(len(records), bool), records)
-        long = np.flatnonzero(spans.length > self.seq_len)
+        long = np.flatnonzero(self.lengths[records] > self.seq_len)
         if self.policy == "error" and len(long):
             first = index[records[long[0]]]
             raise UserError(
                 f"{place(self.corpus.files[first['file']], first['line'])}: the prompt and its completions take "
-                f"{spans.length[long[0]]} tokens, and data.seq_len is {self.seq_len}. Raise it, or set data.overlong "
-                "to cut or drop."
+                f"{self.lengths[records[long[0]]]} tokens, and data.seq_len is {self.seq_len}. Raise it, or set "
+                "data.overlong to auto."
             )
-        labels, kept = int(targets[long].sum()), np.ones(len(records), bool)
-        for span in long:
-            pieces = list(self.pieces(records[span]))
+        fitted, counts = [self._fitted(record) for record in records[long].tolist()], np.ones(len(records), int)
+        counts[long] = [len(each.sizes) for each in fitted]
+        which = np.repeat(np.arange(len(records)), counts)
+        owner, part = records[which], np.arange(len(which)) - (np.cumsum(counts) - counts)[which]
+        spans = Spans(self._starts[owner], self.lengths[owner], targets[which], np.zeros(len(owner), bool), owner, part)
+        changed, sizes = np.isin(which, long), np.array([x for each in fitted for x in each.sizes], int).reshape(-1, 2)
+        spans.length[changed], spans.targets[changed] = sizes.T
+        labels, left_out = int(targets[long].sum()), [each for each in fitted if each.left_out]
+        return spans, Overlong(
+            documents=len(long),
+            labels=labels,
+            labels_lost=labels - int(sizes[:, 1].sum()),
+            cut=sum(each.cut for each in fitted),
+            dropped=sum(not each.sizes for each in fitted),
+            which=records[long],
+            rollouts_dropped=sum(each.left_out for each in left_out if each.sizes),
+            share_dropped=sum(each.left_out / each.completions for each in left_out) / max(len(records), 1),
+            longest_dropped=max((each.needs for each in left_out), default=0),
+        )
+
+    def _fitted(self, record: int) -> "_Fitted":
+        """One is left out if cutting would take all of a completion's labels."""
+        documents, prompt = self.completions(record), int(self.index["length"][record])
+        count, lengths, targets = len(documents), self.index["length"][documents], self.index["targets"][documents]
+        if self.policy == "auto" and self.may_part:
+            kept = documents[fits := prompt + lengths <= self.seq_len]
+            trunk = prompt * self.shared  # what a part holds once
+            rooms = lengths[fits] + prompt - trunk
+            part = pack_in_order(rooms, self.seq_len - trunk, np.ones(len(kept), bool))
+            self._parted[record] = np.split(kept, np.flatnonzero(np.diff(part)) + 1)
+            sizes = zip(trunk + np.bincount(part, rooms), np.bincount(part, targets[fits]), strict=True)
+            return _Fitted(list(sizes), count, count - len(kept), prompt + int(lengths.max()))
+        if self.policy in ("cut", SHORTEN) or (self.policy == "auto" and self.may_cut_lone and count == 1):
+            pieces = list(self.pieces(record))
             left = np.array([self._labels(piece) for piece in pieces if piece.completion])
-            had = index["targets"][records[span] + 1 :][: len(left)]
-            spans.length[span], spans.targets[span] = sum(piece.length for piece in pieces), left.sum()
-            fits = spans.length[span] <= self.seq_len and ((left > 0) == (had > 0)).all()
-            kept[span] = fits and self.policy != "drop"
-        lost, cut = labels - int((spans.targets * kept)[long].sum()), int(kept[long].sum())
-        return spans.take(kept), Overlong(len(long), labels, lost, cut, len(long) - cut, records[long])
+            length = sum(piece.length for piece in pieces)
+            if length <= self.seq_len and ((left > 0) == (targets > 0)).all():
+                return _Fitted([(length, left.sum())], count, cut=True)
+        return _Fitted([], count, count, int(self.lengths[record]))
 
     def _labels(self, piece: Piece) -> int:
         return int(np.count_nonzero(self.corpus.tokens()[piece.source, 1] != IGNORE))
@@ -133,7 +186,7 @@ def cut_evenly(lengths: np.ndarray, room: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class CompletionRows(Rows):
-    """What `Rows` calls a document is a whole record here."""
+    """What `Rows` calls a document is a record here, or one part of a group."""
 
     arrangement: Arrangement
     stored: tuple[str, ...]  # the corpus's columns
@@ -146,7 +199,31 @@ class CompletionRows(Rows):
         return self.arrangement.lengths
 
     def pieces(self, document: int) -> Iterator[Piece]:
-        return self.arrangement.pieces(self.spans.owner[document])
+        return self.arrangement.pieces(int(self.spans.owner[document]), int(self.spans.part[document]))
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        return np.cumsum(self.spans.part == 0) - 1
+
+    def statistics(self, rows: np.ndarray) -> dict[str, float]:
+        """TRL's, of the rollouts in these rows."""
+        spans = [span for row in rows[rows != EMPTY] for span in self.documents_in(row)]
+        records, parts = self.spans.owner[spans].tolist(), self.spans.part[spans].tolist()
+        own = list(map(self.arrangement.completions, records, parts))
+        found = self.index[np.concatenate(own)]
+        rewards, lengths, cut_off = found["reward"], found["targets"], found["cut_off"]
+        is_rewarded, statistics = ~np.isnan(rewards), {}
+        if is_rewarded.any():
+            groups = (self.index["reward"][self.arrangement.completions(record)] for record in records)
+            tied = np.repeat([np.ptp(group) <= 1e-8 for group in groups], list(map(len, own)))
+            statistics["reward"] = rewards[is_rewarded].mean()
+            statistics["reward_std"] = rewards[is_rewarded].std(ddof=1) if is_rewarded.sum() > 1 else 0
+            statistics["frac_reward_zero_std"] = tied[is_rewarded].mean()
+        if is_rewarded.any() or self.arrangement.may_part:
+            statistics |= {f"completions/{name}_length": getattr(lengths, name)() for name in ("mean", "min", "max")}
+        if not np.isnan(cut_off).all():
+            statistics["completions/clipped_ratio"] = np.nanmean(cut_off)
+        return {name: float(value) for name, value in statistics.items()}
 
     def parts(self, row: int) -> Iterator[Part]:
         for document, _, whole in super().parts(row):

@@ -1,12 +1,13 @@
-"""The text forms of pairs and groups. Each completion becomes what SFT would train: the prompt, and then that."""
+"""The text forms of pairs and groups: which part of a record is the prompt, and what follows it."""
 
 import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxcp.data.chat.conversations import Chat, chat_of, from_alpaca
-from jaxcp.data.chat.messages import Message, read_messages
-from jaxcp.data.formats import Completion, check_text, messages_or_text
+from jaxcp.data.chat.conversations import Chat, chat_of, from_alpaca, prompt_of, turns_of
+from jaxcp.data.chat.messages import IMAGE_PARTS, MARKER, Message, read_messages
+from jaxcp.data.completions.rollouts import Ending, Rollouts, Turns
+from jaxcp.data.formats import Completion, check_text, messages_or_text, needs_a_template
 from jaxcp.data.values import unpacked
 from jaxcp.errors import UserError, brief
 
@@ -14,29 +15,30 @@ PROMPTS = ("prompt", "messages", "conversations", "instruction")
 # Beside strings with no prompt, one of these most likely is the prompt.
 LIKELY_PROMPTS = ("question", "input", "query", "context", "problem", "history")
 
-_Turns = tuple[list[Message], list[float]]  # with each one's weight
-
 
 def with_their_prompt(
-    columns: dict[str, Any], completions: Mapping[str, Any], ignored: Collection[str], sampled: bool
-) -> list[Completion] | list[Chat]:
-    """`completions` has each one's name for messages, and its string, message or messages.
+    columns: dict[str, Any], completions: Mapping[str, Any], ignored: Collection[str], endings: list[Ending] | None
+) -> Rollouts | tuple[Completion | Chat, ...]:
+    """`completions` has each one's name for messages, and its string, message or messages. Rollouts have `endings`.
 
-    A sampler may write JSON that looks like messages. So `sampled` strings are text, unless every one is a reply.
+    Each side of a pair becomes what SFT would train: the prompt, and then that. A sampler may write JSON that looks
+    like messages, so a rollout's string is text, unless every one is a reply.
     """
-    literal = sampled and not all(map(_ends_with_a_reply, completions.values()))
+    literal = endings and not all(map(_ends_with_a_reply, completions.values()))
     sides = {
         name: value if literal and isinstance(value, str) else _text_or_messages(name, value)
         for name, value in completions.items()
     }
     given = [name for name in PROMPTS if name in columns]
     prompt = messages_or_text("prompt", columns["prompt"]) if "prompt" in given else None
-    are_strings = all(isinstance(side, str) for side in sides.values())
-    if are_strings and not given:
+    are_plain = all(isinstance(side, str) for side in sides.values()) and not needs_a_template(columns)
+    if are_plain and not given:
         return _after_common_text(columns, list(sides.values()))
-    if are_strings and given == ["prompt"] and isinstance(prompt, str):
-        return [Completion(check_text(prompt + side), len(prompt)) for side in sides.values()]
-    replies = {name: _turns(name, side, "assistant", ignored) for name, side in sides.items()}
+    if are_plain and given == ["prompt"] and isinstance(prompt, str):
+        if endings:
+            return Rollouts(check_text(prompt), sides, endings)
+        return tuple(Completion(check_text(prompt + side), len(prompt)) for side in sides.values())
+    replies = {name: turns_of(name, side, "assistant", ignored) for name, side in sides.items()}
     whole = [name for name, (turns, _) in replies.items() if turns[0]["role"] in ("system", "developer", "user")]
     if not whole:
         before, after = _history(columns, given, prompt, ignored), list(replies.values())
@@ -46,7 +48,16 @@ def with_their_prompt(
         raise UserError(f"{whole[0]} is a whole conversation, and another completion is only a reply. Make them alike.")
     if any(weight not in (0, 1) for _, weights in after for weight in weights):
         raise UserError("a message of a completion has a weight other than 0 or 1. Weight the whole record instead.")
-    return [chat_of(columns, before + turns, [0.0] * len(before) + weights) for turns, weights in after]
+    if endings and before and not any(_shows_images(turns) for turns, _ in after):
+        said = {
+            name: side if isinstance(side, str) else own for (name, side), own in zip(sides.items(), after, strict=True)
+        }
+        return Rollouts(chat_of(columns, before, [0.0] * len(before)), said, endings)
+    return tuple(chat_of(columns, before + turns, [0.0] * len(before) + weights) for turns, weights in after)
+
+
+def _shows_images(turns: list[Message]) -> bool:
+    return any(IMAGE_PARTS in each or (each["role"] != "assistant" and MARKER in each["content"]) for each in turns)
 
 
 def _ends_with_a_reply(value: Any) -> bool:
@@ -63,10 +74,6 @@ def _text_or_messages(name: str, value: Any) -> Any:
     return [inner] if is_message else messages_or_text(name, value)
 
 
-def _turns(name: str, value: Any, role: str, ignored: Collection[str]) -> _Turns:
-    return read_messages(name, [{"role": role, "content": value}] if isinstance(value, str) else value, ignored)
-
-
 def _history(columns: dict[str, Any], given: list[str], prompt: Any, ignored: Collection[str]) -> list[Message]:
     """The messages that the replies answer."""
     if not given:
@@ -81,15 +88,13 @@ def _history(columns: dict[str, Any], given: list[str], prompt: Any, ignored: Co
     if prompt is None:
         turns = read_messages(given[0], columns[given[0]], ignored)[0]
     else:
-        turns = _turns("prompt", prompt, "user", ignored)[0]
+        turns = prompt_of(columns, prompt, ignored)
     if turns[-1]["role"] == "assistant":
         raise UserError(f"{given[0]} ends with a reply of the assistant's. It must end where the completions begin.")
     return turns
 
 
-def _after_common_turns(
-    prompt: Any, sides: list[_Turns], ignored: Collection[str]
-) -> tuple[list[Message], list[_Turns]]:
+def _after_common_turns(prompt: Any, sides: list[Turns], ignored: Collection[str]) -> tuple[list[Message], list[Turns]]:
     """For whole conversations: the prompt, and what each has after it. Equal ones keep their last message."""
     conversations = [turns for turns, _ in sides]
     if isinstance(prompt, list):
@@ -113,7 +118,7 @@ def _after_common_turns(
     return before, [(turns[common:], weights[common:]) for turns, weights in sides]
 
 
-def _after_common_text(columns: dict[str, Any], texts: list[str]) -> list[Completion]:
+def _after_common_text(columns: dict[str, Any], texts: list[str]) -> tuple[Completion, ...]:
     """As in TRL, a space at the end of the common beginning goes with the completions."""
     if likely := [name for name in LIKELY_PROMPTS if name in columns]:
         raise UserError(
@@ -122,4 +127,4 @@ def _after_common_text(columns: dict[str, Any], texts: list[str]) -> list[Comple
         )
     if not (prompt := os.path.commonprefix(texts).removesuffix(" ")):
         raise UserError("the record has no prompt, and its completions have no common beginning. Add a prompt.")
-    return [Completion(check_text(text), len(prompt)) for text in texts]
+    return tuple(Completion(check_text(text), len(prompt)) for text in texts)

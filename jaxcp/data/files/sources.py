@@ -23,6 +23,8 @@ _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[sc]e)s?([-_.].*)?\.txt|(copying|notice|citation)\.txt|dataset_info.*", re.I
 )
 _HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id|idation)?|dev|eval(uation)?)(?![a-z])", re.I)
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.I)
+_MOST_NOTES, _NOTE_BYTES = 3, 2**15
 _USUAL_SPLITS = {"data.train": ("train",), "data.eval": ("validation", "eval", "test")}
 
 
@@ -74,19 +76,26 @@ def _matching(key: str, name: str, warn: Callable[[str], None]) -> list[Path]:
         raise UserError(
             f"{key} names {brief(name)}, which has no data among its {len(others)} files{example}. {_READABLE}."
         )
-    if readable := [file for file in others if _may_be_data(file)]:
-        warn(
-            f"{key} leaves out {len(others)} of the files in {name}, such as {readable[0]}. Beside {suffix(files[0])} "
-            "files, those are read only if they are named apart."
+    if displaced := _displaced(others, files):
+        raise UserError(
+            f"{key} names {brief(name)}, which has files of two kinds, such as {files[0]} and {displaced[0]}. Name "
+            f"those that are the data with a glob, such as '**/*{displaced[0].suffix}', or with a list of globs."
         )
-    elif others:
-        warn(f"{key} leaves out {len(others)} of the files in {name}{example}, which hold no data. {_READABLE}.")
-    if key == "data.train" and (held_out := [file for file in files if _looks_held_out(name, file)]):
-        warn(
-            f"{key} trains on {len(held_out)} files in {name} whose names mark them for testing or validation, such as "
-            f"{held_out[0]}. To leave them out, name the training files with a glob."
-        )
-    return files
+    if others:
+        warn(f"{key} leaves out {len(others)} of the files in {name}{example}, which are copies or hold no data.")
+    return _training_split(name, files, warn) if key == "data.train" else files
+
+
+def _displaced(others: list[Path], files: list[Path]) -> list[Path]:
+    """Those that may hold other records than `files` do. A few short text files beside tables are notes on them."""
+    taken = set(map(_without_suffixes, files))
+    found = [file for file in others if _may_be_data(file) and _without_suffixes(file) not in taken]
+    are_notes = len(found) <= _MOST_NOTES and all(suffix(x) == ".txt" and x.stat().st_size < _NOTE_BYTES for x in found)
+    return [] if are_notes else found
+
+
+def _without_suffixes(file: Path) -> Path:
+    return (file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file).with_suffix("")
 
 
 def _may_be_data(file: Path) -> bool:
@@ -94,17 +103,28 @@ def _may_be_data(file: Path) -> bool:
 
 
 def _data_among(found: list[Path]) -> list[Path]:
-    """Tables beside JSON are most often the same records again, and text beside Parquet is most often about it."""
+    """The JSON and text files, or else the tables."""
     candidates = list(filter(_may_be_data, found))
     kinds = set(map(suffix, candidates))
     has_json, has_only_text = not kinds.isdisjoint(_JSON), ".txt" in kinds and kinds.isdisjoint(ARROW)
     return [file for file in candidates if (suffix(file) in TEXTS) == (has_json or has_only_text)]
 
 
-def _looks_held_out(name: str, file: Path) -> bool:
-    """Only the parts of its path that the user did not spell out count."""
+def _training_split(name: str, files: list[Path], warn: Callable[[str], None]) -> list[Path]:
+    """Without the files that are named for testing. Only words that the user did not spell out count."""
     spelled = set(Path(os.path.expanduser(name)).parts)
-    return any(_HELD_OUT.search(part) for part in file.parts if part not in spelled)
+    patterns = " ".join(part for part in spelled if not set(part).isdisjoint("*?["))
+    words = {file: " ".join(part for part in file.parts if part not in spelled) for file in files}
+    held_out = {file for file in files if (found := _HELD_OUT.search(words[file])) and found[0] not in patterns}
+    if held_out and any(_TRAINING.search(words[file]) for file in files if file not in held_out):
+        warn(f"data.train leaves out {len(held_out)} files that are named for evaluation, such as {min(held_out)}.")
+        return [file for file in files if file not in held_out]
+    if unclear := [file for file in held_out if suffix(file) != ".txt"]:  # a document's name may have any word
+        raise UserError(
+            f"data.train names {brief(name)}, where {min(unclear)} is named for evaluation. Name only the training "
+            "files, with a glob or a list. To train on that one too, put it in the list."
+        )
+    return files
 
 
 def _all_files(key: str, name: str) -> list[Path]:

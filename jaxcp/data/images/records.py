@@ -11,14 +11,14 @@ from jaxcp.data.chat.conversations import Chat
 from jaxcp.data.chat.messages import MARKER
 from jaxcp.data.findings import Finding, Kind
 from jaxcp.data.images.markers import has_image_parts, has_markers, place_images
-from jaxcp.data.images.sources import ImageSource, Stamp, source_of, stamp_of
+from jaxcp.data.images.sources import Change, ImageSource, Stamp, source_of, stamp_of
 from jaxcp.data.images.tokens import Measured, Processor, RecordImages
-from jaxcp.data.tokenized import Document
+from jaxcp.data.tokenized import IGNORE, Document
 from jaxcp.errors import SettingError, UserError
 
 _TRANSPARENT = (
-    "an image has transparent parts. Since it is given by name, they show the colour stored under them, which is "
-    "often black, as in transformers. To have white there, flatten the image"
+    "an image has transparent parts. Since it is given by name, they show the colour stored under them, as they will "
+    "when transformers serves it. To have white there, flatten the image"
 )
 
 
@@ -29,6 +29,7 @@ class Pending:
     processor: Processor | None
     expected: bool = False  # whether every sign of an image must have one
     of_completions: bool = False  # whether the record's documents are a prompt and its completions
+    sampled: bool = False  # whether a model wrote those, so that what looks like an image's place in them is none
     sources: list[ImageSource] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     stamps: list[Stamp] = field(default_factory=list)  # kept even if the record is skipped, so that a mended file shows
@@ -63,13 +64,22 @@ class Pending:
             return
         self.stamps = [stamp_of(str(each.content)) for each in self.sources if isinstance(each.content, Path)]
         self.measured = RecordImages([Measured.of(each, self.processor) for each in self.sources], self.processor)
-        if any(image.lost_transparency for image in self.measured.images):
+        if any(image.change is Change.LOST_TRANSPARENCY for image in self.measured.images):
             self.findings.append((Kind.NOTE, _TRANSPARENT))
+
+    def only_in_prompt(self, documents: list[Document]) -> bool:
+        """Whether the prompt has all the images, and any image token after it is one that the model wrote."""
+        if not self.sampled or self.processor is None or not documents:
+            return False
+        token, expected = self.processor.token_id, sum(self.measured.counts) if self.measured else 0
+        unwritten = (((each.ids == token) & (each.labels == IGNORE)).any() for each in documents[1:])
+        return np.count_nonzero(documents[0].ids == token) == expected and not any(unwritten)
 
     def starts(self, documents: list[Document]) -> np.ndarray | None:
         """Where each view begins among the record's tokens; None if it has no image."""
         if self.processor is None or not documents:
             return None
+        documents = documents[:1] if self.only_in_prompt(documents) else documents
         strict, video = self.measured or self.expected, self.processor.video_token_id
         if any((each.ids == video).any() for each in documents):
             if strict:

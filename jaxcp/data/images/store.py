@@ -39,14 +39,14 @@ class ImageWriter(ExitStack):
     def add(self, record: RecordImages, starts: np.ndarray) -> bytes:
         """Returns what the corpus's digest takes of them, which doesn't depend on where they lie."""
         places, about = iter(starts.tolist()), record.processor.pixel_settings().encode()
-        for source, digest, size, views, lost_transparency in record.images:
+        for source, digest, size, views, change in record.images:
             is_path = isinstance(source.content, Path)
             content = os.fsencode(source.content)
             stored = self._images.tell(), len(content), is_path, source.named
             self._images.write(content)
             entries = [(next(places), *view, number, *size, digest, *stored) for number, view in enumerate(views)]
             self._views.write(np.array(entries, VIEW).tobytes())
-            about += digest + bytes([lost_transparency])
+            about += digest + bytes([change])
         return about
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from jaxcp.data.chat.template import Marked
-from jaxcp.data.images.sources import ImageSource
+from jaxcp.data.images.sources import Change, ImageSource
 from jaxcp.data.tokenized import IGNORE, Document
 from jaxcp.errors import UserError
 from jaxcp.formatting import amount
@@ -49,13 +49,13 @@ class Measured(NamedTuple):
     digest: bytes
     size: tuple[int, int]  # its width and height in pixels
     views: list[tuple[int, int]]  # the rows and columns of tokens in each
-    lost_transparency: bool
+    change: Change
 
     @classmethod
     def of(cls, source: ImageSource, processor: Processor) -> "Measured":
-        image, lost = source.decode(encoded := source.read())
+        image, change = source.decode(encoded := source.read())
         try:
-            return cls(source, digest_of(encoded), image.size, processor.views(*image.size), lost)
+            return cls(source, digest_of(encoded), image.size, processor.views(*image.size), change)
         except UserError as error:
             raise type(error)(f"the image {source} can't be used: {str(error).rstrip('.')}.") from None
 
@@ -89,8 +89,8 @@ class RecordImages:
         def moved(at: int) -> int:
             return at + int(growth[np.searchsorted(ends, at, "right")])
 
-        trained = {(moved(start), moved(end)): weight for (start, end), weight in marked.trained.items()}
-        return replace(marked, text=first + "".join(map(str.__add__, texts, rest)), trained=trained)
+        replies = {(moved(start), moved(end)): reply for (start, end), reply in marked.replies.items()}
+        return replace(marked, text=first + "".join(map(str.__add__, texts, rest)), replies=replies)
 
     def repeated(self, document: Document) -> Document:
         """From one token for each view to all of them."""
