@@ -34,7 +34,7 @@ CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "tide", "arg
 CALLING = [*said("Tide?"), {"role": "assistant", "content": "", "tool_calls": [CALL]}]
 RESULT = {"role": "tool", "content": "06:10", "tool_call_id": CALL["id"]}
 THOUGHT = {"role": "assistant", "content": "Soon.", "reasoning_content": "Add.", "thinking": "Add."}
-TALKS = [said("A port?", "Oban.", "A river?", ""), [*said("When?"), THOUGHT]]
+TALKS = [said("A port?", ""), said("A port?", "Oban.", "A river?", "The Tay."), [*said("When?"), THOUGHT]]
 
 
 @pytest.mark.parametrize("family", [*STOPS, *WITHOUT_CALLS])
@@ -54,7 +54,8 @@ def test_the_tokens_are_the_templates_and_every_reply_ends_where_the_saved_model
         if "distill" in family
         else None
     )
-    for messages in TALKS + [CALLING, [*CALLING, RESULT, THOUGHT]] * (family in STOPS):
+    talks = TALKS[family.startswith("mistral") :]  # its template refuses a reply with no text
+    for messages in talks + [CALLING, [*CALLING, RESULT, THOUGHT]] * (family in STOPS):
         tools = TOOLS if CALLING[1] in messages else None
         path = write_jsonl(tmp_path / "rows.jsonl", [{"messages": messages, "tools": tools}])
         ids, labels = load_corpus([path], tokenizer, 999, lambda *_: None, [Columns()]).tokens().T.tolist()
