@@ -14,7 +14,7 @@ from pathlib import Path
 import jax
 
 import jaxcp
-from jaxcp.kernels.trial import device_obstacle
+from jaxcp.kernels.trial import device_unsupported_reason
 
 from .common import REHEARSAL, device, has_cudnn, reporting_failure, why_no_cudnn
 
@@ -25,7 +25,7 @@ def describe_machine() -> None:
     if not REHEARSAL:
         if first.platform != "gpu":
             sys.exit("JAX finds no GPU. Install jaxcp with its extra cuda12 or cuda13, or pass --rehearse.")
-        if why := device_obstacle(first, 8):
+        if why := device_unsupported_reason(first, 8):
             sys.exit(f"This check {why}.")
         from jaxcp.kernels.attention import cudnn_calls
 

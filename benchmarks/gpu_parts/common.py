@@ -11,7 +11,7 @@ import jax
 
 import jaxcp
 from jaxcp.errors import one_line
-from jaxcp.kernels.trial import device_obstacle
+from jaxcp.kernels.trial import device_unsupported_reason
 from jaxcp.training.setup import Setup
 
 from .running import MARK
@@ -31,9 +31,9 @@ def ranks() -> int:
 
 def why_no_cudnn() -> str | None:
     """Why a run would leave out the cuDNN kernel here."""
-    from jaxcp.kernels.attention.cudnn_calls import version_obstacle  # it leans on private parts of JAX
+    from jaxcp.kernels.attention.cudnn_calls import version_unsupported_reason  # it leans on private parts of JAX
 
-    return None if REHEARSAL else device_obstacle(device(), 9) or version_obstacle()
+    return None if REHEARSAL else device_unsupported_reason(device(), 9) or version_unsupported_reason()
 
 
 def has_cudnn() -> bool:

@@ -157,11 +157,11 @@ def _try(name: str, report: Callable[..., None]) -> Trial:
         return found
 
     trial, timing = check(kind, errors, TOLERANCE[case.dtype])._replace(tiles=tiles), ("", "", "")
-    if case.timed_on and not trial.obstacle:
+    if case.timed_on and not trial.unsupported_reason:
         trial = trial._replace(seconds=workload.seconds(kernel))
         timing = case.timed_on, f"{trial.seconds * 1e3:.1f}", _describe(tiles, case, launcher)
     error = f"{np.max(list(found.values())):.1e}" if found else ""
-    outcome = f"FAILED: it {trial.obstacle}" if trial.obstacle else "right"
+    outcome = f"FAILED: it {trial.unsupported_reason}" if trial.unsupported_reason else "right"
     report(name, case.dtype, error, f"{TOLERANCE[case.dtype]:.1e}", *timing, outcome)
     return trial
 

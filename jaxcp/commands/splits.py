@@ -29,7 +29,7 @@ from jaxcp.data.tokenized import PER_TOKEN
 from jaxcp.errors import UserError
 from jaxcp.hf.image_processor import ImageProcessor
 from jaxcp.hf.tokenizer import Tokenizer
-from jaxcp.models.row import obstacle_to_sharing
+from jaxcp.models.row import sharing_unsupported_reason
 from jaxcp.models.spec import ModelSpec
 from jaxcp.objectives.make import batch_columns
 from jaxcp.reporting.console import Console
@@ -70,7 +70,9 @@ class SplitReader:
         console: Console,
         processor: ImageProcessor | None = None,
     ) -> "SplitReader":
-        return SplitReader(config, tokenizer, model.vocab, console, obstacle_to_sharing(model) is None, processor)
+        return SplitReader(
+            config, tokenizer, model.vocab, console, sharing_unsupported_reason(model) is None, processor
+        )
 
     def on_every_process(self, process: Process, names: Collection[str]) -> dict[str, Split]:
         return self._agreed(process, lambda: self.read(names), "files and tokenizer") if names else {}

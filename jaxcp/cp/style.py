@@ -43,6 +43,6 @@ class LayerAttention:
 def kernel_for(kernels: tuple[Kernel, ...], problem: Problem) -> Kernel:
     """The first that can do it."""
     for kernel in kernels:
-        if (obstacle := kernel.obstacle(problem)) is None:
+        if (reason := kernel.unsupported_reason(problem)) is None:
             return kernel
-    raise UserError(f"The {kernel.name} attention kernel {obstacle}. Ask for 'auto' or 'xla'.")
+    raise UserError(f"The {kernel.name} attention kernel {reason}. Ask for 'auto' or 'xla'.")

@@ -18,7 +18,7 @@ class Trial(NamedTuple):
     """How a kernel fared. It is what JSON can hold, so that processes can compare theirs."""
 
     kernel: str
-    obstacle: str | None = None  # why it can't be used, in words that follow "the kernel"
+    unsupported_reason: str | None = None  # why it can't be used, in words that follow "the kernel"
     faulty: bool = False  # it should have worked here, and did not
     seconds: float | None = None  # None if it was not timed; infinite if it ran out of memory
     tiles: dict[str, int] | None = None  # of a Triton kernel, for `Launcher.with_tiles`
@@ -29,7 +29,7 @@ def is_described(device: jax.Device) -> bool:
     return device not in jax.devices()
 
 
-def device_obstacle(device: jax.Device, least: int) -> str | None:
+def device_unsupported_reason(device: jax.Device, least: int) -> str | None:
     capability = str(getattr(device, "compute_capability", "")).partition(".")[0]  # AMD's are names, such as gfx942
     if device.platform == "gpu" and capability.isdigit() and int(capability) >= least:
         return None
@@ -72,14 +72,14 @@ def agree(by_process: Sequence[Sequence[Trial]]) -> list[Trial]:
     for trial in (Trial(*trial) for trials in by_process for trial in trials):
         both = worst.get(trial.kernel, trial), trial
         tiles = (trial.tiles or {}) | (both[0].tiles or {}) or None
-        slower = max(both, key=lambda trial: (trial.obstacle is not None, trial.seconds or 0))
+        slower = max(both, key=lambda trial: (trial.unsupported_reason is not None, trial.seconds or 0))
         worst[trial.kernel] = slower._replace(tiles=tiles)
     return list(worst.values())
 
 
 def fastest_first(trials: Sequence[Trial]) -> list[str]:
     """The kernels that can be used. Those with no time keep their order."""
-    usable = (trial for trial in trials if trial.obstacle is None)
+    usable = (trial for trial in trials if trial.unsupported_reason is None)
     return [trial.kernel for trial in sorted(usable, key=lambda trial: trial.seconds or math.inf)]
 
 
@@ -87,6 +87,6 @@ def warn_of_losses(kind: str, trials: Sequence[Trial], taken: str) -> None:
     """Of a kernel that is faulty, and of all that left a GPU with plain XLA."""
     slower = ", which is exact but much slower" if taken == "xla" else ""
     for trial in trials:
-        if trial.faulty or (trial.obstacle and slower):
-            words = f"WARNING: the {trial.kernel} {kind} kernel {trial.obstacle}. Using the {taken} kernel{slower}."
+        if trial.faulty or (trial.unsupported_reason and slower):
+            words = f"WARNING: the {trial.kernel} {kind} kernel {trial.unsupported_reason}. Using the {taken} kernel{slower}."
             print(printable(words), file=sys.stderr, flush=True)

@@ -58,7 +58,7 @@ def row_context(
     return RowContext(cp, offsets, contiguous, rotations)
 
 
-def obstacle_to_sharing(model: ModelSpec) -> str | None:
+def sharing_unsupported_reason(model: ModelSpec) -> str | None:
     """Why each completion needs its own copy of the prompt before it; None if they can share one."""
     if any(isinstance(layer.mixer, RecurrentSpec) for layer in model.layers):
         return "the model has recurrent layers"

@@ -12,7 +12,7 @@ from jaxcp.data.images.store import tokens_of
 from jaxcp.data.rows import Rows
 from jaxcp.formatting import amount
 from jaxcp.hf.rope import extended, full_attention_settings
-from jaxcp.models.row import obstacle_to_sharing
+from jaxcp.models.row import sharing_unsupported_reason
 from jaxcp.models.spec import ModelSpec, is_sparse
 from jaxcp.models.weights import named_weights
 from jaxcp.reporting.console import Console
@@ -89,10 +89,8 @@ def describe_objective(config: ObjectiveConfig, model: ModelSpec) -> Iterator[st
     settings = config.resolved().model_dump(exclude_defaults=True, exclude={"type", "disable_dropout"})
     listed = "".join(f", {key} {' '.join(map(str, x)) if isinstance(x, list) else x}" for key, x in settings.items())
     yield f"objective  {config.type}{listed}"
-    obstacle = obstacle_to_sharing(model)
-    how = (
-        f"is repeated for each completion, since {obstacle}" if obstacle else "is computed once for all its completions"
-    )
+    reason = sharing_unsupported_reason(model)
+    how = f"is repeated for each completion, since {reason}" if reason else "is computed once for all its completions"
     yield f"           a prompt {how}"
 
 
@@ -118,7 +116,11 @@ def describe_kernels(setup: Setup) -> Iterator[str]:
     trials = setup.trials["attention"]
     if times := [f"{trial.kernel} {_milliseconds(trial.seconds)}" for trial in trials if trial.seconds is not None]:
         yield f"           one call forward and backward: {', '.join(times)}"
-    yield from (f"           the {trial.kernel} kernel {trial.obstacle}" for trial in trials if trial.obstacle)
+    yield from (
+        f"           the {trial.kernel} kernel {trial.unsupported_reason}"
+        for trial in trials
+        if trial.unsupported_reason
+    )
     for kind, kernel in (("experts", execution.experts), ("recurrence", execution.recurrence)):
         if setup.trials[kind]:
             yield f"{kind:<11}{kernel.name} kernel"

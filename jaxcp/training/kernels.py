@@ -147,7 +147,9 @@ def _recurrence(spec: RecurrentSpec, cp: CPContext, rows: int, dtype: str) -> Ca
     groups = -(-spec.groups // shard_count(cp.mesh, "heads"))
     workload = recurrence_workload(rows, cp.local_len, groups, ranks=cp.layout.ranks, **sizes)
     errors = partial(recurrence_errors, **sizes)
-    return Candidate(_triton_recurrence, lambda it: it.obstacle(spec.key_dim, spec.value_dim), workload, errors, dtype)
+    return Candidate(
+        _triton_recurrence, lambda it: it.unsupported_reason(spec.key_dim, spec.value_dim), workload, errors, dtype
+    )
 
 
 def _sparse_sizes(spec: AnyAttention, model: ModelSpec, config: ModelConfig, cp: CPContext) -> SparseSizes:
@@ -165,7 +167,9 @@ def _sparse(sizes: SparseSizes, cp: CPContext, dtype: str) -> Candidate:
     heads, key_dim, value_dim, _, index_dim, _ = sizes
     errors = partial(sparse_errors, heads=heads, key_dim=key_dim, value_dim=value_dim, index_dim=index_dim, dtype=dtype)
     workload = sparse_workload(cp.local_len, cp.seq_len, sizes, dtype)
-    return Candidate(_triton_sparse, lambda it: it.obstacle(key_dim, index_dim, dtype), workload, errors, dtype)
+    return Candidate(
+        _triton_sparse, lambda it: it.unsupported_reason(key_dim, index_dim, dtype), workload, errors, dtype
+    )
 
 
 def _launcher(kind: str, device: jax.Device, config: ModelConfig, trials: Trials) -> Launcher | None:
@@ -173,10 +177,12 @@ def _launcher(kind: str, device: jax.Device, config: ModelConfig, trials: Trials
     if not trials[kind]:
         return None
     (trial,) = trials[kind]
-    if trial.obstacle and config.layer_kernels == "triton":
-        raise UserError(f"model.layer_kernels is 'triton', but the {kind} kernel {trial.obstacle}. Set it to 'auto'.")
+    if trial.unsupported_reason and config.layer_kernels == "triton":
+        raise UserError(
+            f"model.layer_kernels is 'triton', but the {kind} kernel {trial.unsupported_reason}. Set it to 'auto'."
+        )
     warn_of_losses(kind, trials[kind], "xla")
-    return None if trial.obstacle else launcher_for(device, trial)
+    return None if trial.unsupported_reason else launcher_for(device, trial)
 
 
 def _triton_experts(launcher: Launcher) -> ExpertKernel:

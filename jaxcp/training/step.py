@@ -16,7 +16,7 @@ from jaxcp.kernels.attention.mask import Ranges, document_offsets
 from jaxcp.models.decoder import Decoder, Output
 from jaxcp.models.decoder_layer import ExecutionConfig
 from jaxcp.models.dropout import token_seeds
-from jaxcp.models.row import obstacle_to_sharing
+from jaxcp.models.row import sharing_unsupported_reason
 from jaxcp.models.spec import TowerSpec
 from jaxcp.models.weights import Weights, map_weights, trainable, with_weights
 from jaxcp.objectives.logprobs import Scalar, logprobs_and_predictions
@@ -108,7 +108,7 @@ class Step:
     def forward(self, model: Decoder, batch: Batch, seeds: Array | None = None) -> tuple[Output, Batch]:
         """Each `cp` rank keeps its own tokens, and runs the model on them. Returns those, without their records."""
         shard, records, prompts = self.cp.shard_replicated, batch.records, None
-        if records is not None and obstacle_to_sharing(model.spec) is None:
+        if records is not None and sharing_unsupported_reason(model.spec) is None:
             prompts = Ranges(shard(records.prompt_starts, 0), shard(records.prompt_ends, 0))
         offsets = shard(document_offsets(batch.segment_ids), fill=-1)
         images, batch = batch.images, jax.tree.map(shard, batch._replace(records=None, images=None), PADDING)

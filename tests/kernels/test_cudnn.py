@@ -97,6 +97,6 @@ def test_what_cudnn_cannot_do_is_named(style, dtype, window, words):
 def test_a_cudnn_that_cannot_take_empty_documents_is_not_used(monkeypatch, version, found):
     monkeypatch.setattr(cudnn_calls, "version", lambda: version)
 
-    obstacle = cudnn_calls.version_obstacle()
+    reason = cudnn_calls.version_unsupported_reason()
 
-    assert obstacle.endswith(f"this is {found}") if found else obstacle is None
+    assert reason.endswith(f"this is {found}") if found else reason is None

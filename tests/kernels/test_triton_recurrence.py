@@ -129,6 +129,6 @@ def test_one_document_changes_no_bit_of_another(delta_rule):
 
 
 def test_keys_that_are_too_wide_are_refused():
-    assert FUSED.obstacle(256, 1000) is None
+    assert FUSED.unsupported_reason(256, 1000) is None
     with pytest.raises(UserError, match="takes keys of up to 256 features, and these have 257"):
         FUSED.run(random_steps([[0]], 4, delta_rule=False, keys=257)[0])

@@ -59,7 +59,7 @@ class CudnnKernel:
     def for_any_ranges(self) -> Kernel:
         return self.rest
 
-    def obstacle(self, problem: Problem) -> str | None:
+    def unsupported_reason(self, problem: Problem) -> str | None:
         dim, window, ring = problem.key_dim, problem.window, problem.ring
         if problem.dtype not in ("bfloat16", "float16"):
             return f"does not take {problem.dtype}"
@@ -75,7 +75,7 @@ class CudnnKernel:
             return f"needs {self.documents} tokens of each row or more"
         if problem.batch * problem.queries * dim >= 2**31:
             return "counts a head's features in 32 bits, and these rows have too many"
-        return self.rest.obstacle(problem)
+        return self.rest.unsupported_reason(problem)
 
     def forward(
         self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float,

@@ -32,7 +32,7 @@ def version() -> int:
     return int(private.check_cudnn_version())
 
 
-def version_obstacle() -> str | None:
+def version_unsupported_reason() -> str | None:
     """Most calls have unused documents. Before 9.25, cuDNN doesn't support those, and may give NaN."""
     try:
         major, minor = divmod(version() // 100, 100)

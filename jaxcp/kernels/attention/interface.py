@@ -66,7 +66,7 @@ class Kernel(Protocol):
     def for_any_ranges(self) -> "Kernel":
         """Itself, unless it is made for causal ranges."""
 
-    def obstacle(self, problem: Problem) -> str | None:
+    def unsupported_reason(self, problem: Problem) -> str | None:
         """Why it can't do this, in words that follow "the kernel"; None if it can."""
 
     def forward(

@@ -22,7 +22,7 @@ from jaxcp.kernels.trial import (
     Trial,
     check,
     could_not_run,
-    device_obstacle,
+    device_unsupported_reason,
     fastest_first,
     is_described,
     outside_jit,
@@ -42,7 +42,11 @@ def try_attention(name: str, device: jax.Device, problem: Problem, cache: Path) 
         return []
     workload, errors = attention_workload(problem), partial(_errors, problem)
     trials = [
-        try_triton(Candidate(_triton, lambda it: it.obstacle(problem), workload, errors, problem.dtype), device, cache)
+        try_triton(
+            Candidate(_triton, lambda it: it.unsupported_reason(problem), workload, errors, problem.dtype),
+            device,
+            cache,
+        )
     ]
     if name != "triton":
         trials.append(_try_cudnn(device, problem, trials))
@@ -56,9 +60,9 @@ def choose_attention(name: str, device: jax.Device, trials: Sequence[Trial]) -> 
     """The kernels that layers may use, the best first. One that is asked for by name runs or is an error."""
     if name == "auto":
         ranking = [*fastest_first(trials), "xla"]
-    elif obstacle := next((trial.obstacle for trial in trials if trial.kernel == name), None):
-        if obstacle != NOT_COMPILED:
-            raise UserError(f"model.attention is {name!r}, but that kernel {obstacle}. Set it to 'auto'.")
+    elif reason := next((trial.unsupported_reason for trial in trials if trial.kernel == name), None):
+        if reason != NOT_COMPILED:
+            raise UserError(f"model.attention is {name!r}, but that kernel {reason}. Set it to 'auto'.")
         ranking = ["triton"]
     else:
         ranking = [name]
@@ -88,16 +92,18 @@ def _errors(p: Problem, kernel: Kernel) -> dict[str, float]:
 
 
 def _try_cudnn(device: jax.Device, problem: Problem, earlier: Sequence[Trial]) -> Trial:
-    if obstacle := device_obstacle(device, 9):  # it takes packed documents from Hopper on
-        return Trial("cudnn", obstacle)
+    if reason := device_unsupported_reason(device, 9):  # it takes packed documents from Hopper on
+        return Trial("cudnn", reason)
     try:
-        from jaxcp.kernels.attention.cudnn_calls import version_obstacle
+        from jaxcp.kernels.attention.cudnn_calls import version_unsupported_reason
 
         kernel = build_kernel("cudnn", device, earlier)
     except ImportError as error:  # a later JAX may have moved cuDNN's primitives
         return could_not_run("cudnn", error)
-    if obstacle := kernel.obstacle(problem) or (NOT_COMPILED if is_described(device) else version_obstacle()):
-        return Trial("cudnn", obstacle)
+    if reason := kernel.unsupported_reason(problem) or (
+        NOT_COMPILED if is_described(device) else version_unsupported_reason()
+    ):
+        return Trial("cudnn", reason)
     return check("cudnn", partial(worst_of_variants, partial(_errors, problem), kernel), TOLERANCE[problem.dtype])
 
 

@@ -45,7 +45,7 @@ class TritonKernel:
     def for_any_ranges(self) -> "TritonKernel":
         return self
 
-    def obstacle(self, problem: Problem) -> str | None:
+    def unsupported_reason(self, problem: Problem) -> str | None:
         if (dim := max(problem.key_dim, problem.value_dim)) > MOST_FEATURES:
             return f"takes heads of up to {MOST_FEATURES} features, and these have {dim}"
         if problem.dtype not in ("bfloat16", "float16", "float32"):

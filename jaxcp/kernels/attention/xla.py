@@ -91,7 +91,7 @@ class XlaKernel:
     def for_any_ranges(self) -> "XlaKernel":
         return self
 
-    def obstacle(self, problem: Problem) -> str | None:
+    def unsupported_reason(self, problem: Problem) -> str | None:
         return None
 
     def forward(

@@ -17,7 +17,7 @@ from jaxcp.kernels.trial import (
     Trial,
     check,
     could_not_run,
-    device_obstacle,
+    device_unsupported_reason,
     is_described,
     outside_jit,
     worst_of_variants,
@@ -28,7 +28,7 @@ class Candidate(NamedTuple):
     """A Triton kernel for one kind of layer."""
 
     build: Callable[[Launcher], Any]  # imports Triton, which is slow, and of no use on a CPU
-    obstacle: Callable[[Any], str | None]  # why the kernel can't serve this layer
+    unsupported_reason: Callable[[Any], str | None]  # why the kernel can't serve this layer
     workload: Workload  # on which its tiles are chosen
     errors: Callable[[Any], dict[str, float]]  # against a reference, on a small input
     dtype: str
@@ -36,7 +36,7 @@ class Candidate(NamedTuple):
 
 def try_triton(candidate: Candidate, device: jax.Device, cache: Path) -> Trial:
     """It is tuned first, so that the check is of the tiles that will run."""
-    if why := _unusable(device, candidate.dtype) or candidate.obstacle(candidate.build(launcher_for(device))):
+    if why := _unusable(device, candidate.dtype) or candidate.unsupported_reason(candidate.build(launcher_for(device))):
         return Trial("triton", why)
     if is_described(device) or device.platform == "cpu":
         return Trial("triton")
@@ -60,7 +60,7 @@ def launcher_for(device: jax.Device, trial: Trial | None = None) -> Launcher:
 def _unusable(device: jax.Device, dtype: str) -> str | None:
     if device.platform == "cpu" and _interprets():
         return "is interpreted here, and Triton's interpreter gets bfloat16 wrong" if dtype == "bfloat16" else None
-    if why := device_obstacle(device, 8):
+    if why := device_unsupported_reason(device, 8):
         return why
     if find_spec("jax_triton") is None:
         python = "" if sys.version_info >= (3, 12) else ", under Python 3.12 or later"

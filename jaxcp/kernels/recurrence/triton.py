@@ -31,7 +31,7 @@ class TritonRecurrence:
     name: ClassVar[str] = "triton"
     launch: Launcher
 
-    def obstacle(self, key_dim: int, value_dim: int) -> str | None:
+    def unsupported_reason(self, key_dim: int, value_dim: int) -> str | None:
         """Why it can't take heads of these sizes, in words that follow "the kernel". Values may have any size."""
         if key_dim > MOST_KEY_FEATURES:
             return f"takes keys of up to {MOST_KEY_FEATURES} features, and these have {key_dim}"
@@ -39,8 +39,8 @@ class TritonRecurrence:
 
     def run(self, steps: Steps, ranks: Ranks | None = None) -> Values:
         """A tensor descriptor's rows start at multiples of 16 bytes. Features that are added for that stay 0."""
-        if obstacle := self.obstacle(steps.k.shape[3], steps.v.shape[3]):
-            raise UserError(f"The triton recurrence kernel {obstacle}.")
+        if reason := self.unsupported_reason(steps.k.shape[3], steps.v.shape[3]):
+            raise UserError(f"The triton recurrence kernel {reason}.")
         q, k, v = (pad_axis(x, 3, x.shape[3] + -x.shape[3] % 8) for x in steps[:3])
         log_decay, beta = jax.tree.map(lambda x: x.astype(jnp.float32), steps[3:5])
         aligned = Steps(q, k, v, log_decay, beta, steps.starts.astype(jnp.int32))

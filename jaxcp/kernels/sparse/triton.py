@@ -44,7 +44,7 @@ class TritonSparse:
     def in_small_pieces(self) -> "TritonSparse":
         return replace(self, workspace=1)
 
-    def obstacle(self, key_dim: int, index_dim: int, dtype: str) -> str | None:
+    def unsupported_reason(self, key_dim: int, index_dim: int, dtype: str) -> str | None:
         if key_dim > _MOST_FEATURES:
             return f"takes keys of up to {_MOST_FEATURES} features, and these have {key_dim}"
         if dtype not in ("bfloat16", "float16", "float32"):
