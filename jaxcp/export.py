@@ -24,7 +24,7 @@ def export(
     Args:
         run_dir: A run's `output_dir`, or one checkpoint in it.
         out_dir: A new or empty folder.
-        dtype: `auto` is the type in which the run saves its model: the source's, unless `model.save_dtype` is set.
+        dtype: `auto` is the run's `model.save_dtype`, which by default rounds nothing that the run did not round.
         merge: Add a LoRA run's adapter to its base model, and write that.
         base: Where that model is now, if it has moved.
     """
@@ -34,7 +34,7 @@ def export(
     from jaxcp.commands.export import Export
 
     out = local_path("OUT_DIR", out_dir)
-    Export(out, None if dtype == "auto" else dtype, merge, base).of_run(local_path("RUN_DIR", run_dir))
+    Export(out, dtype, merge, base).of_run(local_path("RUN_DIR", run_dir))
     return out
 
 

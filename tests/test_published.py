@@ -147,7 +147,16 @@ def test_peft_loads_an_adapter_of_every_dense_projection(fields, with_vision, tm
     result = train(config_for(tmp_path, source), "model.lora.target_modules=all-linear")
 
     model = peft.PeftModel.from_pretrained(load_reference_model(source), result.model_dir)
-    assert sum(".lora_" in name for name in model.state_dict()) == len(index(result.model_dir, "adapter_model"))
+    classes = 1 if fields else 2
+    assert classes * sum(".lora_" in name for name in model.state_dict()) == len(
+        index(result.model_dir, "adapter_model")
+    )
+    if not fields:
+        auto = reference_libraries()[1].AutoModelForImageTextToText
+        whole = auto.from_pretrained(source, experts_implementation="eager")
+        assert_gives(peft.PeftModel.from_pretrained(whole, result.model_dir), result.eval_loss)
+        again = predict(config_for(tmp_path, source), f"model.lora.path={result.model_dir}", f"output_dir={tmp_path}/p")
+        assert again.metrics["eval_loss"] == pytest.approx(result.eval_loss)
     assert_gives(model, result.eval_loss)
     assert_gives(load_reference_model(export(result.output_dir, tmp_path / "merged", merge=True)), result.eval_loss)
 
@@ -170,21 +179,19 @@ def test_gemma_3_trains_from_a_checkpoint_with_a_tower_and_is_saved_with_it(pref
     np.testing.assert_equal(*({k: x for k, x in each.items() if "language_model" not in k} for each in (saved, stored)))
 
 
-def test_block_scaled_fp8_is_dequantized_and_saved_without_its_scales(tmp_path):
+def test_block_scaled_fp8_is_saved_as_it_was_computed_with_whether_trained_or_frozen(tmp_path):
     source = save_reference_model(tmp_path / "source", tiny("glm4_moe"))
     tensors, random = load_file(source / "model.safetensors"), np.random.default_rng(0)
     want = {"model.layers.2.eh_proj.weight": np.ones((24, 48), np.float32)}  # of the layer for further tokens
     tensors |= want
     for name in [name for name in tensors if name.endswith("_proj.weight") and "eh_proj" not in name]:
         (rows, columns), tensors[name] = tensors[name].shape, tensors[name].astype(ml_dtypes.float8_e4m3fn)
-        scales = tensors[f"{name}_scale_inv"] = np.float32(
-            2.0 ** random.integers(-2, 1, (-(-rows // 8), -(-columns // 16)))
-        )
-        want[name] = np.float32(tensors[name]) * np.kron(scales, np.ones((8, 16)))[:rows, :columns]
+        scales = tensors[f"{name}_scale_inv"] = np.float32(random.uniform(0.2, 1, (-(-rows // 8), -(-columns // 16))))
+        want[name] = np.float32(tensors[name]) * np.kron(scales, np.ones((8, 16), np.float32))[:rows, :columns]
     fp8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [8, 16]}
     edit_files(source, tensors, quantization_config=fp8, num_nextn_predict_layers=1)
 
-    result = train(config_for(tmp_path, source), "train.learning_rate=0", "mesh.tp=2")
+    result = train(config_for(tmp_path, source), "train.learning_rate=0", "mesh.tp=2", "model.freeze=[q_proj]")
 
     saved = index(result.model_dir)
     for name, values in want.items():

@@ -201,7 +201,6 @@ def test_an_export_is_the_saved_model_and_needs_no_source(run, tmp_path):
     shutil.rmtree("source")
 
     export("run", "same")
-    export("run/checkpoint-10", "exact", dtype="float32")
     shutil.rmtree(run / "checkpoint-10")
     export("run", "from-model")
 
@@ -211,7 +210,8 @@ def test_an_export_is_the_saved_model_and_needs_no_source(run, tmp_path):
         ]
         assert files[0] == files[1]
     want = logged(run, "eval_loss")[-1]["eval_loss"]
-    assert reference_loss(load_reference_model("exact"), HELD_OUT).item() == pytest.approx(want, rel=1e-5)
+    assert json.loads((run / "model/config.json").read_text())["dtype"] == "float32"  # the source is bfloat16
+    assert reference_loss(load_reference_model("same"), HELD_OUT).item() == pytest.approx(want, rel=1e-5)
     for arguments, words in ((("run", "same"), "already exists"), ((tmp_path, "new"), "no checkpoint")):
         with pytest.raises(UserError, match=words):
             export(*arguments)
@@ -222,6 +222,6 @@ def test_an_export_passes_over_a_damaged_checkpoint_but_not_one_of_a_later_forma
     export("run", "out")
     assert "checkpoint-9 is damaged" in (said := capsys.readouterr().out) and "checkpoint-6 to out" in said
 
-    (killed / "checkpoint-9/checkpoint.json").write_text('{"format": 2}')
-    with pytest.raises(UserError, match="format 2"):
+    (killed / "checkpoint-9/checkpoint.json").write_text('{"format": 99}')
+    with pytest.raises(UserError, match="format 99"):
         export("run", "later")

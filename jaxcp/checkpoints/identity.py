@@ -13,6 +13,7 @@ from jaxcp.config.schema import Config, ModelConfig
 from jaxcp.errors import brief
 from jaxcp.hf.adapter_files import THEIR_NAMES
 from jaxcp.hf.description import describe_saved, language_fields
+from jaxcp.hf.digests import same_weights
 from jaxcp.hf.hub import ADAPTER_CONFIG, read_json
 from jaxcp.hf.weights_out import BASE_CONFIG
 from jaxcp.models.decoder import Decoder
@@ -68,7 +69,7 @@ class ModelIdentity(NamedTuple):
     def _has_base(self, path: str | None, digest: str | None) -> bool:
         """With no digest to go by, the model is taken to have moved only if a folder stands in for one that is gone."""
         if self.digest != UNRECORDED:
-            return self.digest == digest
+            return same_weights(self.digest, digest)
         return self.lies_at(path) or bool(self.path and path and not _is_folder(self.path) and _is_folder(path))
 
     def keep_token_rows(self, config: Config) -> Config:

@@ -20,7 +20,7 @@ from jaxcp.checkpoints.failures import PASSING, cause
 from jaxcp.errors import DamagedError, UserError
 from jaxcp.training.metrics import Totals
 
-FORMAT = 1  # later releases must read every earlier one: the tests keep a sample of each
+FORMAT = 2  # later releases must read every earlier one: the tests keep a sample of each
 MANIFEST, STATE, DESCRIPTION, METRICS = "checkpoint.json", "state", "model", "metrics.jsonl"
 PASS_THROUGH = "carried"  # the stem of safetensors in model/
 T = TypeVar("T")

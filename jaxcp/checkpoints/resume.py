@@ -16,6 +16,7 @@ from jaxcp.checkpoints.manifest import MANIFEST, Manifest, Origin, first_whole, 
 from jaxcp.config.schema import Config
 from jaxcp.config.training import TrainConfig
 from jaxcp.errors import DamagedError, UserError, brief
+from jaxcp.hf.digests import same_weights
 
 Warn = Callable[[str], None]
 
@@ -128,7 +129,7 @@ def require_continuable(
     changes += changed(["model.freeze"], {"model.freeze": []} | then.config, now.config)
     if differences.base_weights and not differences.settings:
         changes.append(f"model.path ({_was('model.path', then, now)}) has other weights")
-    if not changes and None not in (then.reference, now.reference) and then.reference != now.reference:
+    if not changes and then.reference and now.reference and not same_weights(then.reference, now.reference):
         changes.append("the reference would be another, since model.lora.path or train.seed gives other first weights")
     if changes:
         raise UserError(

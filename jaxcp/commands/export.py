@@ -2,8 +2,8 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,12 @@ from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.identity import UNRECORDED
 from jaxcp.checkpoints.manifest import DESCRIPTION, MANIFEST, PASS_THROUGH, STATE, first_whole, read_manifest
 from jaxcp.checkpoints.tensors import StoredTensors
+from jaxcp.config.parse import parse_yaml
 from jaxcp.errors import UserError, explaining_os_errors
 from jaxcp.hf.adapter_files import merged, with_adapters_tables
+from jaxcp.hf.digests import WeightFiles, same_weights
 from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, WEIGHT_FILES, copy_files, locate, read_json
-from jaxcp.hf.tensor_files import DTYPES, Tensors, digest, index, tensors_of
+from jaxcp.hf.tensor_files import Tensors, index, tensors_of, unrounded
 from jaxcp.hf.weights_out import BASE_CONFIG, as_published, cast, write_weights
 from jaxcp.reporting.console import Console
 
@@ -28,9 +30,10 @@ _MOVED = "moved"  # in the scratch folder: the names of the files that are being
 @dataclass(frozen=True)
 class Export:
     out: Path
-    dtype: str | None
+    dtype: str  # `auto` rounds nothing that the run did not round
     merge: bool
     base: str | None  # in place of the one that the adapter names
+    computed: str = "float32"  # the run's `model.dtype`
 
     @explaining_os_errors()
     def of_run(self, run: Path) -> None:
@@ -45,20 +48,21 @@ class Export:
 
         def export(path: Path) -> Path:
             with console.working("exporting", str(path)):
-                description, tensors = (
-                    (path, _saved_tensors(path)) if path == folder.model else self._of_checkpoint(path)
-                )
-                self.write(description, tensors, folder.identity(path).digest if self.merge else None)
+                saved, computed = _types_of_run(folder, path)
+                own = replace(self, dtype=saved if self.dtype == "auto" else self.dtype, computed=computed)
+                description, tensors = (path, _saved_tensors(path)) if path == folder.model else own._read(path)
+                own.write(description, tensors, folder.identity(path).digest if self.merge else None)
             return path
 
         console.say(f"exported   {first_whole(candidates, export, console.warn)} to {self.out}")
 
-    def _of_checkpoint(self, path: Path) -> tuple[Path, Tensors]:
+    def _read(self, path: Path) -> tuple[Path, Tensors]:
         manifest, description = read_manifest(path), path / DESCRIPTION
         tensors: Tensors = StoredTensors(path, manifest).each()
-        if not self.dtype and not self.merge:
-            dtypes = {name: kind for stack in manifest.stacks.values() for name, kind in stack.dtypes.items()}
-            tensors = cast(tensors, dtypes.__getitem__)
+        # Format 1 has the source's types here, however the run computed.
+        rounds = self.dtype == "auto" and manifest.format > 1
+        dtypes = {name: kind for stack in manifest.stacks.values() for name, kind in stack.dtypes.items()}
+        tensors = cast(tensors, lambda name: dtypes[name] if rounds else "float32")
         pass_through = index(description, PASS_THROUGH) if any(description.glob(f"{PASS_THROUGH}*")) else {}
         return description, as_published(description, tensors, pass_through)
 
@@ -69,21 +73,31 @@ class Export:
         with _appearing_whole(self.out) as partial:
             copy_files(description, partial, DESCRIPTION_FILES if self.merge else (*DESCRIPTION_FILES, ADAPTER_CONFIG))
             shutil.copyfile(config, partial / "config.json")
-            write_weights(partial, cast(tensors, lambda _: str(self.dtype)) if self.dtype else tensors)
+            write_weights(partial, tensors, self.dtype)
 
     def _merged(self, config: Path, fields: dict[str, Any], adapter: Tensors, base_digest: str | None) -> Tensors:
         if not config.exists():
             raise UserError("--merge is for a run with model.lora, and this one trained the whole model. Leave it out.")
         settings = read_json(config)
         name = self.base or settings["base_model_name_or_path"]
-        files = index(
-            locate("The base model (--base)", name, WEIGHT_FILES, None if self.base else settings.get("revision"))
-        )
-        if base_digest not in (UNRECORDED, digest(files)):
+        base = locate("The base model (--base)", name, WEIGHT_FILES, None if self.base else settings.get("revision"))
+        if base_digest != UNRECORDED and not same_weights(base_digest, WeightFiles(base).digest()):
             raise UserError(f"{name} has other weights than the adapter was trained on. Name those with --base.")
-        files = with_adapters_tables(files, fields)
-        tensors = merged(files, adapter, settings, fields)
-        return tensors if self.dtype else cast(tensors, lambda name: DTYPES[files[name].dtype])
+        files = index(base)
+        if self.dtype != "auto" or self.computed == "float32":
+            files = {name: unrounded(tensor) for name, tensor in files.items()}
+        return merged(with_adapters_tables(files, fields), adapter, settings, fields)
+
+
+def _types_of_run(folder: RunFolder, weights: Path) -> tuple[str, str]:
+    """`model.save_dtype` and `model.dtype`. Where the folder no longer has them, those that round nothing."""
+    if weights != folder.model:
+        config = read_manifest(weights).origin.config
+        return config["model.save_dtype"], config["model.dtype"]
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        model = parse_yaml((folder.path / "config.yaml").read_text(encoding="utf-8"), "config.yaml")["model"]
+        return model["save_dtype"], model["dtype"]
+    return "auto", "float32"
 
 
 def _saved_tensors(model: Path) -> Tensors:

@@ -27,6 +27,7 @@ from jaxcp.data.order import require_known_shuffle
 from jaxcp.data.rows import Rows
 from jaxcp.errors import UserError
 from jaxcp.formatting import amount
+from jaxcp.hf.digests import WeightFiles
 from jaxcp.hf.image_processor import ImageProcessor
 from jaxcp.hf.source import ModelSource, open_source
 from jaxcp.hf.tokenizer import Tokenizer, find_tokenizer
@@ -184,6 +185,8 @@ def open_job(
         model, family, source = setup.abstract_model, source.family, setup.source
         pretrained = None if source.name is None else Pretrained(source.name, model, family, source=source)
         adapter = Pretrained(lora.path, model, family, adapter=True) if lora and lora.path else None
+    for files in filter(None, (pretrained, adapter)):
+        files.digest = _digest(files, process)
     if pretrained and pretrained.pass_through:
         console.say(describe_pass_through(pretrained.pass_through))
     facts = {f"the model's {key}": value for key, value in source.fields.items()}
@@ -191,6 +194,15 @@ def open_job(
     facts["the trained token rows"] = lora and setup.config.flat()["model.lora.trainable_token_indices"]
     cluster.require_same(facts, "Give every host the same model.")
     return Job(process, setup, tokenizer, data, pretrained, adapter, stops, processor)
+
+
+def _digest(weights: Pretrained, process: Process) -> str:
+    with process.preparing():
+        files = WeightFiles(weights.folder, weights.stem)
+    everyone = process.cluster.gather(files.remembered)
+    with process.preparing("hashing", "the weights"):
+        share = files.share_of(process.cluster.index, everyone)
+    return files.digest(process.cluster.gather(share))
 
 
 def _set_up(config: Config, source: ModelSource, mesh: Mesh, process: Process, trials: Trials | None = None) -> Setup:

@@ -24,9 +24,10 @@ from jaxcp.data.rows import Rows
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.errors import DamagedError, UserError
 from jaxcp.formatting import amount
+from jaxcp.hf.digests import same_weights
 from jaxcp.hf.weights_in import Pretrained
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.weights import is_trainable
+from jaxcp.models.weights import is_trainable, named_weights
 from jaxcp.reporting.progress import describe_scores
 from jaxcp.reporting.summary import introduce
 from jaxcp.training.evaluation import Evaluation, Scorer, Tallies
@@ -133,6 +134,12 @@ def _trained_weights(job: Job, folder: RunFolder) -> list[str]:
             f"The adapter in {folder.path} was trained on other weights than model.path ({now.path}) now has. Name "
             "those. To try it on these, give it as model.lora.path, with another output_dir."
         )
+    frozen = any(weight.spec.frozen for weight in named_weights(job.setup.abstract_model).values())
+    if differences.base_weights and frozen and then.lies_at(now.path):
+        raise UserError(
+            f"The run in {folder.path} had other frozen weights than model.path ({now.path}) now has. Name those, or "
+            f"set model.path={folder.model} and another output_dir."
+        )
     if differences.base_weights and not then.lies_at(now.path):
         warn(f"The run in {folder.path} started from other weights than model.path has, so its weights are not used.")
         return []
@@ -151,7 +158,8 @@ def _trained_weights(job: Job, folder: RunFolder) -> list[str]:
 def _had_another_reference(job: Job, folder: RunFolder) -> bool:
     if checkpoints := list(folder.checkpoints().values()):
         with suppress(DamagedError):  # the saved model may be whole
-            return first_whole(checkpoints, read_manifest).origin.reference not in (None, reference_digest(job))
+            recorded = first_whole(checkpoints, read_manifest).origin.reference
+            return recorded is not None and not same_weights(recorded, reference_digest(job))
     return False
 
 

@@ -47,13 +47,12 @@ def with_reference_files(job: Job, scratch: Path | None = None) -> Job:
 
 
 def _key(job: Job, split: Split) -> str:
-    """A digest covers only a part of each tensor, so the files' times count too. A new adapter's rank doesn't."""
-    model, folders = job.config.model, [files.folder for files in (job.pretrained, job.adapter) if files]
-    times = [file.stat().st_mtime_ns for folder in folders for file in sorted(folder.glob("*.safetensors"))]
+    """A new adapter's rank changes no score, so it is no part of the key."""
+    model = job.config.model
     lora = model.lora
     precision = lora and (lora.frozen_dtype, lora.modules_to_save, lora.trainable_token_indices)
     adapter = precision, job.identity.lora if job.adapter else None
-    about = [__version__, split.digest, reference_digest(job), times, job.identity.fields, adapter, model.dtype]
+    about = [__version__, split.digest, reference_digest(job), job.identity.fields, adapter, model.dtype]
     return hashlib.sha256(json.dumps([*about, job.config.objective.temperature]).encode()).hexdigest()[:32]
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from jaxcp.checkpoints.atomic import remove
 from jaxcp.checkpoints.folder import RunFolder
-from jaxcp.checkpoints.identity import UNRECORDED
 from jaxcp.commands.export import Export
 from jaxcp.commands.job import Job
 from jaxcp.errors import UserError
@@ -36,10 +35,10 @@ def write_for_sampler(folder: Path, model: SavedModel, tensors: Tensors, merge: 
             marker.write_text(json.dumps({"step": None, "files": []}))
         remove(scratch)
         scratch.mkdir()
-        if merge and model.config.lora:
+        if merge and model.config.lora and (base := model.pretrained):
             model.write_description(description := scratch / "adapter")
-            export = Export(scratch / "model", dtype=None, merge=True, base=None)
-            export.write(description, as_published(description, tensors, {}), UNRECORDED)
+            export = Export(scratch / "model", model.config.save_dtype, True, str(base.folder), model.config.dtype)
+            export.write(description, as_published(description, tensors, {}), base.digest)
         else:
             model.write(scratch / "model", tensors)
         old, new = set(read_json(marker).get("files", ())), {path.name for path in (scratch / "model").iterdir()}

@@ -85,7 +85,8 @@ class ModelConfig(Section):
     """The compute type: `auto` is bfloat16 on a GPU and float32 on a CPU. float32 never uses TF32. Master weights,
     optimizer state, softmax statistics and the loss are always float32."""
     save_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type of the saved weights: `auto` is the source's, or float32 from scratch."""
+    """One type for all saved weights. `auto` saves none more coarsely than the run computed with it; a coarser type
+    loses small updates."""
     attention: Literal["auto", "xla", "triton", "cudnn"] = "auto"
     """The kernel for dense attention. On a GPU, `auto` checks `cudnn` and `triton`, times them, and takes the faster;
     on a CPU it is `xla`. A named one that can't run is an error."""

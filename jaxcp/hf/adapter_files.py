@@ -14,7 +14,7 @@ from jaxcp.hf.checkpoint_layout import CheckpointLayout, own_name
 from jaxcp.hf.description import describe_saved, family_of, is_wrapped, whole_layout
 from jaxcp.hf.names import HEAD, PEFT_PREFIX, adapter_name, embedding_name, token_rows_name
 from jaxcp.hf.source import ModelSource
-from jaxcp.hf.tensor_files import Files, Tensors
+from jaxcp.hf.tensor_files import Files, Tensors, to_save
 from jaxcp.hf.token_tables import with_token_tables
 
 THEIR_NAMES = {"alpha": "lora_alpha"} | {
@@ -72,10 +72,16 @@ def adapter_config(lora: LoraConfig, source: ModelSource) -> dict[str, Any]:
 
 
 def as_adapter(tensors: Tensors, fields: dict[str, Any], config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
-    """From a model's trained tensors to those of an adapter's file. `fields` is the model's config.json."""
-    layout = whole_layout(fields) if has_tower_in_peft(fields, config) else CheckpointLayout()
+    """From a model's trained tensors to those of an adapter's file. `fields` is the model's config.json.
+
+    Where the base can be loaded with or without its tower, a tensor gets its name in both classes. PEFT passes over the
+    names that a model lacks, so with only one of them it would apply none of the adapter to the other class.
+    """
+    layouts = (
+        [whole_layout(fields)] if has_tower_in_peft(fields, config) else [CheckpointLayout(), whole_layout(fields)]
+    )
     for name, values in tensors:
-        yield layout.rename(PEFT_PREFIX + name.removeprefix(PEFT_PREFIX)), values
+        yield from {layout.rename(PEFT_PREFIX + name.removeprefix(PEFT_PREFIX)): values for layout in layouts}.items()
         if name == embedding_name(family_of(fields).names) and describe_saved(fields).tied:  # PEFT wants both
             yield PEFT_PREFIX + HEAD, values
 
@@ -88,7 +94,10 @@ def with_adapters_tables(base: Files, fields: dict[str, Any]) -> Files:
 
 
 def merged(base: Files, adapter: Tensors, config: dict[str, Any], fields: dict[str, Any]) -> Tensors:
-    """The base model's tensors, as its files have them, with all that the adapter changes. Sums are in float32."""
+    """The base model's tensors, as its files have them, with all that the adapter changes.
+
+    What it changes is float32, in any run: an update is often too small to move a value of a coarser type.
+    """
     rename, tables = family_of(fields).checkpoint_layout.as_in(base).rename, _stored_tables(base, fields)
     left = {PEFT_PREFIX + rename(own_name(name)): values.astype(np.float32) for name, values in adapter}
     scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
@@ -98,7 +107,7 @@ def merged(base: Files, adapter: Tensors, config: dict[str, Any], fields: dict[s
         a, b, whole = (
             left.pop(key, None) for key in (adapter_name(name, "A"), adapter_name(name, "B"), PEFT_PREFIX + name)
         )
-        values = tensor.read() if whole is None else whole
+        values = whole if whole is not None else to_save(tensor) if a is None else tensor.read()
         if values.shape != tensor.shape or (a is not None and b is not None and tensor.shape != (len(b), a.shape[1])):
             raise UserError(f"The base model's {name} has the shape {tensor.shape}, which the adapter doesn't fit.")
         if a is not None and b is not None:

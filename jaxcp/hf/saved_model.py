@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxcp.config.fields import listed
 from jaxcp.config.schema import ModelConfig
-from jaxcp.hf.adapter_files import adapter_config, has_tower_in_peft
-from jaxcp.hf.description import is_wrapped, language_fields, published_layout
+from jaxcp.hf.adapter_files import adapter_config
+from jaxcp.hf.description import language_fields, published_layout
 from jaxcp.hf.hub import ADAPTER_CONFIG, PASSED_ON, copy_files, read_json, write_json
 from jaxcp.hf.image_processor import ImageProcessor
 from jaxcp.hf.rope import ROPE_KEYS, full_attention_settings
@@ -31,10 +31,13 @@ class SavedModel:
     processor: ImageProcessor | None = None
 
     def dtype(self, tensor: str) -> str:
-        """An adapter is small, and has no type in the source."""
-        if self.config.save_dtype != "auto":
-            return self.config.save_dtype
-        return self.pretrained.dtypes[tensor] if self.pretrained and not self.config.lora else "float32"
+        """Of a trained tensor. It is rounded only as the run rounds it, and only if the source has that type too."""
+        config, source = self.config, self.pretrained
+        if config.save_dtype != "auto":
+            return config.save_dtype
+        if config.lora or source is None or tensor not in source.used_in_compute_type:
+            return "float32"
+        return config.dtype if config.dtype == source.dtypes[tensor] else "float32"
 
     @property
     def pass_through(self) -> Files:
@@ -47,7 +50,8 @@ class SavedModel:
 
     def write(self, folder: Path, tensors: Tensors) -> None:
         self.write_description(folder)
-        write_weights(folder, as_published(folder, cast(tensors, self.dtype), self.pass_through))
+        published = as_published(folder, cast(tensors, self.dtype), self.pass_through)
+        write_weights(folder, published, self.config.save_dtype)
 
     def write_description(self, folder: Path) -> None:
         """All of the folder but the weights."""
@@ -69,15 +73,6 @@ class SavedModel:
 
     def loading_warnings(self, folder: Path) -> Iterator[str]:
         fields, tokenizer = self.source.fields, self.tokenizer
-        if (
-            self.config.lora
-            and is_wrapped(fields)
-            and not has_tower_in_peft(fields, read_json(folder / ADAPTER_CONFIG))
-        ):
-            yield (
-                "The adapter fits the language model alone, as AutoModelForCausalLM loads it: on the model with its "
-                "vision tower, PEFT would apply none of it. For that one, use jaxcp export --merge."
-            )
         if self.config.lora and set(self.stops) - set(self.source.stops()):
             yield (
                 "With the adapter, PEFT stops where the base model does. Give generate "

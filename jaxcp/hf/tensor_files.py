@@ -1,13 +1,11 @@
 """The safetensors files of a folder, apart from any model."""
 
-import hashlib
 import json
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import ml_dtypes  # it also teaches NumPy bfloat16
 import numpy as np
@@ -22,10 +20,17 @@ DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _EIGHT_BITS = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 _BLOCK_SCALES = "_scale_inv"
 _FP4 = ("I8", "U8")  # two numbers in each byte
-_SAMPLE = 2**15  # values from each end of a tensor that its digest covers
 _MAPPED_BYTES = 2**27
 
 Tensors = Iterable[tuple[str, np.ndarray]]
+
+
+def read_header(file: Path) -> tuple[int, dict[str, dict[str, Any]]]:
+    """Where the values start, and each tensor's entry. It is for a file that `index` has checked."""
+    with file.open("rb") as opened:
+        header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
+        header.pop("__metadata__", None)
+        return opened.tell(), header
 
 
 class _Reader:
@@ -36,12 +41,10 @@ class _Reader:
         self._offsets: dict[Path, dict[str, int]] = {}
 
     def offset(self, file: Path, name: str) -> int:
-        """Of a tensor's first byte. safetensors has checked the header."""
+        """Of a tensor's first byte."""
         if file not in self._offsets:
-            with file.open("rb") as opened:
-                header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
-                header.pop("__metadata__", None)
-                self._offsets[file] = {key: opened.tell() + x["data_offsets"][0] for key, x in header.items()}
+            start, header = read_header(file)
+            self._offsets[file] = {key: start + entry["data_offsets"][0] for key, entry in header.items()}
         return self._offsets[file][name]
 
     def read(self, file: Path, name: str, rows: slice) -> np.ndarray:
@@ -71,12 +74,6 @@ class Stored:
         stored = np.memmap(self.file, np.uint8, "r", self.reader.offset(self.file, self.name), self.shape)
         return np.array(stored[rows]).view(_EIGHT_BITS[self.dtype])
 
-    def samples(self) -> Iterator[np.ndarray]:
-        if self.dtype in (*DTYPES, *_EIGHT_BITS, "U8") and self.shape and all(self.shape):
-            rows, *rest = self.shape
-            some = min(rows, -(-_SAMPLE // math.prod(rest)))
-            yield from (self.read(slice(0, some)), self.read(slice(rows - some, rows)))
-
 
 @dataclass(frozen=True)
 class Quantized:
@@ -94,18 +91,15 @@ class Quantized:
     def read(self, rows: slice = slice(None)) -> np.ndarray:
         return dequantize(self.blocks.read(rows), self.scales.read(rows))
 
-    def samples(self) -> Iterator[np.ndarray]:
-        return self.blocks.samples()
-
 
 @dataclass(frozen=True)
 class BlockScaled:
-    """FP8 or FP4, with a scale for each block of the last two axes. It is read in float32, and saved in bfloat16."""
+    """FP8 or FP4, with a scale for each block of the last two axes. It is read in float32, and saved in `dtype`."""
 
     values: Stored
     scales: Stored
     block: tuple[int, int]
-    dtype = "BF16"
+    dtype: str = "BF16"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -122,9 +116,6 @@ class BlockScaled:
             scales = scales.view(_EIGHT_BITS["F8_E8M0"])
         return values * scales.astype(np.float32).repeat(self.block[1], -1)[..., : self.shape[-1]]
 
-    def samples(self) -> Iterator[np.ndarray]:
-        yield from (*self.values.samples(), *self.scales.samples())
-
 
 @dataclass(frozen=True)
 class Rearranged:
@@ -138,9 +129,6 @@ class Rearranged:
     def read(self, rows: slice = slice(None)) -> np.ndarray:
         return self.parts()[self.name][rows]
 
-    def samples(self) -> Iterator[np.ndarray]:
-        yield self.read()
-
 
 class Tensor(Protocol):
     @property
@@ -151,30 +139,28 @@ class Tensor(Protocol):
 
     def read(self, rows: slice = ...) -> np.ndarray: ...
 
-    def samples(self) -> Iterator[np.ndarray]: ...
-
 
 Files = dict[str, Tensor]
 
 
-def digest(files: Files) -> str:
-    """Of both ends of every tensor: enough to tell two models apart, without reading either whole."""
-    found = hashlib.sha256()
-    for name in sorted(files):
-        for end in files[name].samples():
-            found.update(end.astype("<f4").tobytes())
-    return found.hexdigest()[:16]
+def unrounded(tensor: Tensor) -> Tensor:
+    """To be saved with exactly the values that are read. Under scales that are powers of 2, bfloat16 holds them."""
+    return replace(tensor, dtype="F32") if isinstance(tensor, BlockScaled) and tensor.scales.dtype in DTYPES else tensor
+
+
+def to_save(tensor: Tensor) -> np.ndarray:
+    values = tensor.read()
+    return values.astype(DTYPES[tensor.dtype], copy=False) if tensor.dtype in DTYPES else values
 
 
 def tensors_of(files: Files) -> Iterator[tuple[str, np.ndarray]]:
-    for name, tensor in files.items():
-        yield name, tensor.read().astype(ml_dtypes.bfloat16) if isinstance(tensor, BlockScaled) else tensor.read()
+    return ((name, to_save(tensor)) for name, tensor in files.items())
 
 
 def index(folder: Path, stem: str = "model") -> Files:
     found: dict[str, Stored] = {}
     reader = _Reader()
-    for file in _shards(folder, stem):
+    for file in shards(folder, stem):
         try:
             opened = safe_open(file, "numpy")
         except (OSError, SafetensorError) as error:
@@ -187,7 +173,7 @@ def index(folder: Path, stem: str = "model") -> Files:
     return _with_block_scales(folder, found, _with_quantized(found))
 
 
-def _shards(folder: Path, stem: str) -> list[Path]:
+def shards(folder: Path, stem: str) -> list[Path]:
     single, listing = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
     if single.exists():
         return [single]

@@ -1,6 +1,5 @@
 """A stored embedding and head, read as those of a model that has more tokens, or that no longer ties them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,9 +29,6 @@ class Grown:
         (start, stop, _), had = rows.indices(self.vocab), self.stored.shape[0]
         old = [self.stored.read(slice(start, min(stop, had)))] if start < had else []
         return np.concatenate([*old, self._mean.repeat(max(stop - max(start, had), 0), 0)])
-
-    def samples(self) -> Iterator[np.ndarray]:
-        return self.stored.samples()
 
     @cached_property
     def _mean(self) -> np.ndarray:

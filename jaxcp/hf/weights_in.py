@@ -17,7 +17,7 @@ from jaxcp.hf.families import Family
 from jaxcp.hf.hub import ADAPTER_FILES, WEIGHT_FILES, locate
 from jaxcp.hf.names import EXPERT_TABLE, HEAD, PEFT_PREFIX
 from jaxcp.hf.source import ModelSource
-from jaxcp.hf.tensor_files import DTYPES, Files, Rearranged, digest, index
+from jaxcp.hf.tensor_files import DTYPES, Files, Rearranged, index, unrounded
 from jaxcp.hf.token_tables import with_token_tables
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.lora import IS_ADAPTER
@@ -29,6 +29,7 @@ Bounds = tuple[tuple[int, int], ...]  # of a shard along a tensor's other axes, 
 class Pretrained:
     """A model's tensors, or an adapter's, checked against `model` from the files' headers."""
 
+    digest: str  # `open_job` sets it, since the processes take it together
     _last_rearranged: tuple[str, dict[str, np.ndarray]] = "", {}
 
     def __init__(
@@ -41,9 +42,14 @@ class Pretrained:
             self.folder = locate("model.lora.path", name, ADAPTER_FILES)
         else:
             self.folder = locate("model.path", name, WEIGHT_FILES, source.revision if source else None)
-        self._files = index(self.folder, "adapter_model" if adapter else "model")
-        self.digest = digest(self._files)
+        self.stem = "adapter_model" if adapter else "model"
+        self._files = index(self.folder, self.stem)
         self._layout = family.checkpoint_layout.as_in(self._files)
+        if adapter:  # it may have each tensor under the names of two classes
+            twins = {name: self._layout.rename(name) for name in self._files}
+            self._files = {
+                name: x for name, x in self._files.items() if twins[name] == name or twins[name] not in twins
+            }
         passed = (*self._layout.pass_through, *_prediction_layers(self._files, len(model.spec.layers)))
         specs = [weight.spec for weight in named_weights(nnx.state(model, self._filter)).values()]
         self._frozen = {name: spec.shape for spec in specs if spec.frozen for name in spec.names}
@@ -62,6 +68,11 @@ class Pretrained:
             parts = self._parts(specs)
         self._check({part: shape for its_parts in parts.values() for part, shape in its_parts.items()})
         self._check_expert_tables(model)
+        in_float32 = (name for spec in specs if spec.frozen and spec.dtype == "float32" for name in spec.names)
+        self._files |= {part: unrounded(self._files[part]) for name in in_float32 for part in parts[name]}
+        self.used_in_compute_type = {name for spec in specs if spec.is_large for name in spec.names}
+        if model.spec.embedding_scale != 1:  # its rows are scaled before they are rounded
+            self.used_in_compute_type.discard(model.embedding.spec.name)
         self.dtypes = {tensor: DTYPES.get(self._files[next(iter(parts[tensor]))].dtype, "float32") for tensor in parts}
 
     def load(self, model: Decoder, only: Any = ...) -> Decoder:

@@ -1,7 +1,6 @@
 """Writing a Hugging Face model folder, from tensors that come one at a time."""
 
 import shutil
-from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -16,19 +15,23 @@ from jaxcp.hf.adapter_files import as_adapter
 from jaxcp.hf.description import language_fields, published_layout
 from jaxcp.hf.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json, write_json
 from jaxcp.hf.names import CORRECTION_BIAS, EXPERT_TABLE
-from jaxcp.hf.tensor_files import Files, Tensors, tensors_of
+from jaxcp.hf.tensor_files import DTYPES, Files, Tensors, tensors_of
 
 SHARD_BYTES = 2**30  # the most that is in host memory at once, unless one tensor is larger
 BASE_CONFIG = "base_config.json"  # under its own name, transformers would take the adapter for a whole model
 
 
 def cast(tensors: Tensors, dtype: Callable[[str], str]) -> Iterator[tuple[str, np.ndarray]]:
-    """Each tensor in `dtype(its name)`. A router's correction bias stays exact, or it would choose other experts."""
+    """Each tensor in `dtype(its name)`."""
     for name, values in tensors:
         if name.endswith(EXPERT_TABLE):  # a model holds it in float32
             values = values.astype(np.int64)
-        exact = name.endswith((CORRECTION_BIAS, ".ffn.gate.bias")) or not jnp.issubdtype(values.dtype, jnp.floating)
-        yield name, values if exact else values.astype(jnp.dtype(dtype(name)), copy=False)
+        yield name, values if _keeps_its_type(name, values) else values.astype(jnp.dtype(dtype(name)), copy=False)
+
+
+def _keeps_its_type(name: str, values: np.ndarray) -> bool:
+    """A router's correction bias stays exact, or it would choose other experts. `transformers` loads it so too."""
+    return name.endswith((CORRECTION_BIAS, ".ffn.gate.bias")) or not jnp.issubdtype(values.dtype, jnp.floating)
 
 
 def as_published(description: Path, tensors: Tensors, pass_through: Files) -> Tensors:
@@ -39,29 +42,33 @@ def as_published(description: Path, tensors: Tensors, pass_through: Files) -> Te
     return chain(published_layout(fields).write(tensors), tensors_of(pass_through))
 
 
-def write_weights(folder: Path, tensors: Tensors, shard_bytes: int = SHARD_BYTES) -> None:
-    """Add the weights to a folder that has config.json, and for an adapter its config."""
+def write_weights(folder: Path, tensors: Tensors, dtype: str = "auto", shard_bytes: int = SHARD_BYTES) -> None:
+    """Add the weights to a folder that has config.json, and for an adapter its config. `auto` keeps each one's type."""
+    if dtype != "auto":
+        tensors = cast(tensors, lambda _: dtype)
     if (folder / ADAPTER_CONFIG).exists():
         (folder / "config.json").rename(folder / BASE_CONFIG)
         return _save(dict(tensors), folder / ADAPTER_WEIGHTS)
-    dtype = write_shards(folder, "model", tensors, shard_bytes).most_common(1)[0][0]
+    types = write_shards(folder, "model", tensors, shard_bytes) & set(DTYPES.values())
+    loaded = types.pop() if len(types) == 1 else "float32"  # transformers casts every tensor to the config's type
     fields = read_json(folder / "config.json")
     for config in (fields, language_fields(fields)):
-        config |= {"dtype": dtype, "torch_dtype": dtype}
+        config |= {"dtype": loaded, "torch_dtype": loaded}
         if config.get("output_router_logits"):  # transformers would add the balancing loss in evaluation too
             config["output_router_logits"] = False
     write_json(folder / "config.json", fields)
 
 
-def write_shards(folder: Path, stem: str, tensors: Tensors, shard_bytes: int = SHARD_BYTES) -> Counter[str]:
-    """Returns the bytes written in each type."""
+def write_shards(folder: Path, stem: str, tensors: Tensors, shard_bytes: int = SHARD_BYTES) -> set[str]:
+    """Returns the types of the tensors that `cast` could change."""
     written: list[list[str]] = []
-    sizes: Counter[str] = Counter()
+    types: set[str] = set()
+    size = 0
     for shard in _shards(tensors, shard_bytes):
         _save(shard, folder / f"{len(written)}.partial")
         written.append(list(shard))
-        for tensor in shard.values():
-            sizes[tensor.dtype.name] += tensor.nbytes
+        types |= {values.dtype.name for name, values in shard.items() if not _keeps_its_type(name, values)}
+        size += sum(values.nbytes for values in shard.values())
         shard.clear()
     count = len(written)
     files = [f"{stem}{f'-{n + 1:05}-of-{count:05}' * (count > 1)}.safetensors" for n in range(count)]
@@ -69,9 +76,9 @@ def write_shards(folder: Path, stem: str, tensors: Tensors, shard_bytes: int = S
         (folder / f"{n}.partial").rename(folder / file)
     if count > 1:
         places = {tensor: file for file, tensors in zip(files, written, strict=True) for tensor in tensors}
-        listing = {"metadata": {"total_size": sizes.total()}, "weight_map": places}
+        listing = {"metadata": {"total_size": size}, "weight_map": places}
         write_json(folder / f"{stem}.safetensors.index.json", listing)
-    return sizes
+    return types
 
 
 def _save(tensors: dict[str, np.ndarray], path: Path) -> None:

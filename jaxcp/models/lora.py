@@ -45,8 +45,7 @@ def projections(model: nnx.Module) -> list[Linear]:
 def freeze(weights: Iterable[Weight], dtype: str) -> None:
     """For a model that has only shapes yet. Vectors, routers and convolutions are too small to be worth rounding."""
     for weight in weights:
-        large = len(weight.spec.shape) > 1 and "embed" in weight.spec.axes
-        weight.redescribe(frozen=True, dtype=dtype if large else "float32")
+        weight.redescribe(frozen=True, dtype=dtype if weight.spec.is_large else "float32")
 
 
 def add_adapters(targets: Iterable[Linear], rank: int, scale: float, dropout: float, name: Namer) -> None:

@@ -73,6 +73,11 @@ class ParameterSpec:
         return self.placement.sharding(self._full_axes)
 
     @property
+    def is_large(self) -> bool:
+        """Such a tensor is used in the compute type. Vectors, routers and convolutions are used in float32."""
+        return len(self.shape) > 1 and "embed" in self.axes
+
+    @property
     def is_gathered(self) -> bool:
         """Whether it is split further in storage than in use."""
         in_use = NamedSharding(self.mesh, partition_spec(*self.axes))

@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
+from jaxcp import UserError
 from jaxcp.export import export
 from jaxcp.train import train
 from tests.support import assert_same_steps, logged
@@ -22,7 +23,19 @@ def test_a_run_in_format_1_is_exported_and_continued(sample, tmp_path, monkeypat
 
     source = load_file("source/model.safetensors")
     assert {name: x.shape for name, x in exported.items()} == {name: x.shape for name, x in source.items()}
-    assert all(x.dtype == source[name].dtype for name, x in exported.items() if "correction_bias" not in name)
+    rounded = {name for name, x in exported.items() if x.dtype != "float32"}  # each run computed in float32
+    assert all(exported[name].tobytes() == source[name].tobytes() for name in rounded)
     assert "continuing from run/checkpoint-2" in capsys.readouterr().out
     unbroken = map(json.loads, Path("unbroken.jsonl").read_text().splitlines())
     assert_same_steps(logged(Path("run")), [line for line in unbroken if "loss" in line])
+
+
+def test_a_run_in_format_1_still_refuses_other_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1-lora"), tmp_path / "sample"))
+    source = load_file("source/model.safetensors")
+    save_file(source | {"model.norm.weight": -source["model.norm.weight"]}, "source/model.safetensors")
+
+    with pytest.raises(UserError, match="other weights"):
+        train("run.yaml")
+    with pytest.raises(UserError, match="other weights"):
+        export("run", "exported", merge=True)
