@@ -10,8 +10,7 @@ import numpy as np
 
 from jaxcp.config.fields import listed
 from jaxcp.data.chat.conversations import OF_CHATS, Chat, from_alpaca, from_completion, from_messages
-from jaxcp.data.files.json_stream import MAX_RECORD
-from jaxcp.data.files.kinds import Unreadable, WholeText
+from jaxcp.data.files.text import MAX_RECORD, Unreadable, WholeText
 from jaxcp.data.findings import Finding, Kind
 from jaxcp.data.forms import CONVERSATIONS, NAMES, Form, rewritten
 from jaxcp.data.refusals import CHANGES_MEANING, GUARDED, refuse_other_meanings, refuse_other_objectives

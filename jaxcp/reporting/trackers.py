@@ -36,10 +36,12 @@ class Trackers(ExitStack, Callback):
         super().__init__()
         self._config, self._metrics, self._warn = config, metrics, warn
         self._sends: list[Send] = []
+        self._drawn = time.monotonic()
 
     def open(self, output_dir: Path, plot: Path, tensorboard: Path) -> None:
         names, step = self._config.train.report_to, self._metrics.step
-        self._sends.append(self.enter_context(_plot(plot, self._metrics, self._warn)))
+        self.callback(self._draw, plot)
+        self._sends.append(lambda _: self._draw(plot, every=_PLOT_SECONDS))
         if "tensorboard" in names:
             self._sends.append(self.enter_context(_tensorboard(tensorboard, step)))
         if "wandb" in names:
@@ -49,32 +51,18 @@ class Trackers(ExitStack, Callback):
         for send in self._sends:
             send(logs)
 
-
-@contextmanager
-def _plot(path: Path, metrics: Metrics, warn: Callable[[str], None]) -> Iterator[Send]:
-    drawn = time.monotonic()
-
-    def draw() -> None:
+    def _draw(self, path: Path, every: float = 0) -> None:
+        if not self._metrics.lines or time.monotonic() - self._drawn < every:
+            return
         from jaxcp.reporting.plots import draw_run  # slow to import
 
         partial = path.with_suffix(".partial")
         try:
-            draw_run(metrics.lines).savefig(partial, format="png")
+            draw_run(self._metrics.lines).savefig(partial, format="png")
             partial.replace(path)
         except OSError as error:
-            warn(f"Can't write {path}: {error.strerror}.")
-
-    def now_and_then(_: Line) -> None:
-        nonlocal drawn
-        if time.monotonic() - drawn > _PLOT_SECONDS:
-            draw()
-            drawn = time.monotonic()
-
-    try:
-        yield now_and_then
-    finally:
-        if metrics.lines:
-            draw()
+            self._warn(f"Can't write {path}: {error.strerror}.")
+        self._drawn = time.monotonic()
 
 
 @contextmanager

@@ -119,8 +119,7 @@ def _entries(folder: Path) -> list[_Entry]:
     entries = []
     for path in folder.glob("*"):
         with suppress(OSError):  # another process has just deleted it, or it is another user's
-            unprefixed = re.fullmatch("[0-9a-f]{32}", path.name) and (path / "tokens.bin").exists()  # an older corpus
-            if (unprefixed or _ENTRY_NAME.fullmatch(path.name)) and not path.is_symlink():
+            if _ENTRY_NAME.fullmatch(path.name) and not path.is_symlink():
                 files = [file for file in path.iterdir() if file.name in CORPUS_FILES] if path.is_dir() else [path]
                 size = sum(file.stat().st_size for file in files)
                 finished = path.suffix not in (".partial", ".lock")

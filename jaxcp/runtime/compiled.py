@@ -1,25 +1,22 @@
 """JAX's persistent compilation cache, so that a second start loads its programs and doesn't compile them."""
 
-import hashlib
+import math
 import os
-import platform
-import re
 import tempfile
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import distributions
 from pathlib import Path
 
 import jax
-from jax._src.compilation_cache import decompress_executable  # JAX has no public way to check an entry
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from jaxcp.runtime.cache import cache_folder
-from jaxcp.runtime.host import visible_gpus
 
 MOST_BYTES = 2 * 10**9  # at the start of a run, which then adds its own programs
 
-_ENTRIES = "*-cache"
+_ZSTD = b"\x28\xb5\x2f\xfd"  # how its output starts
 
 
 def keep_compiled_programs(warn: Callable[[str], None], writes: bool) -> None:
@@ -28,16 +25,19 @@ def keep_compiled_programs(warn: Callable[[str], None], writes: bool) -> None:
     dumps = "--xla_dump_to" in os.environ.get("XLA_FLAGS", "")  # XLA dumps only what it compiles
     if config["jax_compilation_cache_dir"] is not None or not config["jax_enable_compilation_cache"] or dumps:
         return
-    folder = cache_folder().absolute() / f"compiled-{os.getuid()}" / _machine()
+    root = cache_folder().absolute() / f"compiled-{os.getuid()}"
+    # JAX's key has the processor's features, but not cuDNN's version. Its own size limit, if the user has set that,
+    # needs a second file for each entry, and so a folder of its own.
+    cudnn = [found.version for major in (12, 13) for found in distributions(name=f"nvidia-cudnn-cu{major}")]
+    jax_evicts = config["jax_compilation_cache_max_size"] != -1
+    folder = root / "-".join(["limited" if jax_evicts else "programs", *cudnn])
     try:
         _create(folder)
         if writes:
-            _drop_broken(folder)
-        if writes and not _jax_evicts():
-            _drop_least_used(folder.parent)
+            _tidy(root, math.inf if jax_evicts else MOST_BYTES)
     except OSError as error:
         return warn(
-            f"Can't keep compiled programs in {folder.parent}: {error.strerror}. Every start will compile them again. "
+            f"Can't keep compiled programs in {root}: {error.strerror}. Every start will compile them again. "
             "Set JAXCP_CACHE to another folder."
         )
     jax.config.update("jax_compilation_cache_dir", str(folder))
@@ -53,58 +53,43 @@ def _replace_default(name: str, default: object, ours: object) -> None:
         jax.config.update(name, ours)
 
 
-def _jax_evicts() -> bool:
-    """Whether the user has set JAX's own limit. That needs a second file for each entry, and so a folder of its own."""
-    return jax.config.values["jax_compilation_cache_max_size"] != -1
-
-
-def _machine() -> str:
-    """A digest of what a program depends on besides JAX's key, since unlike machines may share a home folder."""
-    facts: list[object] = [platform.machine(), _jax_evicts()]
-    with suppress(OSError):
-        first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-        facts += re.findall(r"^(?:model name|flags|Features|CPU part)\s*:(.*)", first_core, re.MULTILINE)
-    if visible_gpus():
-        facts += [cudnn.version for major in (12, 13) for cudnn in distributions(name=f"nvidia-cudnn-cu{major}")]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
-
-
 def _create(folder: Path) -> None:
     """A program in the cache is run, so nobody else may write there."""
     folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-    if folder.parent.stat().st_uid != os.getuid():
-        raise PermissionError(0, "It belongs to another user")
+    if (status := folder.parent.stat()).st_uid != os.getuid() or status.st_mode & 0o022:
+        raise PermissionError(0, "Another user can write there")
     folder.mkdir(exist_ok=True)
     with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
         probe.write(bytes(4096))
 
 
-def _drop_broken(folder: Path) -> None:
-    """A kill or a full disk leaves half an entry, which JAX would warn of at every start and never replace."""
-    marker = folder / "checked"
-    since = marker.stat().st_mtime if marker.exists() else 0
+def _tidy(root: Path, limit: float) -> None:
+    """Delete the least recently used entries beyond `limit` bytes, and those that are not whole.
+
+    JAX's own limit takes a file lock for every read, stops all writing once one of its files is lost, and visits every
+    entry for each that it writes: 0.13 s among 2,000.
+    """
+    marker, entries, total = root / "checked", [], 0
+    checked = marker.stat().st_mtime if marker.exists() else 0
     marker.touch()
-    for entry in folder.glob(_ENTRIES):
+    for entry in root.glob("*/*-cache"):
         with suppress(FileNotFoundError):  # another run is tidying too
-            if entry.stat().st_mtime >= since and not _is_whole(entry.read_bytes()):
+            status = entry.stat()
+            if status.st_mtime < checked or _is_whole(entry.read_bytes()):
+                entries.append((max(status.st_atime, status.st_mtime), status.st_size, entry))
+            else:
                 entry.unlink()
+    for _, size, entry in sorted(entries, reverse=True):
+        if (total := total + size) > limit:
+            entry.unlink(missing_ok=True)
 
 
 def _is_whole(entry: bytes) -> bool:
-    try:
-        return bool(decompress_executable(entry))
-    except Exception:  # each of JAX's three compressors has its own
-        return False
+    """A kill or a full disk leaves half an entry, which JAX would warn of at every start and never replace."""
+    with suppress(OSError, zlib.error):
+        if not entry.startswith(_ZSTD):  # JAX uses that only where it is installed
+            return bool(zlib.decompress(entry))
+        import pyarrow  # slow to import
 
-
-def _drop_least_used(root: Path) -> None:
-    """JAX's own limit takes a file lock for every read, and stops all writing once one of its files is lost."""
-    entries = []
-    for entry in root.glob(f"*/{_ENTRIES}"):
-        with suppress(FileNotFoundError):
-            status = entry.stat()
-            entries.append((max(status.st_atime, status.st_mtime), status.st_size, entry))
-    total = 0
-    for _, size, entry in sorted(entries, reverse=True):
-        if (total := total + size) > MOST_BYTES:
-            entry.unlink(missing_ok=True)
+        return bool(pyarrow.CompressedInputStream(pyarrow.BufferReader(entry), "zstd").read())
+    return False

@@ -90,7 +90,7 @@ def test_leftovers_go_first_and_then_the_least_recently_used(cache):
         left_behind(cache / f"jaxcp-{'b' * 32}.partial", 9),
         left_behind(cache / f"jaxcp-{'d' * 32}/tokens.bin", 1),
         left_behind(cache / f"eval_dataset-{'e' * 16}.rows.jsonl", 2),
-        left_behind(cache / f"{'c' * 32}/tokens.bin", 3),
+        left_behind(cache / f"jaxcp-{'c' * 32}/tokens.bin", 3),
     ]
     for gone in range(7):
         trim(cache, 6000 - 1000 * gone)

@@ -13,12 +13,12 @@ import pytest
 
 from jaxcp import UserError
 from jaxcp.config.schema import Source
-from jaxcp.data.files import json_stream, records
+from jaxcp.data.files import text as text_files
 from jaxcp.data.files.in_memory import write_rows
-from jaxcp.data.files.kinds import Unreadable
 from jaxcp.data.files.manual import manual_topics
 from jaxcp.data.files.records import Reader
 from jaxcp.data.files.sources import find_files
+from jaxcp.data.files.text import Unreadable
 from tests.data.permissions import bound_by_permissions
 from tests.support import write_jsonl
 
@@ -54,7 +54,7 @@ def read(path):
 def test_every_way_of_saving_gives_the_same_records_wherever_a_read_ends(name, tmp_path, monkeypatch):
     (tmp_path / name).write_bytes(SPELLINGS[name])
     for size in range(1, 60):
-        monkeypatch.setattr(json_stream, "_READ", size)
+        monkeypatch.setattr(text_files, "_READ", size)
         assert [record for _, record in read(tmp_path / name)] == RECORDS
 
 
@@ -91,8 +91,7 @@ def test_a_broken_file_is_refused_with_its_line(name, content, words, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
 def test_a_record_past_the_limit_is_refused(name, tmp_path, monkeypatch):
-    for module in (records, json_stream):
-        monkeypatch.setattr(module, "MAX_RECORD", 1000)
+    monkeypatch.setattr(text_files, "MAX_RECORD", 1000)
     (tmp_path / name).write_text(json.dumps({"text": "a" * 1000}))
     with pytest.raises(UserError, match="over 1,000 characters"):
         read(tmp_path / name)

@@ -1,8 +1,11 @@
 import os
 import subprocess
 import sys
+import zlib
+from functools import partial
 
 import jax
+import pyarrow
 import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
@@ -66,11 +69,15 @@ def test_the_least_used_programs_go_when_the_cache_is_too_large(cache, monkeypat
     assert start(cache) == set(new)
 
 
-def test_unlike_processors_share_no_programs(cache, monkeypatch):
-    start(cache, 3)
-    monkeypatch.setattr(compiled.platform, "machine", lambda: "another")
+@pytest.mark.parametrize("compress", [zlib.compress, partial(pyarrow.compress, codec="zstd", asbytes=True)])
+def test_only_whole_entries_stay_under_either_of_jaxs_compressors(compress, cache):
+    (folder := cache / f"compiled-{os.getuid()}").mkdir(0o700, parents=True)
+    (folder / "any").mkdir()
+    entry = compress(os.urandom(1000))
+    for size in (0, 3, 500, len(entry) - 1, len(entry)):
+        (folder / f"any/{size}-cache").write_bytes(entry[:size])
 
-    assert len({entry.parent for entry in start(cache, 3)}) == 2
+    assert start(cache) == {folder / f"any/{len(entry)}-cache"}
 
 
 def test_the_users_own_cache_wins_and_a_dump_needs_a_compilation(cache, monkeypatch):
@@ -82,8 +89,13 @@ def test_the_users_own_cache_wins_and_a_dump_needs_a_compilation(cache, monkeypa
     assert not start(cache) and jax.config.jax_compilation_cache_dir is None and not cache.exists()
 
 
-def test_a_folder_that_cannot_be_written_is_a_warning(cache):
-    cache.write_text("a file")
+@pytest.mark.parametrize("fault", ["it can't be written", "others can write to it"])
+def test_a_folder_that_is_unfit_is_a_warning_and_is_not_used(fault, cache):
+    if fault == "it can't be written":
+        cache.write_text("a file")
+    else:
+        (root := cache / f"compiled-{os.getuid()}").mkdir(parents=True)
+        root.chmod(0o777)
 
     keep_compiled_programs((warnings := []).append, writes=True)
 

@@ -5,14 +5,12 @@ because it changes what would be trained: 0.3 in a tool's arguments becomes 0.30
 happens to be JSON is stored without quotes, the replies "3.10" and "true" become 3.1 and True.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO
-
-from jaxcp.errors import UserError, one_line
 
 _BATCH_BYTES = 2**22
 _TEXT_FIELDS = ("content", "value", "text")
@@ -32,21 +30,16 @@ _TOOL_ROLES = ("tool", "ipython", "observation", "function", "tool_response", "f
 Decoder = Callable[[Any], Any]
 
 
-def arrow_records(path: Path, file: BinaryIO, wanted: Callable[[str], bool]) -> Iterator[tuple[float, dict[str, Any]]]:
-    """Each with the fraction of the file read so far. A column that isn't `wanted` holds `...`, and is not decoded."""
-    import pyarrow  # slow to import
-
-    try:
-        names, batches = _parquet(file, wanted) if path.suffix.lower() == ".parquet" else _ipc(path, file)
-        unread = {name: ... for name in names if not wanted(name)}
-        for done, batch in batches:
-            batch = batch.select([n for n, name in enumerate(batch.schema.names) if wanted(name)])
-            size = max(len(batch) * _BATCH_BYTES // max(batch.nbytes, 1), 1)
-            for first in range(0, len(batch), size):
-                for record in table_records(batch.slice(first, size)):
-                    yield done, record | unread
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise UserError(f"Can't read {path}: {one_line(error)}") from None
+def arrow_records(file: BinaryIO, suffix: str, wanted: Callable[[str], bool]) -> Iterator[dict[str, Any]]:
+    """A column that isn't `wanted` holds `...`, and is not decoded."""
+    schema, batches = _parquet(file, wanted) if suffix == ".parquet" else _ipc(file)
+    unread = {name: ... for name in schema.names if not wanted(name)}
+    for batch in batches:
+        batch = batch.select([n for n, name in enumerate(batch.schema.names) if wanted(name)])
+        size = _rows_at_once(len(batch), batch.nbytes)
+        for first in range(0, len(batch), size):
+            for record in table_records(batch.slice(first, size)):
+                yield record | unread
 
 
 def table_records(table: Any) -> Iterator[dict[str, Any]]:
@@ -125,33 +118,26 @@ def _is_message_or_part(item: Any) -> bool:
     return is_message or keys == {"text"} or bool(_PART_TYPE.fullmatch(kind))
 
 
-def _parquet(file: BinaryIO, wanted: Callable[[str], bool]) -> tuple[list[str], Iterator[tuple[float, Any]]]:
+def _rows_at_once(rows: int, size: int) -> int:
+    return min(max(rows * _BATCH_BYTES // max(size, 1), 1), 1024)
+
+
+def _parquet(file: BinaryIO, wanted: Callable[[str], bool]) -> tuple[Any, Iterator[Any]]:
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(file, buffer_size=_BATCH_BYTES, pre_buffer=False)
-    names = table.schema_arrow.names
-
-    def batches() -> Iterator[tuple[float, Any]]:
-        done = 0
-        for number in range(table.metadata.num_row_groups):
-            group = table.metadata.row_group(number)
-            size = min(max(group.num_rows * _BATCH_BYTES // max(group.total_byte_size, 1), 1), 1024)
-            for batch in table.iter_batches(size, [number], list(filter(wanted, names)), use_threads=False):
-                done += len(batch)
-                yield done / table.metadata.num_rows, batch
-
-    return names, batches()
+    groups = map(table.metadata.row_group, range(table.num_row_groups))
+    sizes = (_rows_at_once(group.num_rows, group.total_byte_size) for group in groups)
+    columns = list(filter(wanted, table.schema_arrow.names))
+    of_groups = (table.iter_batches(size, [n], columns, use_threads=False) for n, size in enumerate(sizes))
+    return table.schema_arrow, itertools.chain.from_iterable(of_groups)
 
 
-def _ipc(path: Path, file: BinaryIO) -> tuple[list[str], Iterator[tuple[float, Any]]]:
+def _ipc(file: BinaryIO) -> tuple[Any, Iterator[Any]]:
     """`datasets` writes Arrow's stream format, and most other programs its file format."""
     import pyarrow.ipc
 
-    is_file, size = file.read(6) == b"ARROW1", path.stat().st_size
+    is_file = file.read(6) == b"ARROW1"
     file.seek(0)
-    if is_file:
-        reader = pyarrow.ipc.open_file(file)
-        count = reader.num_record_batches
-        return reader.schema.names, (((n + 1) / count, reader.get_batch(n)) for n in range(count))
-    stream = pyarrow.ipc.open_stream(file)
-    return stream.schema.names, ((file.tell() / size, batch) for batch in stream)
+    reader = pyarrow.ipc.open_file(file) if is_file else pyarrow.ipc.open_stream(file)
+    return reader.schema, map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader

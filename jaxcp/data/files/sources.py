@@ -16,7 +16,7 @@ from jaxcp.runtime.cache import RECORDS_FILE, hold, is_cache_entry
 
 _JSON = (".jsonl", ".ndjson", ".json")
 TEXTS, TABLES, ARROW = (*_JSON, ".txt"), (".csv", ".tsv"), (".parquet", ".arrow")
-COMPRESSIONS = (".gz", ".zst", ".zstd")
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _READABLE = f"jaxcp reads {', '.join(TEXTS + TABLES)}, each also as .gz or .zst, and {' and '.join(ARROW)}"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ABOUT_THE_DATA = re.compile(
@@ -142,6 +142,7 @@ def _all_files(key: str, name: str) -> list[Path]:
 
 
 def _listed(path: Path, key: str, inner: str | None = None) -> list[str]:
+    """From the index of `save_to_disk`. Importing `datasets` for its own reader would add a second to every start."""
     try:
         return [os.path.basename(item[inner] if inner else item) for item in json.loads(path.read_bytes())[key]]
     except (OSError, ValueError, KeyError, TypeError) as error:
