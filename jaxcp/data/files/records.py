@@ -45,4 +45,5 @@ class Reader:
                 else:
                     yield from JsonStream(path, open_text()).records()
         except (OSError, pyarrow.ArrowException, UnicodeDecodeError) as error:
-            raise UserError(f"Can't read {path} as {codec or kind}: {one_line(error)}") from None
+            form = f" as {codec}" if codec else ""
+            raise UserError(f"Can't read {path}{form}: {one_line(error)}") from None
