@@ -128,7 +128,7 @@ def test_under_lora_the_rows_of_new_tokens_and_of_the_end_of_turn_are_trained(ba
     merged = export(result.output_dir, tmp_path / "merged", merge=True)
     printed = "".join(capsys.readouterr())
     assert f"the rows of 3 tokens (261, {VOCAB}, {VOCAB + 1}) are trained too" in printed
-    assert "Give generate eos_token_id=261" in printed
+    assert "Give generate eos_token_id=[261]" in printed
     assert_chats(load_reference_model(merged), merged, result.eval_loss)
     assert_chats(peft.AutoPeftModelForCausalLM.from_pretrained(result.model_dir), result.model_dir, result.eval_loss)
     assert predict(config, "model.lora.r=2").metrics["eval_loss"] == pytest.approx(result.eval_loss)
