@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -139,8 +140,18 @@ def require_continuable(
     if steps < done:
         raise UserError(f"{path} is at step {done}, and the run now has {steps}. Raise train.max_steps.")
     # A continued run may change these, though its later steps are then not the unbroken run's.
-    for change in changed(filter(_CHANGE_THE_RESULT.match, then.config), then.config, now.config):
+    before = _with_earlier_defaults(then.config)
+    for change in changed(filter(_CHANGE_THE_RESULT.match, before), before, now.config):
         warn(f"Since {path.name}, {change}.")
+
+
+def _with_earlier_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """A GRPO run that records no `delta` had no cap, and its `epsilon_high` followed `epsilon` under `cispo` too."""
+    if config.get("objective.type") != "grpo" or "objective.delta" in config:
+        return config
+    if config["objective.loss_type"] == ["cispo"] and config["objective.epsilon_high"] is None:
+        config = config | {"objective.epsilon_high": config["objective.epsilon"]}
+    return config | {"objective.delta": None}
 
 
 def _changed_batches(then: Origin, now: Origin) -> list[str]:

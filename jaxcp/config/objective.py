@@ -1,4 +1,4 @@
-"""The keys under `objective`. Apart from `type`, `columns` and `reference`, names and defaults are TRL's."""
+"""The keys under `objective`. Apart from `type`, `columns`, `reference` and the default of `delta`, they are TRL's."""
 
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
@@ -14,7 +14,7 @@ _KEYS = {
     "sft": (),
     "dpo": ("beta", "loss_type", "loss_weights", "disable_dropout"),
     "grpo": (
-        *("beta", "loss_type", "epsilon", "epsilon_high", "importance_sampling_level"),
+        *("beta", "loss_type", "epsilon", "epsilon_high", "delta", "importance_sampling_level"),
         *("scale_rewards", "temperature", "disable_dropout"),
     ),
     "custom": ("columns", "reference", "scale_rewards", "temperature", "disable_dropout"),
@@ -38,7 +38,11 @@ class ObjectiveConfig(Section):
     epsilon: float = Field(0.2, ge=0)
     """Under `grpo`, how far below 1 the probability ratio is clipped."""
     epsilon_high: float | None = Field(None, ge=0)
-    """How far above 1 it is clipped. Defaults to `epsilon`. Under `cispo` it is the largest ratio itself."""
+    """How far above 1 it is clipped. Defaults to `epsilon`. Under `cispo` it is the largest ratio itself, and
+    defaults to 5."""
+    delta: float | None = Field(10.0, gt=0)
+    """Under `grpo`, the largest probability ratio, so that a token which the sampler found very unlikely can't take
+    over a step. Null is no cap, which is TRL's default."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """Under `grpo`, whether each label has its own ratio, or each completion has one."""
     scale_rewards: Annotated[Literal["group", "none"], BeforeValidator(_scaling)] = "group"
@@ -68,6 +72,7 @@ class ObjectiveConfig(Section):
         defaults = {
             "beta": 0.1 if self.type == "dpo" else 0.0,
             "loss_type": list(LOSS_TYPES.get(self.type, ())[:1]),
+            "epsilon_high": 5.0 if self.loss_type == ["cispo"] else None,
             "disable_dropout": self.type == "dpo",
         }
         unset = (key for key in defaults if key in _KEYS[self.type] and getattr(self, key) is None)
@@ -84,7 +89,7 @@ class ObjectiveConfig(Section):
 
     def conflicts(self) -> Iterator[str]:
         for key, field in type(self).model_fields.items():
-            if key not in ("type", *_KEYS[self.type]) and getattr(self, key) != field.default:
+            if key not in ("type", *_KEYS[self.type]) and getattr(self, key) not in (field.default, None):
                 kinds = " or ".join(kind for kind, keys in _KEYS.items() if key in keys)
                 yield f"objective.{key} is for {kinds}, and objective.type is {self.type}. Change one."
         if self.type in LOSS_TYPES:

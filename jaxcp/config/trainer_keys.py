@@ -30,7 +30,7 @@ RENAMED = {
 } | {
     key: f"objective.{key}"
     for key in (
-        *("beta", "loss_weights", "epsilon", "epsilon_high", "importance_sampling_level"),
+        *("beta", "loss_weights", "epsilon", "epsilon_high", "delta", "importance_sampling_level"),
         *("scale_rewards", "temperature", "disable_dropout"),
     )
 }
@@ -92,7 +92,6 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "label_smoothing": ((0,), _OWN_LOSS),
     "f_divergence_type": (("reverse_kl",), _OWN_LOSS),
     "use_bias_correction_kl": ((True,), _OWN_LOSS),
-    "delta": ((), _OWN_LOSS),
     "ld_alpha": ((), ""),
     "top_entropy_quantile": ((1,), ""),
     "entropy_coef": ((0,), ""),

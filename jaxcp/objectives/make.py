@@ -1,5 +1,6 @@
 """The objective that a config asks for."""
 
+import math
 from functools import partial
 
 from jaxcp.config.objective import ObjectiveConfig
@@ -40,6 +41,7 @@ def _function(config: ObjectiveConfig) -> LossFunction:
             loss_type=types[0],
             epsilon=config.epsilon,
             epsilon_high=config.epsilon if config.epsilon_high is None else config.epsilon_high,
+            delta=config.delta or math.inf,
             beta=beta,
             by_sequence=config.importance_sampling_level == "sequence",
         )

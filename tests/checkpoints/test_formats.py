@@ -39,3 +39,18 @@ def test_a_run_in_format_1_still_refuses_other_weights(tmp_path, monkeypatch):
         train("run.yaml")
     with pytest.raises(UserError, match="other weights"):
         export("run", "exported", merge=True)
+
+
+@pytest.mark.parametrize("capped", [True, False])
+def test_a_grpo_run_from_before_delta_takes_the_cap_and_says_so(capped, tmp_path, monkeypatch, capsys):
+    """It was stopped at step 2. Step 4 has a token to which the sampler gave −20."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1-grpo"), tmp_path / "sample"))
+
+    train("run.yaml", *([] if capped else ["objective.delta=null"]))
+
+    got, want = logged(Path("run")), [json.loads(line) for line in Path("unbroken.jsonl").read_text().splitlines()[:4]]
+    assert ("objective.delta was None and is now 10.0" in capsys.readouterr().out) == capped
+    assert_same_steps(got[:3], want[:3])
+    assert want[3]["loss"] > 1e5 and (
+        got[3]["loss"] < 2 if capped else got[3]["loss"] == pytest.approx(want[3]["loss"], rel=1e-4)
+    )

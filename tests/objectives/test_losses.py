@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import jaxcp
+from jaxcp.config.load import load_config
 from jaxcp.config.objective import ObjectiveConfig
-from jaxcp.data.batch import REFERENCE
+from jaxcp.data.batch import REFERENCE, empty_batch
 from jaxcp.objectives.function import FunctionObjective
 from jaxcp.objectives.make import make_objective
 from jaxcp.objectives.segments import segment_totals
@@ -85,6 +86,10 @@ def test_dpo_has_trls_loss_metrics_and_gradients(folder, settings, tmp_path):
         ({"loss_type": "grpo", "beta": 0.3, "temperature": 0.7, "scale_rewards": "none"}, True),
         ({"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.05}, True),
         ({"loss_type": "cispo", "epsilon_high": 1.1}, True),
+        ({"loss_type": "cispo"}, "stale"),
+        ({"delta": 10.0}, "stale"),
+        ({"importance_sampling_level": "sequence", "delta": 1.1}, "stale"),
+        ({"delta": None, "beta": 0.1}, "stale"),
         ({"beta": 0.1}, False),
     ],
     ids=str,
@@ -94,6 +99,8 @@ def test_grpo_has_trls_loss_metrics_and_gradients(folder, settings, has_logprobs
     groups, sampler = random_groups(), load_reference_model(folder)
     for group in groups:
         group["logprobs"] = [x.tolist() for x in logprobs_alone(sampler, group, settings.get("temperature", 1))]
+        for completion in group["logprobs"] if has_logprobs == "stale" else ():
+            completion[0] -= 5
     trainer = trl_trainer("grpo", folder, tmp_path, [{"prompt": ""}], **settings)
     trainer.current_gradient_accumulation_steps = 1
 
@@ -118,7 +125,41 @@ def test_grpo_has_trls_loss_metrics_and_gradients(folder, settings, has_logprobs
 
     records = [group | {"logprobs": group["logprobs"] if has_logprobs else None} for group in groups]
     got = assert_as_trl(trainer, want, folder, records, "grpo", settings, tmp_path)
-    assert (max(value for name, value in got.items() if "clip" in name) > 0) == has_logprobs
+    assert (max(value for name, value in got.items() if "clip" in name) > 0) == bool(has_logprobs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "model", "sampler", "reference", "loss", "gradient"),
+    [
+        ({}, -5, -20, 0, 10, 0),
+        ({"importance_sampling_level": "sequence"}, -5, -80, 0, 10, 0),
+        ({"loss_type": "cispo"}, -5, -20, 0, -25, 5),
+        ({"beta": 1}, -5, -20, -6, 10 + 10 / np.e, 10),
+        ({"beta": 1}, -20, -40, -5, 10 * (np.exp(15) - 15), -150),
+        ({"beta": 1}, -120, np.nan, -5, np.exp(20) - 20, 1 - 115),
+    ],
+)
+def test_by_default_no_stale_token_takes_over_the_gradient(settings, model, sampler, reference, loss, gradient):
+    """One label, with the advantage −1. The KL adds `(reference − model) × ratio` to the descent."""
+    objective = make_objective(ObjectiveConfig.model_validate({"type": "grpo"} | settings), True)
+    batch = empty_batch((1, 2), objective.columns)
+    batch.targets[0, 0], batch.loss_weights[0, 0] = 0, 1
+    batch.segment_ids[:] = batch.records.record_ids[:] = batch.records.completions[:] = 1
+    for name, column in batch.records.columns.items():
+        column[0, 0] = {"advantages": -1, "logprobs": sampler, REFERENCE: reference}[name]
+
+    total = jax.jit(jax.value_and_grad(lambda logprobs: objective.sums(logprobs, batch)["loss"][0].total))
+    value, slope = total(np.array([[model, 0]], np.float32))
+
+    assert (value, slope[0, 0]) == pytest.approx((loss, gradient), rel=1e-5)
+
+
+def test_trls_delta_can_be_pasted():
+    raw = {"output_dir": "unused", "model": {"path": "unused"}, "data": {"train": "unused"}}
+    raw |= {"objective": {"type": "grpo"}, "per_device_train_batch_size": 1}
+    pasted = ({"delta": 4}, {"train": {"delta": 4}}, {"delta": None}, {"objective": {"type": "grpo", "delta": None}})
+
+    assert [load_config(raw | keys).objective.delta for keys in pasted] == [4, 4, 10, None]
 
 
 def test_a_runs_total_is_the_same_number_wherever_it_lies():
