@@ -91,9 +91,9 @@ def _bind_address(launch: Launch) -> str:
     """The coordinator has no password, so it listens on its own address and not on every interface."""
     if asked := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS"):
         return asked
-    name = launch.host.strip("[]")
     try:
-        family, *_, address = min(socket.getaddrinfo(name, launch.port, type=socket.SOCK_STREAM))
+        host = _dialled_address(launch)
+        family, *_, address = socket.getaddrinfo(host, launch.port, type=socket.SOCK_STREAM)[0]
         # JAX would share a port that is taken, and the processes of two runs would mingle.
         socket.create_server(address, family=family).close()
     except OSError as error:
@@ -101,10 +101,34 @@ def _bind_address(launch: Launch) -> str:
             f"Process 0 can't listen at launch.coordinator={launch.coordinator}: {error.strerror}. "
             "Give an address of its host, and a free port."
         ) from None
-    # Many hosts call their loopback address by their own name. Other hosts then know that name by another address.
-    if name not in ("localhost", address[0]) and ipaddress.ip_address(address[0]).is_loopback:
-        return f"[::]:{launch.port}"
-    return f"[{address[0]}]:{launch.port}" if family == socket.AF_INET6 else f"{address[0]}:{launch.port}"
+    return f"[{host}]:{launch.port}" if family == socket.AF_INET6 else f"{host}:{launch.port}"
+
+
+def _dialled_address(launch: Launch) -> str:
+    """The one at which the other processes will call.
+
+    Many hosts call their loopback address by their own name. Other hosts then know that name by another address.
+    """
+    name = launch.host.strip("[]")
+    found = sorted(socket.getaddrinfo(name, launch.port, type=socket.SOCK_STREAM))
+    addresses = [ipaddress.ip_address(address[0]) for *_, address in found]
+    if (first := addresses[0]).is_unspecified:
+        if launch.one_host:  # a call to the unspecified address reaches loopback
+            return "::1" if first.version == 6 else "127.0.0.1"
+    elif launch.one_host or name == "localhost" or _is_address(name):
+        return name if "%" in name else str(first)
+    for address in addresses:
+        if not (address.is_loopback or address.is_unspecified or (address.version == 6 and address.is_link_local)):
+            return str(address)
+    raise UserError(
+        f"The coordinator is {launch.coordinator}, and on process 0 {name} means {first}, by which no other host can "
+        f"reach it. On every process, set launch.coordinator=ADDRESS:{launch.port} with the IP address of process 0's "
+        "host, or with 127.0.0.1 if all the processes are on that host."
+    )
+
+
+def _is_address(name: str) -> bool:
+    return ":" in name or name.replace(".", "").isdecimal()
 
 
 def share_hosts(cluster: Cluster, divide: bool) -> None:

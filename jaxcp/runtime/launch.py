@@ -19,6 +19,7 @@ class Launch:
     port: int
     count: int
     index: int
+    one_host: bool  # whether the launcher says that all the processes are on this host
 
     @property
     def coordinator(self) -> str:
@@ -29,7 +30,8 @@ def find_launch(config: LaunchConfig, env: Variables) -> Launch | None:
     """None for a single process. A key of `config` wins over the launcher's variable."""
     coordinator = config.coordinator or env.get("JAX_COORDINATOR_ADDRESS")
     # The innermost launcher counts: torchrun and mpirun are often started by SLURM.
-    count, index, its_coordinator = _torchrun(env) or _open_mpi(env) or _slurm(env, coordinator) or (None, None, None)
+    found = _torchrun(env) or _open_mpi(env) or _slurm(env, coordinator)
+    count, index, its_coordinator, on_host = found or (None, None, None, None)
     count = config.num_processes or count
     index = index if config.process_id is None else config.process_id
     given = {"coordinator": coordinator or its_coordinator, "num_processes": count, "process_id": index}
@@ -46,10 +48,10 @@ def find_launch(config: LaunchConfig, env: Variables) -> Launch | None:
     address = re.fullmatch(r"(\[[\w:.%]+\]|[\w.-]+):(\d{1,5})", str(given["coordinator"]))
     if not address or not 0 < int(address[2]) < 2**16:
         raise UserError(f"launch.coordinator is {brief(given['coordinator'])}. Write HOST:PORT, such as node1:29400.")
-    return Launch(address[1], int(address[2]), count, index)
+    return Launch(address[1], int(address[2]), count, index, one_host=on_host == str(count))
 
 
-_Found = tuple[int, int, str | None] | None  # (processes, this one, the coordinator)
+_Found = tuple[int, int, str | None, str | None] | None  # (processes, this one, the coordinator, those on this host)
 
 
 def _torchrun(env: Variables) -> _Found:
@@ -58,20 +60,20 @@ def _torchrun(env: Variables) -> _Found:
     coordinator = None
     if {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():  # torchrun's own store listens on that port
         coordinator = f"{env['MASTER_ADDR']}:{_number(env, 'MASTER_PORT') + 1}"
-    return _number(env, "WORLD_SIZE"), _number(env, "RANK"), coordinator
+    return _number(env, "WORLD_SIZE"), _number(env, "RANK"), coordinator, env.get("LOCAL_WORLD_SIZE")
 
 
 def _open_mpi(env: Variables) -> _Found:
     if not {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"} <= env.keys():
         return None
     count, mpirun = _number(env, "OMPI_COMM_WORLD_SIZE"), env.get("OMPI_MCA_orte_hnp_uri", "")
-    host = None
-    if env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(count):
+    host, on_host = None, env.get("OMPI_COMM_WORLD_LOCAL_SIZE")
+    if on_host == str(count):
         host = "127.0.0.1"
     elif address := re.search(r"tcp://([\d.]+)", mpirun):  # Open MPI 5 no longer says where mpirun is
         host = address[1]
     coordinator = host and f"{host}:{_port(env.get('PMIX_NAMESPACE', mpirun))}"
-    return count, _number(env, "OMPI_COMM_WORLD_RANK"), coordinator
+    return count, _number(env, "OMPI_COMM_WORLD_RANK"), coordinator, on_host
 
 
 def _slurm(env: Variables, coordinator: str | None) -> _Found:
@@ -81,7 +83,8 @@ def _slurm(env: Variables, coordinator: str | None) -> _Found:
     if tasks is None or "SLURM_PROCID" not in env or not (nodes or coordinator):
         return None
     port = _port(f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}")
-    return _number(env, tasks), _number(env, "SLURM_PROCID"), nodes and f"{_first_node(nodes)}:{port}"
+    on_host = env[tasks] if nodes and nodes == _first_node(nodes) else None
+    return _number(env, tasks), _number(env, "SLURM_PROCID"), nodes and f"{_first_node(nodes)}:{port}", on_host
 
 
 def _first_node(nodes: str) -> str:

@@ -3,12 +3,13 @@ import signal
 import socket
 import subprocess
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 
 from jaxcp import UserError
 from jaxcp.config.schema import LaunchConfig
-from jaxcp.runtime.joining import View, gpu_share, join
+from jaxcp.runtime.joining import View, _bind_address, gpu_share, join
 from jaxcp.runtime.launch import find_launch
 
 JOB = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
@@ -71,6 +72,48 @@ def test_a_port_that_is_taken_or_silent_is_reported():
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(UserError, match="did not answer"):
             join(LaunchConfig(process_id=1, **launch | {"coordinator": f"127.0.0.1:{silent.getsockname()[1]}"}))
+
+
+@pytest.mark.parametrize(
+    ("host", "resolves_to", "env", "want"),
+    [
+        ("node0", ["127.0.1.1"], {"LOCAL_WORLD_SIZE": "2"}, "127.0.1.1"),
+        ("node0", ["127.0.1.1"], {"LOCAL_WORLD_SIZE": "1"}, None),
+        ("node0", ["127.0.1.1"], {}, None),
+        ("node0", ["127.0.1.1", "::1", "fe80::1"], {}, None),
+        ("node0", ["127.0.1.1", "192.0.2.7"], {}, "192.0.2.7"),
+        ("node0", ["2001:db8::7"], {}, "[2001:db8::7]"),
+        ("localhost", ["::1", "127.0.0.1"], {}, "127.0.0.1"),
+        ("127.0.0.2", [], {}, "127.0.0.2"),
+        ("[::1]", [], {}, "[::1]"),
+        ("0.0.0.0", [], {"LOCAL_WORLD_SIZE": "2"}, "127.0.0.1"),
+        ("0.0.0.0", [], {}, None),
+        ("[::]", [], {}, None),
+    ],
+)
+def test_the_coordinator_listens_where_its_peers_call_and_never_everywhere(host, resolves_to, env, want, monkeypatch):
+    def resolve(name, port, **_):
+        found = resolves_to if name == host and resolves_to else [name]
+        return [(socket.AF_INET6 if ":" in x else socket.AF_INET, socket.SOCK_STREAM, 6, "", (x, port)) for x in found]
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setattr(socket, "create_server", MagicMock())
+    launch = find_launch(LaunchConfig(coordinator=f"{host}:29400"), {"RANK": "0", "WORLD_SIZE": "2"} | env)
+
+    if want:
+        assert _bind_address(launch) == f"{want}:29400"
+    else:
+        with pytest.raises(UserError, match=r"set launch\.coordinator=ADDRESS:29400"):
+            _bind_address(launch)
+
+
+def test_a_launcher_says_whether_there_is_only_one_host():
+    mpi = [MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": size} for size in "21"]
+    slurm = [SRUN | {"SLURM_STEP_NODELIST": nodes} for nodes in ("node7", "node[7-8]", "a,b")]
+
+    found = [find_launch(LaunchConfig(coordinator="node7:1"), env).one_host for env in mpi + slurm]
+
+    assert found == [True, False, True, False, False]
 
 
 def test_processes_on_one_host_divide_the_gpus_that_they_both_see():
