@@ -31,7 +31,7 @@ class DamagedError(UserError):
 
 
 class ClusterError(RuntimeError):
-    """One of several processes failed alone, or lost a peer. They can no longer end together."""
+    """Another process has failed or is lost, or this one failed where the others can't be told."""
 
 
 class Stopped(SystemExit):

@@ -19,7 +19,7 @@ def train(config: ConfigSource, *overrides: str) -> "TrainResult":
 
     Raises:
         jaxcp.UserError: The config, data, model or mesh can't work. `output_dir` is untouched.
-        jaxcp.NonFiniteError: A loss or gradient was NaN or infinite.
+        jaxcp.NonFiniteError: A loss or gradient was NaN or infinite. The steps before it are in a checkpoint.
         KeyboardInterrupt: Ctrl-C stopped the run, after a checkpoint was saved.
         SystemExit: SIGTERM or SIGUSR1 did so. The code is 128 + the signal's number.
     """

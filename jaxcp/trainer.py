@@ -3,7 +3,8 @@
 import copy
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +67,7 @@ class Trainer:
         self._source, self._overrides, self._loss = copy.deepcopy(config), overrides, loss
         self._data = _as_files(train=train_dataset, eval=eval_dataset)
         self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
+        self._online: Callable[[], OnlineRun | None] = lambda: None  # weak, so that a run can be dropped
         # A run that this one would overwrite is not its own.
         self._has_run = not self._config(trains=False).train.overwrite_output_dir
 
@@ -82,7 +84,8 @@ class Trainer:
             raise UserError("An online run trains only on the records that step() is given. Set data.train=null.")
         resources, config = ExitStack(), self._to_run(resume_from_checkpoint)
         run = resources.enter_context(open_run(config, config_file(self._source), self._callbacks, online=True))
-        return OnlineRun(resources, run)
+        self._online = weakref.ref(online := OnlineRun(resources, run))
+        return online
 
     def evaluate(self, eval_dataset: Dataset | None = None) -> Line:
         """The metrics of an evaluation, with the newest weights."""
@@ -123,7 +126,11 @@ class Trainer:
         return config
 
     def _scoring(self, dataset: Dataset | None) -> Config:
-        return self._config(trains=False, **_as_files(eval=dataset))
+        """Scoring reads its weights from `output_dir`, so an online run that is open puts its own there first."""
+        config = self._config(trains=False, **_as_files(eval=dataset))
+        if (online := self._online()) and not online.closed and online.global_step:
+            online.save_checkpoint()
+        return config
 
 
 def _as_files(**datasets: Dataset | None) -> dict[str, Any]:

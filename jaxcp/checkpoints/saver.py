@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from jaxcp.checkpoints.atomic import set_aside
 from jaxcp.checkpoints.clock import Clock
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.manifest import (
@@ -26,7 +27,7 @@ from jaxcp.checkpoints.manifest import (
 from jaxcp.checkpoints.tensors import WEIGHTS, StoredTensors
 from jaxcp.checkpoints.writer import Writer
 from jaxcp.config.training import TrainConfig
-from jaxcp.errors import DamagedError, NonFiniteError, Stopped, UserError
+from jaxcp.errors import ClusterError, DamagedError, Stopped, UserError
 from jaxcp.hf.saved_model import SavedModel
 from jaxcp.hf.tensor_files import Tensors, tensors_of
 from jaxcp.hf.weights_out import write_shards
@@ -53,9 +54,19 @@ class RunSaver:
     cluster: Cluster
     signals: Signals
     reporter: Reporter
-    newest_step: int  # of the newest checkpoint, or 0
-    newest: Path | None
+    first_step: int  # at which this start of the run began
+    first_checkpoint: Path | None  # that it began from
     _log_failure: UserError | None = None
+
+    @property
+    def newest_step(self) -> int:
+        """Of the newest checkpoint that is known to be whole, or 0."""
+        return max(self.first_step, self.writer.whole_step if self.writer else 0)
+
+    @property
+    def newest(self) -> Path | None:
+        written = self.newest_step > self.first_step
+        return checkpoint_path(self.folder.path, self.newest_step) if written else self.first_checkpoint
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -64,9 +75,6 @@ class RunSaver:
         self.clock.restart()
         try:
             yield
-        except NonFiniteError:
-            self._finish_writing()
-            raise
         finally:
             if self.writer:
                 self.writer.close(patient=not isinstance(sys.exception(), KeyboardInterrupt))
@@ -86,9 +94,7 @@ class RunSaver:
         return Requests(signal.SIGUSR1 if late else 0, self.clock.checkpoint_due(), failed)
 
     def raise_failure(self) -> None:
-        with self.cluster.together():
-            if self._log_failure is not None:
-                raise self._log_failure
+        self._raise_log_failure()
         self._finish_writing()
 
     def save(self, state: TrainState, totals: Totals, reason: SaveReason, best_step: int | None) -> bool:
@@ -102,18 +108,55 @@ class RunSaver:
             self._finish_writing()
         except UserError as error:  # the model is much smaller, and must not be lost for want of room for this
             self.reporter.warn(f"{error} The model is saved all the same, but the run can't be extended from its end.")
-            self.writer, begun = None, False
+            begun = False
         return begun
+
+    def trust(self, step: int) -> None:
+        if self.writer:
+            self.writer.trust(step)
+
+    def would_replace(self) -> bool:
+        checkpoint = self.writer is not None and self.writer.has_put_off_deleting
+        return self.cluster.share(checkpoint or self.folder.model.exists())
+
+    def rescue(
+        self, error: BaseException, state: TrainState, totals: Totals, best_step: int | None, diverged: bool
+    ) -> None:
+        """The run's own error matters more than one in saving it, so that is only a warning."""
+        self.signals.plan = "the run has failed, and is being saved"
+        try:
+            self._raise_log_failure()  # a checkpoint would hold half a line of the metrics
+            self._begin(state, totals, best_step, temporary=False)
+            self._finish_writing()
+            with self.cluster.together(), self.folder.writing():
+                if diverged and self.cluster.leads and (path := self.folder.checkpoints().get(totals.step)):
+                    aside = set_aside(path, "diverged")
+                    self.reporter.say(
+                        f"diverged   the weights fail on a batch that was good. They are kept as {aside}."
+                    )
+        except UserError as failure:
+            self.reporter.warn(str(failure))
+        self._say_stopped("another process" if isinstance(error, ClusterError) else type(error).__name__, totals.step)
 
     def stop(self, number: int, step: int) -> NoReturn:
         self._finish_writing()
+        self.trust(step)  # there is no time to try these weights, and the disk must not fill with a job's restarts
+        self._say_stopped(signal.Signals(number).name, step)
+        with self.cluster.together():
+            raise Stopped(128 + number)
+
+    def _say_stopped(self, by: str, step: int) -> None:
         resume = self.config.resume_from_checkpoint
         starts_anew = resume is False or (resume is None and self.config.overwrite_output_dir)
         how = "Add train.resume_from_checkpoint=true to continue" if starts_anew else "The same command continues"
-        saved = f"{how} from {self.newest}." if self.newest else "Nothing was saved."
-        self.reporter.say(f"stopped    by {signal.Signals(number).name} after step {step}. {saved}")
+        newest = next(iter(self.folder.checkpoints().values()), self.first_checkpoint)
+        saved = f"{how} from {newest}." if newest else "There is no checkpoint to continue from."
+        self.reporter.say(f"stopped    by {by} after step {step}. {saved}")
+
+    def _raise_log_failure(self) -> None:
         with self.cluster.together():
-            raise Stopped(128 + number)
+            if self._log_failure is not None:
+                raise self._log_failure
 
     def save_model(self, model: Decoder, step: int, lines: list[Line]) -> int | None:
         if self.config.load_best_model_at_end:
@@ -163,6 +206,7 @@ class RunSaver:
 
     def _begin(self, state: TrainState, totals: Totals, best_step: int | None, temporary: bool) -> bool:
         """Arrays go by Hugging Face's names, which outlast the code's own."""
+        self._finish_writing()
         if totals.step <= self.newest_step or not self.writer:
             return False
         parts, path = (
@@ -177,10 +221,9 @@ class RunSaver:
         stacks = {weight.spec.names[0]: self._stack(weight.spec) for weight in named_weights(parts[WEIGHTS]).values()}
         manifest = Manifest(progress=totals, origin=self.origin, stacks=stacks, temporary=temporary)
         with self.reporter.working("saving", str(path)):
-            self.writer.save(arrays, manifest, self._add_files, best_step)
-        self.newest_step, self.newest = totals.step, path
+            begun = self.writer.save(arrays, manifest, self._add_files, best_step)
         self.clock.restart()
-        return True
+        return begun
 
     def _stack(self, spec: ParameterSpec) -> Stack:
         dtypes = {name: self.saved_model.dtype(name) for name in spec.names}
@@ -194,5 +237,5 @@ class RunSaver:
 
     def _finish_writing(self) -> None:
         if self.writer:
-            with self.reporter.working("writing", f"the rest of {self.newest}"):
+            with self.reporter.working("writing", "the rest of the checkpoint"):
                 self.writer.wait()

@@ -1,7 +1,9 @@
 """Writing checkpoints while training goes on.
 
 all        wait for the save before │ copy their shards to the host │ write them, in a thread
-process 0           checkpoint-N.partial/, with the small files │        │ rename it; only then delete old ones
+process 0           checkpoint-N.partial/, with the small files │        │ rename it
+
+Older checkpoints are deleted only when the new one is whole, and its weights are known to give a finite step.
 
 Orbax's `CheckpointManager` can't do this job: it renames without flushing, deletes any folder named like a checkpoint,
 logs tracebacks when a disk fails, and leaves the other processes at a barrier when one fails.
@@ -34,7 +36,9 @@ class Writer:
     ) -> None:
         """`in_pieces` is for a host with no room for a whole copy: `save` then returns only when that is written."""
         self._run, self._limit, self._cluster, self._warn = run, limit, cluster, warn
-        self._folder, self._temporary, self._busy, self._abandoned = run, False, False, False
+        self._folder, self._step, self._temporary, self._busy, self._abandoned = run, 0, False, False, False
+        self._trusted, self._retire_after = 0, 0  # steps; the second is 0 when no deletion is put off
+        self.whole_step = 0  # of the newest checkpoint that it has written, as far as `wait` has seen
         self._error: BaseException | None = None
         self._in_pieces = in_pieces
         self._best: Path | None = None
@@ -45,42 +49,56 @@ class Writer:
         """On this process. If it is so on any, all must call `wait`."""
         return self._error is not None
 
+    @property
+    def has_put_off_deleting(self) -> bool:
+        """Whether trust in the newest checkpoint would delete another. Only process 0 knows."""
+        return self._retire_after > 0 and bool(self._superseded(self._retire_after))
+
+    def trust(self, step: int) -> None:
+        """Checkpoints up to this step are good enough to take the place of older ones."""
+        self._trusted = step
+        if 0 < self._retire_after <= step and not self._busy:
+            self._retire()
+
     def save(
         self,
         arrays: dict[str, jax.Array],
         manifest: Manifest,
         add_files: Callable[[Path], None],
         best_step: int | None = None,
-    ) -> None:
-        """Returns when the devices may change the arrays. `add_files` is called on process 0."""
+    ) -> bool:
+        """Whether it was begun. Returns when the devices may change the arrays. `add_files` is called on process 0."""
         self.wait()
         began, (in_pieces,) = time.monotonic(), self._cluster.highest(self._in_pieces)
-        self._folder, self._temporary = checkpoint_path(self._run, manifest.progress.step), manifest.temporary
         self._best = None if best_step is None else checkpoint_path(self._run, best_step)
         manifest = manifest.model_copy(update={"checksums": checksums(arrays)})
+        self._folder, self._temporary = checkpoint_path(self._run, manifest.progress.step), manifest.temporary
         if self._cluster.leads:
             try:
+                remove(self._partial)  # of an attempt that was interrupted
                 self._partial.mkdir()
                 add_files(self._partial)
                 write_manifest(self._partial, manifest)
             except OSError as error:
                 self._error = error
         if not self.wait():
-            return
-        copied, self._busy = threading.Event(), True
+            return False
+        copied, self._busy, self._step = threading.Event(), True, manifest.progress.step
         # A daemon, so that a second Ctrl-C or a dead peer doesn't have to wait for it.
         threading.Thread(target=self._write, args=(arrays, copied, in_pieces, began), daemon=True).start()
         copied.wait()
+        return True
 
     def wait(self) -> bool:
         """Until the last save is whole. If it has failed on any process, all raise; or False, if the run can go on."""
-        while True:
-            busy, failed = self._cluster.highest(self._busy, self.failed)
-            if failed:
-                self._give_up()
-            if failed or not busy:
-                return not failed
+        while self._cluster.highest(self._busy)[0]:
             time.sleep(0.01)
+        if self._cluster.highest(self.failed)[0]:
+            self._give_up()
+            return False
+        self.whole_step = self._step
+        self.trust(self._trusted)
+        return True
 
     def close(self, patient: bool) -> None:
         """For a run that fails. A save in flight ends before the folder's lock is given up, or never appears."""
@@ -111,25 +129,35 @@ class Writer:
         if self._folder.exists():  # another program's
             set_aside(self._folder, "other")
         publish(self._partial, self._folder)
-        found = list(list_checkpoints(self._run).values())
-        needed = [path for path in found if path in (self._folder, self._best)]
-        others = [path for path in found if path not in needed and not is_temporary(path)]
-        kept = (needed + others)[: max(self._limit, len(needed)) if self._limit else None]
-        for old in (path for path in found if path not in kept):
+        self._retire_after = self._step
+        self._retire()
+
+    def _retire(self) -> None:
+        trusted = self._trusted  # the thread that trains may change it meanwhile
+        for old in self._superseded(trusted):
             with suppress(OSError):  # NFS keeps a file that is being read. The next start clears what is left
                 remove(old)
+        if trusted >= self._retire_after:
+            self._retire_after = 0
+
+    def _superseded(self, trusted: int) -> list[Path]:
+        """Checkpoints after the step `trusted` neither count nor go."""
+        found = [path for step, path in list_checkpoints(self._run).items() if step <= trusted]
+        needed = [path for path in found if path in (found[0], self._best)]
+        others = [path for path in found if path not in needed and not is_temporary(path)]
+        kept = (needed + others)[: max(self._limit, len(needed)) if self._limit else None]
+        return [path for path in found if path not in kept]
 
     def _give_up(self) -> None:
-        with self._cluster.together():
-            if self._error is None:
-                return
+        error, self._error, self._step = self._error, None, self.whole_step
+        if self._cluster.leads:
             shutil.rmtree(self._partial, ignore_errors=True)
-            newest = next(iter(list_checkpoints(self._run).values()), None)
-            what = f"Can't write {self._folder}: {cause(self._error)}. " + (f"{newest} is whole. " if newest else "")
-            if not self._temporary or self._cluster.count > 1:
-                timed = ", and train.save_minutes=null writes none by the clock" if self._temporary else ""
-                raise UserError(
-                    f"{what}A checkpoint takes 12 bytes a parameter; train.save_total_limit keeps fewer{timed}."
-                )
-            self._warn(f"{what}The run goes on, and tries again after train.save_minutes.")
-            self._error = None
+        reasons = self._cluster.gather(error and cause(error))
+        index = next(index for index, reason in enumerate(reasons) if reason is not None)
+        where = f" on process {index}" if self._cluster.count > 1 else ""
+        newest = next(iter(list_checkpoints(self._run).values()), None)
+        what = f"Can't write {self._folder}{where}: {reasons[index]}. " + (f"{newest} is whole. " if newest else "")
+        with self._cluster.together():
+            if not self._temporary:
+                raise UserError(f"{what}A checkpoint takes 12 bytes a parameter; train.save_total_limit keeps fewer.")
+        self._warn(f"{what}The run goes on, and tries again after train.save_minutes.")

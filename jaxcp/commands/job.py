@@ -144,8 +144,11 @@ class Job:
         return Evaluation(scorer, {name: self.feed(eval_split(name), scorer.batch) for name in names})
 
     def feed(self, name: str, abstract: Batch, seed: int | None = None) -> Feed:
-        split, dispatch = self.splits[name], self.config.data.dispatch and self.process.cluster.count > 1
-        return Feed(split.rows, split.count, abstract, seed, dispatch, processor=self.processor)
+        split, cluster = self.splits[name], self.process.cluster
+        dispatch = self.config.data.dispatch and cluster.count > 1
+        return Feed(
+            split.rows, split.count, abstract, seed, dispatch, processor=self.processor, in_step=cluster.in_step
+        )
 
 
 def open_job(

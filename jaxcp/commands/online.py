@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,11 +18,11 @@ from jaxcp.commands.reference import compute_reference, with_reference_files
 from jaxcp.commands.sampler_folder import require_replaceable, write_for_sampler
 from jaxcp.commands.train import Run, TrainResult
 from jaxcp.data.tokenized import IGNORE
-from jaxcp.errors import UserError
+from jaxcp.errors import ClusterError, UserError
 from jaxcp.formatting import amount
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.weights import with_weights
-from jaxcp.training.metrics import Line
+from jaxcp.training.metrics import Line, users_metrics
 
 Records = Iterable[Any]
 
@@ -30,18 +30,19 @@ Records = Iterable[Any]
 class OnlineRun:
     """From `Trainer.online`. On several hosts, every process makes the same calls, with the same records.
 
-    Leaving its `with` block, or `close`, saves a last checkpoint and `output_dir/model`.
+    Leaving its `with` block, or `close`, saves a last checkpoint and `output_dir/model`. An exception that leaves the
+    block saves only a checkpoint.
     """
 
     result: TrainResult | None = None  # once it is closed, if it has taken a step
 
     def __init__(self, resources: ExitStack, run: Run) -> None:
-        self._resources, self._run, self._state, self._closed = resources, run, run.state, False
+        self._resources, self._run, self.closed = resources, run, False
         job = run.job
         job.process.signals.deferred = True  # there is now work to save, so a signal waits for the end of a step
         self._reader = job.reader
-        with self._closing_on_failure():
-            self.finished = run.loop.begin(self._state)  # whether it has taken its last step
+        with self._closing_on(BaseException):
+            self.finished = run.loop.begin()  # whether it has taken its last step
         self._step_began = time.perf_counter()
 
     @property
@@ -49,12 +50,18 @@ class OnlineRun:
         """The steps taken, with those before the checkpoint that it continues from."""
         return self._run.loop.metrics.step
 
-    def step(self, records: Records) -> Line:
-        """One optimizer step on these records. Returns its loss and metrics. A mistake in them changes nothing."""
+    def step(self, records: Records, metrics: Mapping[str, Any] | None = None) -> Line:
+        """One optimizer step on these records. Returns its loss and metrics. A mistake in them changes nothing.
+
+        Args:
+            metrics: Numbers of your own, which are logged with the step's.
+        """
         if self.finished:
             raise UserError(f"The run has finished, at step {self.global_step}. A larger train.max_steps extends it.")
         loop, setup = self._run.loop, self._run.job.setup
         with self._job_with(records, scoring=False) as job:
+            with job.process.cluster.together():
+                more = users_metrics({} if metrics is None else metrics, taken=loop.program.out_info[1].metrics)
             if (count := job.splits["train"].count) > setup.batch_size:
                 with job.process.cluster.together():
                     raise UserError(
@@ -65,9 +72,9 @@ class OnlineRun:
                 compute_reference(job, self._run.scorer, self._reference)
             with job.feed("train", setup.train_batch).stream(range(1)) as batches:
                 batch = next(batches)
-        with self._closing_on_failure():
-            self._state, line = loop.step(self._state, batch, self._step_began)
-            self.finished = loop.between_steps(self._state)
+        with self._closing_on(BaseException):
+            line = loop.step(batch, self._step_began, more)
+            self.finished = loop.between_steps()
         self._step_began = time.perf_counter()
         return line
 
@@ -76,7 +83,7 @@ class OnlineRun:
         with self._job_with(records, scoring=True) as job:
             scorer, rows, found = self._run.scorer(), job.splits["train"].rows, {}
             feed = job.feed("train", scorer.batch)
-            with closing(scorer.scores(self._state.model, feed)) as batches:
+            with closing(scorer.scores(self._model, feed)) as batches:
                 for number, (scores, _) in enumerate(batches):
                     for place, row in enumerate(feed.row_numbers(number)):
                         for part in rows.parts(row) if rows is not None and row >= 0 else ():
@@ -93,35 +100,36 @@ class OnlineRun:
 
         Under LoRA that is the adapter, or with `merge` the whole model.
         """
-        self._require_open()
-        run, path = self._run, local_path("folder", folder)
-        run.job.process.on_first(partial(require_replaceable, path, run.job, run.saver.folder))
-        write = partial(write_for_sampler, path, run.saver.saved_model, merge=merge, step=self.global_step)
-        run.saver.with_tensors(self._state.model, path, write)
+        with self._calling():
+            run, path = self._run, local_path("folder", folder)
+            run.job.process.on_first(partial(require_replaceable, path, run.job, run.saver.folder))
+            write = partial(write_for_sampler, path, run.saver.saved_model, merge=merge, step=self.global_step)
+            run.saver.with_tensors(self._model, path, write)
         return path
 
     def save_checkpoint(self) -> Path:
         """Write one now, and wait for it. The same program, started again, continues from the newest."""
-        self._require_open()
         saver = self._run.saver
-        self._run.loop.save(self._state, "due")
-        saver.raise_failure()
+        with self._calling():
+            self._run.loop.save("due")
+            saver.raise_failure()
         if saver.newest is None or saver.newest_step != self.global_step:
             why = "the processes share no output_dir" if self.global_step else "no step has been taken"
             raise UserError(f"There is no checkpoint to write, since {why}.")
         return saver.newest
 
     def close(self) -> None:
-        if self._closed:
+        if self.closed:
             return
-        self._closed, loop = True, self._run.loop
+        self.closed, loop = True, self._run.loop
         with self._resources:
+            loop.cluster.gather(None)  # as in `_calling`
             if not self.global_step:
                 return
             if not self.finished:
                 loop.callbacks.control.should_training_stop = True
-                self.finished = loop.between_steps(self._state)
-            loop.finish(self._state)
+                self.finished = loop.between_steps()
+            loop.finish()
         self.result = self._run.result()
 
     def __enter__(self) -> Self:
@@ -131,23 +139,31 @@ class OnlineRun:
         if failure[0] is None:
             self.close()
         else:
-            self._closed = True
+            self.closed = True
             self._resources.__exit__(*failure)
+
+    @property
+    def _model(self) -> Decoder:
+        return self._run.loop.state.model
 
     def _reference(self) -> Decoder:
         assert self._run.first_weights is not None
-        return with_weights(self._state.model, self._run.first_weights)
+        return with_weights(self._model, self._run.first_weights)
 
-    def _require_open(self) -> None:
-        if self._closed:
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        """A call begins with a meeting, at which a process that has failed in the program's own code is waiting."""
+        if self.closed:
             raise UserError("This run is closed. Call Trainer.online() again to continue from its checkpoint.")
+        with self._closing_on(ClusterError):
+            self._run.loop.cluster.gather(None)
+            yield
 
     @contextmanager
     def _job_with(self, records: Records, scoring: bool) -> Iterator[Job]:
         """The job, with these records as its training data."""
-        self._require_open()
         job = self._run.job
-        with tempfile.TemporaryDirectory(prefix="jaxcp-") as scratch:
+        with self._calling(), tempfile.TemporaryDirectory(prefix="jaxcp-") as scratch:
             job = replace(job, splits=self._reader.of_records(job.process, records, Path(scratch), scoring))
             if (most := job.splits["train"].image_tokens) > job.setup.source.image_tokens:
                 with job.process.cluster.together():
@@ -158,9 +174,10 @@ class OnlineRun:
             yield job if scoring else with_reference_files(job, Path(scratch))
 
     @contextmanager
-    def _closing_on_failure(self) -> Iterator[None]:
-        """A step takes over the memory of the state, so after a failure there is none to go on with."""
-        self._closed = True
-        with self._resources as resources:
+    def _closing_on(self, kind: type[BaseException]) -> Iterator[None]:
+        """Such a failure saves and ends the run at once, even if the program catches it."""
+        try:
             yield
-            self._resources, self._closed = resources.pop_all(), False
+        except kind as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise

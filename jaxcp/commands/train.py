@@ -60,7 +60,6 @@ class Run:
     job: Job
     loop: Loop
     saver: RunSaver
-    state: TrainState
     scorer: Callable[[], Scorer]  # compiled when it is first asked for
     first_weights: Weights | None  # a copy of the trained ones, where an online run needs its reference
 
@@ -86,7 +85,7 @@ class _Beginning(NamedTuple):
 
 def run_training(config: Config, config_file: Path | None, callbacks: Sequence[Callback] = ()) -> TrainResult:
     with open_run(config, config_file, callbacks) as run:
-        run.loop.run(run.state, run.job.training_feed())
+        run.loop.run(run.job.training_feed())
     return run.result()
 
 
@@ -119,7 +118,7 @@ def open_run(
             beginning = _begin(job, start, folder, first_weights)  # until here, `output_dir` is as it was
         saver = _saver(job, folder, origin, beginning, shared, in_pieces=not programs.host_holds_checkpoint)
         with _loop(job, programs, schedule, beginning, saver, callbacks) as loop:
-            yield Run(job, loop, saver, beginning.state, programs.scorer, kept)
+            yield Run(job, loop, saver, programs.scorer, kept)
         if not loop.metrics.step:  # an online run may take none
             return
         process.on_first(folder.finish)
@@ -245,8 +244,8 @@ def _saver(job: Job, folder: RunFolder, origin: Origin, at: _Beginning, shared: 
         cluster=process.cluster,
         signals=process.signals,
         reporter=process,
-        newest_step=at.totals.step,
-        newest=at.checkpoint,
+        first_step=at.totals.step,
+        first_checkpoint=at.checkpoint,
     )
 
 
@@ -261,8 +260,9 @@ def _loop(
     with Trackers(config, metrics, process.warn) as trackers, console.bar(schedule.steps) as move_bar, saver.saving():
         process.on_first(partial(trackers.open, folder.path, folder.plot, folder.tensorboard))
         listeners = [ShowProgress(console, move_bar, metrics, schedule.steps), trackers, *callbacks]
-        yield Loop(
+        loop = Loop(
             program=programs.train,
+            state=at.state,
             schedule=schedule,
             evaluation=job.evaluation(programs.scorer()) if config.data.evaluates else None,
             metrics=metrics,
@@ -272,3 +272,12 @@ def _loop(
             cluster=cluster,
             profile_dir=folder.profile if config.train.profile and cluster.leads else None,
         )
+        try:
+            yield loop
+        except (Stopped, GeneratorExit):  # the first has saved, and the second comes from the garbage collector
+            raise
+        except BaseException as error:
+            # A second Ctrl-C doesn't wait for a save. In an online run it is also the way out of a slow sampler.
+            if process.signals.deferred or not (isinstance(error, KeyboardInterrupt) and process.signals.received):
+                loop.rescue(error)
+            raise

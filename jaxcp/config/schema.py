@@ -260,7 +260,7 @@ class LaunchConfig(Section):
     process_id: Annotated[Whole, Field(ge=0)] | None = None
     """Which this one is, from 0."""
     timeout_seconds: Annotated[Count, Field(le=86400)] = 300
-    """How long to wait for the others to start."""
+    """How long to wait for the others to start, and after a failure for them to come and save a checkpoint."""
 
 
 class Config(Section):

@@ -106,7 +106,7 @@ class TrainConfig(Section):
     """Replace the run in `output_dir`, finished or not, and its checkpoints."""
     save_strategy: Annotated[Literal["steps", "epoch", "best", "no"], BeforeValidator(_no)] = "steps"
     """When to write a checkpoint: every `save_steps`, after each epoch or at each new best evaluation, and at the end.
-    With `no`, only when a signal stops the run, or for `load_best_model_at_end`."""
+    With `no`, only when a signal or a failure stops the run, or for `load_best_model_at_end`."""
     save_steps: float = Field(500, gt=0)
     """Steps between checkpoints; below 1, a fraction of the run."""
     save_minutes: float | None = Field(30.0, gt=0)

@@ -38,6 +38,7 @@ class Feed:
     dispatch: bool = False
     only: np.ndarray | None = None  # the `row_count` rows to take, if not all
     processor: Processor | None = None
+    in_step: Callable[[Iterator[Batch]], Iterator[Batch]] = iter  # lets the other processes hear of a failure
 
     @property
     def batch_size(self) -> int:
@@ -64,7 +65,8 @@ class Feed:
             return
         pipeline = grain.MapDataset.range(numbers.start, numbers.stop).map(self.row_numbers)
         pipeline = pipeline.map(self.whole_batch if self.dispatch else self._own_part)
-        with closing(iter(pipeline.to_iter_dataset(_AHEAD))) as batches:
+        with closing(iter(pipeline.to_iter_dataset(_AHEAD))) as own:
+            batches = self.in_step(own)
             # The broadcast is a collective, so it must take its turn among the steps, in their thread.
             yield map(self._broadcast, batches) if self.dispatch else batches
 

@@ -9,9 +9,10 @@ import atexit
 import json
 import os
 import sys
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -23,15 +24,17 @@ from jaxcp.errors import ClusterError, DamagedError, NonFiniteError, Stopped, Us
 _PATIENCE_MS = 7 * 86_400_000  # a dead peer ends the wait through its missing heartbeat
 _SHARED = {kind.__name__: kind for kind in (UserError, DamagedError, Stopped)}
 _BY_ALL = "raised_by_all_processes"
+T = TypeVar("T")
 
 
 class Cluster:
     """With one process, every method is trivial."""
 
-    def __init__(self, name: str = "") -> None:
-        """`name` must be new among the clusters of these processes."""
+    def __init__(self, name: str = "", timeout: float = 300) -> None:
+        """`name` must be new among the clusters of these processes. `timeout` is for `agree_to_end`, in seconds."""
         state = distributed.global_state
         self._name, self._store, self._round = name, state.client, 0
+        self._timeout, self._ending, self._lost = timeout, False, False
         self.index, self.count = state.process_id, state.num_processes
         self.neighbours = [self.index]  # the processes on this host, once `join` has found them
         self.warnings: list[str] = []  # about how the processes were started
@@ -42,13 +45,48 @@ class Cluster:
 
     def gather(self, value: Any) -> list[Any]:
         """Each process's value, in their order. Values are what JSON can hold."""
-        if self.count == 1 or self._store is None:
+        if self.count == 1:
             return [value]
+        messages = self._exchange({"value": value})
+        for index, message in enumerate(messages):
+            if "failure" in message:
+                self._ending = True
+                raise ClusterError(f"Process {index} of {self.count} failed: {message['failure']}")
+        return [message["value"] for message in messages]
+
+    def agree_to_end(self, error: BaseException) -> bool:
+        """Whether all the processes now know that the run has failed, and can still work together, as to save it.
+
+        This joins the next `gather` of those that know nothing yet, which raises `ClusterError` there. They may be
+        waiting for this process somewhere else, so it waits for them only so long.
+        """
+        if self.count > 1 and not self._ending and not self._lost:
+            with suppress(jax.errors.JaxRuntimeError):
+                self._exchange({"failure": f"{type(error).__name__}: {one_line(error)}".rstrip(": ")}, self._timeout)
+                self._ending = True
+                setattr(error, _BY_ALL, True)
+        return not self._lost
+
+    def _exchange(self, message: dict[str, Any], timeout: float | None = None) -> list[dict[str, Any]]:
+        assert self._store is not None
         self._round += 1
-        folder = f"jaxcp/{self._name}/{self._round}/"
-        self._store.key_value_set(f"{folder}{self.index:08}", json.dumps(value))
-        self._store.wait_at_barrier(folder, _PATIENCE_MS)
-        return [json.loads(text) for _, text in sorted(self._store.key_value_dir_get(folder))]
+        folder, began = f"jaxcp/{self._name}/{self._round}/", time.monotonic()
+        text = json.dumps(message)
+        with self._talking():
+            self._store.key_value_set(f"{folder}{self.index:08}", text)
+            if timeout is not None:  # a barrier's own limit is that of whichever process comes first
+                for index in range(self.count):
+                    left = began + timeout - time.monotonic()
+                    self._store.blocking_key_value_get(f"{folder}{index:08}", max(int(1000 * left), 1000))
+            self._store.wait_at_barrier(folder, _PATIENCE_MS)
+            return [json.loads(text) for _, text in sorted(self._store.key_value_dir_get(folder))]
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        """After a meeting that is cut short, the processes no longer know where the others are."""
+        lost, self._lost = self._lost, True
+        yield
+        self._lost = lost
 
     def share(self, value: Any) -> Any:
         """Process 0's value."""
@@ -58,7 +96,28 @@ class Cluster:
         """For each of these numbers, the highest on any process."""
         if self.count == 1:
             return list(numbers)
-        return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(0).tolist()
+        with self._talking():
+            return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(0).tolist()
+
+    def raise_any(self, failure: BaseException | None) -> None:
+        """Nothing, unless some process has a `failure`. It raises that, and the others hear of it at a `gather`."""
+        if self.highest(failure is not None)[0]:
+            with self.together():
+                if failure is not None:
+                    raise failure
+
+    def in_step(self, items: Iterator[T]) -> Iterator[T]:
+        """If one process fails to make its next item, no other goes on to a collective that would wait for it."""
+        while True:
+            item = failure = None
+            try:
+                item = next(items, None)
+            except Exception as error:
+                failure = error
+            self.raise_any(failure)
+            if item is None:
+                return
+            yield item
 
     def require_same(self, facts: Mapping[str, Any], advice: str) -> None:
         everyone = self.gather(dict(facts))
@@ -108,7 +167,11 @@ class Cluster:
         try:
             yield
         except BaseException as error:
-            if self.count == 1 or hasattr(error, _BY_ALL) or isinstance(error, NonFiniteError | ClusterError):
+            by_all = hasattr(error, _BY_ALL) or isinstance(error, NonFiniteError | ClusterError)
+            if by_all and self._ending and not self._lost:
+                with suppress(jax.errors.JaxRuntimeError):  # so that none starts again while process 0 holds the folder
+                    self._exchange({"value": None}, self._timeout)
+            if self.count == 1 or (by_all and not self._lost):
                 raise
             what = one_line(error) or type(error).__name__
             if isinstance(error, jax.errors.JaxRuntimeError | ValueError) and not isinstance(error, UserError):

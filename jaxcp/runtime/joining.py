@@ -41,7 +41,7 @@ def join(config: LaunchConfig) -> Cluster:
     launch = None if jax.distributed.is_initialized() else find_launch(config, os.environ)
     if launch is not None:
         _initialize(launch, config.timeout_seconds)
-    cluster = Cluster(str(next(_joins)) if jax.distributed.is_initialized() else "")
+    cluster = Cluster(str(next(_joins)) if jax.distributed.is_initialized() else "", config.timeout_seconds)
     if cluster.count > 1:
         share_hosts(cluster, divide=launch is not None)
     return cluster

@@ -54,7 +54,7 @@ class Callback:
     def on_train_end(self, args: TrainConfig, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class Callbacks:
     listeners: Sequence[Callback]
     args: TrainConfig
@@ -63,6 +63,7 @@ class Callbacks:
     leads: bool
     best: Best
     control: TrainerControl = field(default_factory=TrainerControl)
+    failure: BaseException | None = None  # of a listener, which the loop raises when the processes next meet
 
     def forget_requests(self) -> None:
         """Once they are met. A request to stop stays."""
@@ -78,10 +79,15 @@ class Callbacks:
                 self.best.update(line)
 
     def call(self, event: str, **more: Line) -> None:
+        """A listener that fails hears no more. The others do, so that the step is still shown and tracked."""
         state = self._state()
         for listener in self.listeners:
-            if method := getattr(listener, event, None):
-                method(self.args, state, self.control, **more)
+            try:
+                if method := getattr(listener, event, None):
+                    method(self.args, state, self.control, **more)
+            except BaseException as error:
+                self.failure = self.failure or error
+                self.listeners = [other for other in self.listeners if other is not listener]
 
     def _state(self) -> TrainerState:
         metrics, best = self.metrics, self.best

@@ -34,7 +34,7 @@ class Tally:
     def metrics(self, where: str, prefix: str = "eval_") -> Line:
         labels = int(self._labels.sum())
         if not math.isfinite(loss := float(self._loss.sum()) / labels):
-            raise NonFiniteError(f"{where} the eval loss is {loss}. Nothing was saved.")
+            raise NonFiniteError(f"{where} the eval loss is {loss}.")
         by_position = [
             {"start": 2**octave, "end": 2 ** (octave + 1), "loss": total / count, "labels": count}
             for octave, (total, count) in enumerate(zip(self._loss.tolist(), self._labels.tolist(), strict=True))
@@ -60,7 +60,7 @@ class SumsTally:
     def metrics(self, where: str, prefix: str = "eval_") -> Line:
         means = {name: float((sums[:, 0] / np.maximum(sums[:, 1], 1)).sum()) for name, sums in self._sums.items()}
         if broken := [name for name, mean in means.items() if not math.isfinite(mean)]:
-            raise NonFiniteError(f"{where} the eval {broken[0]} is {means[broken[0]]}. Nothing was saved.")
+            raise NonFiniteError(f"{where} the eval {broken[0]} is {means[broken[0]]}.")
         return {f"{prefix}{name}": means[name] for name in dict.fromkeys(("loss", *means))}
 
 

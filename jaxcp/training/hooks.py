@@ -41,6 +41,17 @@ class Saver(Protocol):
     def save(self, state: TrainState, totals: Totals, reason: SaveReason, best_step: int | None) -> bool:
         """Whether a checkpoint was begun. That of `best_step` is never deleted."""
 
+    def trust(self, step: int) -> None:
+        """The weights after this step gave a finite loss and gradient, so their checkpoint may replace older ones."""
+
+    def would_replace(self) -> bool:
+        """Whether the run's last weights would take the place of a checkpoint or of a finished model."""
+
+    def rescue(
+        self, error: BaseException, state: TrainState, totals: Totals, best_step: int | None, diverged: bool
+    ) -> None:
+        """Save a run that has failed. No run continues by itself from weights that have `diverged`."""
+
     def stop(self, signal: int, step: int) -> NoReturn: ...
 
     def save_model(self, model: Decoder, step: int, lines: list[Line]) -> int | None:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -21,13 +22,17 @@ from jaxcp.training.hooks import Reporter, Requests, Saver, SaveReason
 from jaxcp.training.metrics import Line, Metrics
 from jaxcp.training.optimizer import TrainState
 from jaxcp.training.schedule import Schedule
+from jaxcp.training.step import StepResult
+
+_ADVICE = "No model was saved. Lower train.learning_rate, or check the data and the weights."
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loop:
     """All processes take the same batches through the same programs. They decide anything else in `_meet`."""
 
     program: jax.stages.Compiled  # `Step.train`
+    state: TrainState
     schedule: Schedule
     evaluation: Evaluation | None
     metrics: Metrics
@@ -36,98 +41,138 @@ class Loop:
     reporter: Reporter
     cluster: Cluster
     profile_dir: Path | None
+    _last_batch: Batch | None = None  # of the last step that was applied
+    _can_save: bool = True  # not while the program has taken over the state's memory
+    _model_saved: bool = False
 
-    def run(self, state: TrainState, feed: Feed) -> None:
-        if not self.begin(state):
+    def run(self, feed: Feed) -> None:
+        if not self.begin():
             with feed.stream(range(self.metrics.step, self.schedule.steps)) as batches:
                 for batch in batches:
-                    state, _ = self.step(state, batch)
-                    if self.between_steps(state):
+                    self.step(batch)
+                    if self.between_steps():
                         break
-        self.finish(state)
+        self.finish()
 
-    def begin(self, state: TrainState) -> bool:
+    def begin(self) -> bool:
         """Returns whether the run ends here, as a continued one may."""
         self.callbacks.catch_up()
         self.callbacks.call("on_train_begin")
         self.metrics.start_clock()
-        return self.between_steps(state)
+        return self.between_steps()
 
-    def finish(self, state: TrainState) -> None:
-        summary = self.metrics.summary()
-        best_step = self.saver.save_model(state.model, self.metrics.step, self.metrics.lines)
+    def finish(self) -> None:
+        summary, step = self.metrics.summary(), self.metrics.step
+        if self.saver.would_replace() and self._has_diverged():
+            raise NonFiniteError(f"After step {step} the loss or its gradient is not finite. {_ADVICE}")
+        self.saver.trust(step)
+        best_step = self.saver.save_model(self.state.model, step, self.metrics.lines)
+        self._model_saved = True
         if best_step is not None:
             summary["best_step"] = best_step
         self.callbacks.call("on_log", logs=self.metrics.log(summary))
         self.saver.raise_failure()
         self.callbacks.call("on_train_end")
+        self.cluster.raise_any(self.callbacks.failure)
 
-    def step(self, state: TrainState, batch: Batch, began: float | None = None) -> tuple[TrainState, Line]:
-        """The new state, which takes over the old one's memory, and this step's own numbers.
+    def step(self, batch: Batch, began: float | None = None, more: Mapping[str, float] | None = None) -> Line:
+        """Returns this step's own numbers. `more` are logged with them.
 
         An online step `began` with its sampling, for which the time left and SLURM's limit must allow too.
         """
         number, began = self.metrics.step + 1, began or time.perf_counter()
         learning_rate = self.schedule.learning_rate(number)
         with self._watching(number):
-            state, result = self.program(state, batch, np.float32(learning_rate))
-            loss, grad_norm, work, others = jax.tree.map(lambda value: value.item(), jax.block_until_ready(result))
-        if not math.isfinite(loss + grad_norm):
-            raise NonFiniteError(
-                f"At step {number} the loss is {loss:.6g} and the gradient's norm is {grad_norm:.6g}. "
-                "The step was not applied, and no model was saved. Lower train.learning_rate, or check the weights."
-            )
-        if broken := [name for name, value in others.items() if not math.isfinite(value)]:
-            raise NonFiniteError(f"At step {number} the metric {broken[0]} is not finite. No model was saved.")
+            result = self._run_program(batch, learning_rate)
+        if fault := _fault(result, learning_rate):
+            self._can_save = True
+            raise NonFiniteError(f"At step {number} {fault}. The step was not applied. {_ADVICE}")
+        loss, grad_norm, work, others = result._replace(metrics={**result.metrics, **(more or {})})
         self.metrics.count_step(loss, work, time.perf_counter() - began, others)
+        self._last_batch, self._can_save = batch, True
+        self.saver.trust(number - 1)
         self.callbacks.call("on_step_end")
         if self.schedule.logs_at(number):
-            line = self.metrics.log_step(grad_norm, learning_rate, peak_memory(state.model.mesh))
+            line = self.metrics.log_step(grad_norm, learning_rate, peak_memory(self.state.model.mesh))
             self.callbacks.call("on_log", logs=line)
-        return state, {"step": number, "loss": loss, "grad_norm": grad_norm, "learning_rate": learning_rate} | others
+        return {"step": number, "loss": loss, "grad_norm": grad_norm, "learning_rate": learning_rate} | others
 
-    def between_steps(self, state: TrainState) -> bool:
+    def between_steps(self) -> bool:
         """Evaluate and save if that is due. Returns whether the run ends here."""
         step, asked = self.metrics.step, self._meet()
         due = self.schedule.evaluates_at(step) or asked.should_evaluate or asked.should_training_stop
         if self.evaluation and due and not self.metrics.evaluated:
-            self._evaluate(self.evaluation, state)
+            self._evaluate(self.evaluation)
             asked = self._meet()
         self.callbacks.forget_requests()
         if asked.signal:
-            self.save(state, "due")
+            self.save("due")
             self.saver.stop(asked.signal, step)
         if step == self.schedule.steps or asked.should_training_stop:
-            self.save(state, "last")
+            self.save("last")
             return True
         is_best = self.schedule.config.saves_best and self.callbacks.best.step == step
         if self.schedule.saves_at(step) or asked.should_save or is_best:
-            self.save(state, "due")
+            self.save("due")
         elif asked.timed_checkpoint:
-            self.save(state, "clock")
+            self.save("clock")
         return False
+
+    def save(self, reason: SaveReason) -> None:
+        if self.saver.save(self.state, self.metrics.totals(), reason, self.callbacks.best.step):
+            self.callbacks.call("on_save")
+            self.cluster.raise_any(self.callbacks.failure)
+
+    def rescue(self, error: BaseException) -> None:
+        """Save the steps that were taken before `error`, if every process can still come to do so."""
+        if not self._can_save:
+            return
+        with self.reporter.working("waiting", "for the other processes, to save the run"):
+            agreed = self.cluster.agree_to_end(error)
+        if not agreed or self._model_saved or not self.metrics.step:
+            return
+        (not_finite,) = self.cluster.highest(isinstance(error, NonFiniteError))
+        diverged = bool(not_finite) and self._has_diverged()
+        self.saver.rescue(error, self.state, self.metrics.totals(), self.callbacks.best.step, diverged)
+
+    def _has_diverged(self) -> bool:
+        """Whether the weights fail on a batch that was good a step ago. At a rate of NaN, the program changes nothing.
+
+        A finite step vouches only for the weights before it. So this tells weights that are ruined from a bad batch.
+        """
+        if self._last_batch is None:
+            return False
+        with self.reporter.working("checking", f"the weights of step {self.metrics.step}"):
+            result = self._run_program(self._last_batch, math.nan)
+        self._can_save = True
+        return _fault(result) is not None
+
+    def _run_program(self, batch: Batch, learning_rate: float) -> StepResult:
+        """The result has Python's numbers."""
+        self._can_save = False
+        self.state, result = self.program(self.state, batch, np.float32(learning_rate))
+        return jax.tree.map(lambda value: value.item(), jax.block_until_ready(result))
 
     def _meet(self) -> Requests:
         """One small collective, after which every process knows what any has asked for."""
-        step = self.metrics.step
+        step, failure = self.metrics.step, self.callbacks.failure
         own = self.saver.requests(self.metrics.longest_step, another_step=step < self.schedule.steps)
-        asked = Requests(*self.cluster.highest(*own._replace(**asdict(self.callbacks.control))))
+        *highest, failed = self.cluster.highest(*own._replace(**asdict(self.callbacks.control)), failure is not None)
+        asked = Requests(*highest)
         if asked.raise_failure:
             self.saver.raise_failure()
+        if failed:
+            self.cluster.raise_any(failure)
         return asked if step > 0 else asked._replace(should_training_stop=0)  # a run takes at least one step
 
-    def _evaluate(self, evaluation: Evaluation, state: TrainState) -> None:
+    def _evaluate(self, evaluation: Evaluation) -> None:
         with self.reporter.working("evaluating", amount(evaluation.row_count, "row")):
-            found = evaluation.metrics(state.model, self.metrics.step, interrupted=lambda: self._meet().signal)
+            found = evaluation.metrics(self.state.model, self.metrics.step, interrupted=lambda: self._meet().signal)
         if found is not None:  # one that is cut short is done by the run that continues
             line = self.metrics.log(found)
             self.callbacks.call("on_log", logs=line)
             self.callbacks.call("on_evaluate", metrics=line)
             self.callbacks.best.update(line)
-
-    def save(self, state: TrainState, reason: SaveReason) -> None:
-        if self.saver.save(state, self.metrics.totals(), reason, self.callbacks.best.step):
-            self.callbacks.call("on_save")
 
     def _watching(self, number: int) -> ExitStack:
         """Announce the first step, which also sets up the devices' libraries, and profile the second."""
@@ -137,3 +182,11 @@ class Loop:
             if self.profile_dir and number == min(2, self.schedule.steps):
                 watchers.enter_context(jax.profiler.trace(self.profile_dir))
             return watchers.pop_all()
+
+
+def _fault(result: StepResult, learning_rate: float = 0.0) -> str | None:
+    """Why `Step.train` left the state as it was, if it did."""
+    if not math.isfinite(result.loss + result.grad_norm):
+        return f"the loss is {result.loss:.6g} and the gradient's norm is {result.grad_norm:.6g}"
+    numbers = result.metrics | {"learning_rate": np.float32(learning_rate)}
+    return next((f"the metric {name} is not finite" for name, x in numbers.items() if not math.isfinite(x)), None)

@@ -4,11 +4,13 @@ import json
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from pydantic import BaseModel
 
+from jaxcp.errors import UserError, brief
 from jaxcp.training.flops import Work, total_flops
 
 Line = dict[str, Any]
@@ -26,7 +28,7 @@ class Totals(BaseModel):
     tokens: int = 0
     loss_sum: float = 0.0
     unlogged: list[float] = []  # the losses since the last logged step
-    unlogged_metrics: list[dict[str, float]] = []  # the objective's, for the same steps
+    unlogged_metrics: list[dict[str, float]] = []  # the objective's and the user's, for the same steps
     seconds: float = 0.0
 
 
@@ -134,6 +136,29 @@ def eval_sets(line: Line) -> list[str]:
 def is_reserved(name: str) -> bool:
     """Whether the name is not free for an objective's metric."""
     return bool(_OWN_FIELDS.fullmatch(name))
+
+
+def users_metrics(given: object, taken: Collection[str]) -> dict[str, float]:
+    """As plain numbers, under names that every tracker and the plot can take. `taken` are the objective's names."""
+    if not isinstance(given, Mapping):
+        raise UserError(f"metrics is {brief(given)}. Give a dict from names to numbers.")
+    for name in given:
+        if not isinstance(name, str) or not re.fullmatch(r"[^\W_][\w ./@-]*", name):
+            raise UserError(
+                f"A metric is named {brief(name)}. Give a string that starts with a letter or a digit, and otherwise "
+                "has only those, spaces and _ . / @ -."
+            )
+        if is_reserved(name) or name in taken or name == "global_step":
+            raise UserError(f"A metric is named {brief(name)}, a name that jaxcp logs itself. Rename it.")
+    return {name: _number(name, value) for name, value in given.items()}
+
+
+def _number(name: str, value: Any) -> float:
+    """A scalar of NumPy, JAX or torch will do. Trackers keep float32."""
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(number, int | float) or not abs(number) <= float(np.finfo(np.float32).max):
+        raise UserError(f"The metric {name} is {brief(value)}. Give one finite number, or leave it out of this step.")
+    return float(number)
 
 
 def objective_metrics(line: Line) -> list[str]:

@@ -88,11 +88,12 @@ class Step:
         return lowered.compile(step_options(any_device(self.mesh), tune))
 
     def train(self, state: TrainState, batch: Batch, learning_rate: Scalar) -> tuple[TrainState, StepResult]:
-        """Where the loss or the gradient is not finite, the state comes back as it was."""
+        """Where the loss, a metric, the gradient or the rate is not finite, the state comes back as it was."""
         seeds = token_seeds(self.config.seed, steps_taken(state), batch.shape) if self.has_dropout else None
         losses, grads = self.gradients(state.model, batch, seeds)
         loss, norm = losses.pop("loss"), optax.tree.norm(grads)
-        state = self.optimizer.update(state, grads, learning_rate, apply=jnp.isfinite(loss) & jnp.isfinite(norm))
+        finite = jnp.isfinite(jnp.stack([loss, norm, learning_rate, *losses.values()])).all()
+        state = self.optimizer.update(state, grads, learning_rate, apply=finite)
         return state, StepResult(loss, norm, count_work(batch, state.model.spec, patch_pairs_work(state.model)), losses)
 
     def evaluate(self, model: Decoder, batch: Batch) -> tuple[Scores, Sums]:

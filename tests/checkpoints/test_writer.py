@@ -23,10 +23,11 @@ from jaxcp.training.metrics import Totals
 VALUES = np.arange(4096, dtype=np.float32).reshape(64, 64)
 
 
-def save(writer, step, temporary=False, count=2):
+def save(writer, step, temporary=False, count=2, trusted=True):
     sharding = jax.NamedSharding(make_mesh(cp=2), jax.P("cp"))
     arrays = {f"a{n}": jax.make_array_from_callback(VALUES.shape, sharding, VALUES.__getitem__) for n in range(count)}
     origin = Origin(config={}, per_device_train_batch_size=None, weights=None, data={})
+    writer.trust(step if trusted else step - 1)
     writer.save(arrays, Manifest(progress=Totals(step=step), origin=origin, stacks={}, temporary=temporary), id)
     return writer.wait()
 
@@ -95,6 +96,10 @@ def test_only_the_runs_own_old_checkpoints_are_retired(tmp_path):
 
     assert kept == [[2], [3, 2], [4, 2], [5, 2], [6, 5]]
     assert set(os.listdir(tmp_path)) == others | {"checkpoint-5.other", "checkpoint-6"}
+    save(writer, 7, trusted=False)
+    assert list(list_checkpoints(tmp_path)) == [7, 6, 5] and writer.has_put_off_deleting
+    writer.trust(7)
+    assert list(list_checkpoints(tmp_path)) == [7, 5] and not writer.has_put_off_deleting
 
 
 @pytest.mark.filterwarnings("error")
@@ -128,7 +133,10 @@ def test_a_small_file_that_cannot_be_written_fails_the_save_as_quietly(tmp_path,
 
 
 def as_one_of_two(index, port, run):
-    """Step 1 is saved. Then each process's disk fails in turn, with the copy whole and in pieces."""
+    """Step 1 is saved. Then each process's disk fails in turn, with the copy whole and in pieces.
+
+    A timed checkpoint only warns, and the same writer then saves that very step.
+    """
     jax.distributed.initialize(
         address := f"127.0.0.1:{port}",
         2,
@@ -141,6 +149,13 @@ def as_one_of_two(index, port, run):
     for step, (failing, in_pieces) in enumerate([(0, False), (1, False), (0, True), (1, True)], start=2):
         with files_of_at_most(4000 if index == failing else 10**6), pytest.raises(UserError, match="File too large"):
             save(Writer(run, 1, cluster, print, in_pieces=in_pieces), step)
+    warnings = []
+    writer = Writer(run, 1, cluster, warnings.append)
+    for failing in range(2):
+        with files_of_at_most(4000 if index == failing else 10**6):
+            assert not save(writer, 6, temporary=True) and not writer.whole_step
+        assert f"on process {failing}: File too large" in warnings[failing]
+    assert save(writer, 6) and writer.whole_step == 6
 
 
 def test_two_processes_write_one_checkpoint_and_both_hear_of_either_disk(tmp_path):
@@ -159,10 +174,10 @@ def test_two_processes_write_one_checkpoint_and_both_hear_of_either_disk(tmp_pat
     assert [process.returncode for process in processes] == [0, 0] and "Traceback" not in "".join(errors), "".join(
         errors
     )
-    assert list(list_checkpoints(run)) == [1]
-    np.testing.assert_array_equal(read(run / "checkpoint-1"), VALUES)
-    (run / "checkpoint-1/state/manifest.ocdbt").unlink()  # as early releases left it in such a folder
-    np.testing.assert_array_equal(read(run / "checkpoint-1"), VALUES)
+    assert os.listdir(run) == ["checkpoint-6"]
+    np.testing.assert_array_equal(read(run / "checkpoint-6"), VALUES)
+    (run / "checkpoint-6/state/manifest.ocdbt").unlink()  # as early releases left it in such a folder
+    np.testing.assert_array_equal(read(run / "checkpoint-6"), VALUES)
 
 
 if __name__ == "__main__":
