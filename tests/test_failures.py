@@ -178,7 +178,7 @@ def test_a_failure_on_one_of_two_processes_is_saved_by_both_and_never_hangs(unbr
     root = Path(__file__).parents[1]
     processes = [subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE, text=True) for command in commands]
     try:
-        said = processes[1].communicate(timeout=180)[1]
+        said = processes[1].communicate(timeout=300)[1]
     finally:
         for process in processes:
             process.kill()

@@ -1,5 +1,7 @@
 """Each loss against TRL's, on the log-probabilities of one torch model. torch carries both gradients to its weights."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -33,7 +35,9 @@ def moved(model):
 def assert_as_trl(trainer, want, folder, records, kind, settings, tmp_path):
     torch, _ = reference_libraries()
     model, config = trainer.model, ObjectiveConfig.model_validate({"type": kind} | settings)
-    overrides = " ".join(f"objective.{key}={str(x).replace(' ', '')}" for key, x in ({"type": kind} | settings).items())
+    overrides = " ".join(
+        f"objective.{key}={json.dumps(x, separators=',:')}" for key, x in ({"type": kind} | settings).items()
+    )
     rows = rows_of(tmp_path, records, overrides)
     batch = rows.batch(np.arange(len(rows)))
     objective, labelled = make_objective(config, True), batch.targets != -100
@@ -88,7 +92,7 @@ def test_dpo_has_trls_loss_metrics_and_gradients(folder, settings, tmp_path):
         ({"loss_type": "cispo", "epsilon_high": 1.1}, True),
         ({"loss_type": "cispo"}, "stale"),
         ({"delta": 10.0}, "stale"),
-        ({"importance_sampling_level": "sequence", "delta": 1.1}, "stale"),
+        ({"importance_sampling_level": "sequence", "delta": 3.0}, "stale"),
         ({"delta": None, "beta": 0.1}, "stale"),
         ({"beta": 0.1}, False),
     ],
@@ -99,8 +103,6 @@ def test_grpo_has_trls_loss_metrics_and_gradients(folder, settings, has_logprobs
     groups, sampler = random_groups(), load_reference_model(folder)
     for group in groups:
         group["logprobs"] = [x.tolist() for x in logprobs_alone(sampler, group, settings.get("temperature", 1))]
-        for completion in group["logprobs"] if has_logprobs == "stale" else ():
-            completion[0] -= 5
     trainer = trl_trainer("grpo", folder, tmp_path, [{"prompt": ""}], **settings)
     trainer.current_gradient_accumulation_steps = 1
 
@@ -108,6 +110,9 @@ def test_grpo_has_trls_loss_metrics_and_gradients(folder, settings, has_logprobs
         each = [torch.tensor(x) for group in groups for x in values(group)]
         return torch.nn.utils.rnn.pad_sequence(each, batch_first=True, padding_side=side)
 
+    reference = padded(lambda group: group["logprobs"])
+    for completion in groups[0]["logprobs"] if has_logprobs == "stale" else ():
+        completion[0] -= 9
     rewards, sampled = torch.tensor([group["rewards"] for group in groups]), padded(lambda group: group["logprobs"])
     spread = 1 if settings.get("scale_rewards") == "none" else rewards.std(1, keepdim=True) + 1e-4
     inputs = {
@@ -118,7 +123,7 @@ def test_grpo_has_trls_loss_metrics_and_gradients(folder, settings, has_logprobs
         "tool_mask": (mask := padded(lambda group: group["completion_mask"])),
         "num_items_in_batch": mask.sum(),
         "advantages": ((rewards - rewards.mean(1, keepdim=True)) / spread).flatten(),
-        "ref_per_token_logps": sampled,
+        "ref_per_token_logps": reference,
         "old_per_token_logps": sampled if has_logprobs else None,
     }
     want = trainer._compute_loss(moved(trainer.model).train(), inputs)
@@ -155,7 +160,7 @@ def test_by_default_no_stale_token_takes_over_the_gradient(settings, model, samp
 
 
 def test_trls_delta_can_be_pasted():
-    raw = {"output_dir": "unused", "model": {"path": "unused"}, "data": {"train": "unused"}}
+    raw = {"output_dir": "unused", "model": {"path": "unused"}, "data": {"train": "unused", "seq_len": 8}}
     raw |= {"objective": {"type": "grpo"}, "per_device_train_batch_size": 1}
     pasted = ({"delta": 4}, {"train": {"delta": 4}}, {"delta": None}, {"objective": {"type": "grpo", "delta": None}})
 
