@@ -87,8 +87,9 @@ class Loop:
         if fault := _fault(result, learning_rate):
             self._can_save = True
             raise NonFiniteError(f"At step {number} {fault}. The step was not applied. {_ADVICE}")
-        loss, grad_norm, work, others = result._replace(metrics={**result.metrics, **(more or {})})
-        self.metrics.count_step(loss, work, time.perf_counter() - began, others)
+        loss, grad_norm = float(result.loss), float(result.grad_norm)
+        others = {name: float(value) for name, value in result.metrics.items()} | dict(more or {})
+        self.metrics.count_step(loss, result.work, time.perf_counter() - began, others)
         self._last_batch, self._can_save = batch, True
         self.saver.trust(number - 1)
         self.callbacks.call("on_step_end")
