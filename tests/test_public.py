@@ -92,7 +92,7 @@ def test_an_online_run_with_a_loss_of_the_users(config):
     assert run.finished and run.global_step == 1 and run.result.model_dir.is_dir()
 
 
-def test_ring_attention_under_each_of_its_names():
+def test_ring_attention_takes_rows_in_either_order():
     mesh, x = jaxcp.make_mesh(dp=1, cp=2, tp=1), jax.random.normal(jax.random.key(0), (1, 9, 2, 8))
     cp = jaxcp.make_context(mesh, 9, style="hybrid", ulysses=2, attention="auto", head_dim=8, dtype=np.float32)
     options = {"segment_ids": np.ones((1, 9), int), "window": 3, "scale": 0.5}
@@ -100,9 +100,8 @@ def test_ring_attention_under_each_of_its_names():
     want = jaxcp.ring_attention(x, x, x, cp, **options)
 
     assert isinstance(cp, jaxcp.CPContext)
-    for shard, unshard, flag in ((cp.shard, cp.unshard, "sharded"), (cp.deal, cp.collect, "dealt")):
-        got = jaxcp.ring_attention(*[shard(x, fill=0)] * 3, cp, **options, **{flag: True})
-        np.testing.assert_allclose(unshard(got), want, atol=1e-6)
+    got = jaxcp.ring_attention(*[cp.shard(x, fill=0)] * 3, cp, **options, sharded=True)
+    np.testing.assert_allclose(cp.unshard(got), want, atol=1e-6)
 
 
 def test_this_file_uses_every_name_on_the_page():

@@ -24,7 +24,6 @@ def ring_attention(
     window: int | None = None,
     scale: float | None = None,
     sharded: bool = False,
-    dealt: bool = False,
 ) -> Queries:
     """Exact causal attention, with rows over `dp`, tokens over `cp` and heads over `tp`. It is differentiable.
 
@@ -38,9 +37,7 @@ def ring_attention(
         scale: Multiplies the scores. Defaults to `dim ** -0.5`.
         sharded: `q`, `k` and `v` have been through `cp.shard`, and the output stays in that order. A model that
             shards its tokens once saves the exchanges that each call otherwise makes.
-        dealt: Another name for `sharded`.
     """
-    sharded = sharded or dealt
     _check(q, k, v, cp, sharded)
     rows = (len(q), cp.seq_len)
     if segment_ids is not None and segment_ids.shape != rows:

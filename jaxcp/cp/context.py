@@ -58,8 +58,6 @@ class CPContext:
             raise UserError(f"Sharded rows have {self.layout.padded_len} tokens, and the shape is {x.shape}.")
         return self.to_contiguous(x)[:, : self.layout.seq_len]
 
-    deal, collect = shard, unshard  # public, like those
-
     def to_contiguous(self, x: Shaped[Array, "batch padded ..."]) -> Shaped[Array, "batch padded ..."]:
         """To the order of the text, in which each rank has one contiguous shard of the padded row."""
         return move_chunks(x, np.argsort(self.layout.chunk_order()), self.mesh, self.axis)

@@ -109,10 +109,10 @@ def test_ulysses_repeats_key_heads_only_where_that_saves_work():
     assert share_heads(9, 3, 2) == (3, 10, 10)
 
 
-def test_rows_that_are_dealt_once_give_the_same_output():
+def test_rows_that_are_sharded_once_give_the_same_output():
     cp, (q, k, v, _) = make_context(make_mesh(cp=4), 203), random_qkv(1, 203, 4, 2)
 
-    out = cp.collect(ring_attention(cp.deal(q), cp.deal(k), cp.deal(v), cp, dealt=True))
+    out = cp.unshard(ring_attention(cp.shard(q), cp.shard(k), cp.shard(v), cp, sharded=True))
 
     np.testing.assert_allclose(out, dense_attention(q, k, v, dense_mask(np.ones((1, 203)))), atol=1e-5)
 
