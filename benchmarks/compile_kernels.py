@@ -16,7 +16,7 @@ from typing import Any
 from machine_code import Compiled, compile_launch
 
 from jaxcp.kernels.gpu.launcher import Launcher
-from jaxcp.kernels.gpu.tuning import Workload
+from jaxcp.kernels.workload import Workload
 
 FAMILIES = ("attention", "experts", "recurrence", "sparse")
 NEWEST = {90: "wgmma", 100: "tcgen05"}

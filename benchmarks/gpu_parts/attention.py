@@ -11,9 +11,8 @@ from jaxtyping import Array
 import jaxcp
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.make import context_without_kernels, with_kernels
-from jaxcp.kernels.attention.reference import TOLERANCE
-from jaxcp.kernels.attention.select import build_kernel
-from jaxcp.kernels.base import relative_error
+from jaxcp.kernels.select import build_kernel
+from jaxcp.kernels.workload import TOLERANCE
 from jaxcp.runtime.sharding import partition_spec
 
 from .common import (
@@ -47,7 +46,7 @@ def run(case: str) -> None:
         for gpus in sorted({1, ring if length == FULL_LENGTH else 1}):
             with reporting_failure(name, gpus, f"{length:,}"):
                 cp = context_without_kernels(jaxcp.make_mesh(dp=1, cp=gpus), length, "ring", None)
-                cp = with_kernels(cp, (build_kernel(name, device(), trials),))
+                cp = with_kernels(cp, (build_kernel("attention", name, device(), trials),))
                 for kind, took, gap in _measure(cp, qkv, rows, wanted):
                     flops, one = 12 * int((rows[kind] + 1).sum()) * HEADS[0] * DIM, seconds.get((name, 1, kind))
                     speed = f"{took * 1e3:.1f}", f"{flops / took / gpus / 1e12:.0f}", f"{baseline / took:.2f}×"
@@ -94,7 +93,8 @@ def _both_passes(attend: Callable[..., Array], qkv: list[Array], **options: Arra
 
 @jax.jit
 def _difference(got: Array, want: Array) -> Array:
-    return relative_error(got, want.astype(jnp.float32))
+    got, want = got.astype(jnp.float32), want.astype(jnp.float32)
+    return jnp.linalg.norm(got - want) / jnp.linalg.norm(want)
 
 
 def _baseline(*qkv: Array) -> Array:

@@ -19,11 +19,11 @@ _PROBLEMS = {
 }
 
 
-def _beside_cudnn(kernel: TritonKernel, q: Array, k: Array, v: Array, ranges: Ranges) -> Gradients:
+def _beside_cudnn(kernel: TritonKernel, q: Array, k: Array, v: Array, dout: Array, ranges: Ranges) -> Gradients:
     """It adds to all of cuDNN's results, of which `out` and `dq` are rounded. The mask is a tree's."""
     tree, keys = TreeRanges(ranges, (ranges,) * 3), jnp.zeros(k.shape)
-    out, lse = kernel.forward(q, k, v, tree, 0.1, into=(q, jnp.zeros(q.shape[:3])))
-    return kernel.backward(q, k, v, tree, 0.1, out, lse, lse, into=(q, keys, keys))
+    _, lse = kernel.forward(q, k, v, tree, 0.1, into=(q, jnp.zeros(q.shape[:3])))
+    return kernel.backward(q, k, v, tree, 0.1, dout, lse, lse, into=(q, keys, keys))
 
 
 CASES = {name: attention_workload(problem) for name, problem in _PROBLEMS.items()}

@@ -1,15 +1,15 @@
 """What one GPU's experts are asked in the recipes, and with biases or with an activation of one input."""
 
+from jaxcp.kernels.experts.interface import Activation
 from jaxcp.kernels.experts.triton import TritonExperts
 from jaxcp.kernels.experts.workload import expert_workload
-from jaxcp.models.activations import ClampedSwiGLU, SquaredReLU, SwiGLU
 
 KERNEL = TritonExperts
 _LAYERS = {  # the activation, tokens, experts, choices of a token, width, inner width, and whether it has biases
-    "Qwen3-30B": (SwiGLU(), 2**14, 128, 8, 2048, 768, False),
-    "GLM-5": (SwiGLU(), 2**17 // 24, 256, 8, 6144, 2048, False),
-    "gpt-oss": (ClampedSwiGLU(1.702, 7.0), 2**14, 32, 4, 2880, 2880, True),
-    "Nemotron-3": (SquaredReLU(), 2**14, 128, 6, 2688, 1856, False),
+    "Qwen3-30B": (Activation(), 2**14, 128, 8, 2048, 768, False),
+    "GLM-5": (Activation(), 2**17 // 24, 256, 8, 6144, 2048, False),
+    "gpt-oss": (Activation(sharpness=1.702, limit=7.0, offset=1.0), 2**14, 32, 4, 2880, 2880, True),
+    "Nemotron-3": (Activation("relu_squared", inputs=1), 2**14, 128, 6, 2688, 1856, False),
 }
 CASES = {
     name: expert_workload(*routing, width=width, inner=inner, bias=bias, dtype="bfloat16")

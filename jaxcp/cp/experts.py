@@ -25,7 +25,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxcp.kernels.base import even_parts, pad_axis
+from jaxcp.kernels.base import aligned, even_parts, pad_axis
 from jaxcp.kernels.experts.interface import Choices, ExpertWeights, Gradients, Products, RoutingWeights, Tokens
 
 OVERFLOW = "experts_overflow"  # names the loop in a compiled program
@@ -170,7 +170,7 @@ def _exchange(parcels: Sequence[Array], axes: tuple[str, ...]) -> _Parcels:
     # The widest go first, so that their rows stay aligned.
     order = sorted(range(len(parcels)), key=lambda number: -parcels[number].size)
     packed = jnp.concatenate([parcels[number].view(word) for number in order], axis=1)
-    packed = jax.lax.all_to_all(pad_axis(packed, 1, packed.shape[1] + -packed.shape[1] % 8), axes, 0, 0, tiled=True)
+    packed = jax.lax.all_to_all(aligned(packed), axes, 0, 0, tiled=True)
     arrived, start = list(parcels), 0
     for number in order:
         end = start + parcels[number].shape[1] * parcels[number].dtype.itemsize // word.itemsize

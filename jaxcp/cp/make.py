@@ -12,8 +12,8 @@ from jaxcp.cp.layout import Layout, Stripes
 from jaxcp.cp.ulysses import share_heads
 from jaxcp.errors import UserError, brief
 from jaxcp.kernels.attention.interface import Kernel, Problem
-from jaxcp.kernels.attention.select import choose_attention, try_attention
 from jaxcp.kernels.attention.xla import XlaKernel
+from jaxcp.kernels.select import choose_kernels, try_attention
 from jaxcp.kernels.trial import agree, is_described
 from jaxcp.runtime.cache import cache_folder
 from jaxcp.runtime.cluster import Cluster
@@ -47,7 +47,7 @@ def make_context(
     trials = try_attention(attention, device, problem, cache_folder() / "kernels")
     if trials and mesh.is_multi_process and not is_described(device):
         trials = agree(Cluster(f"context-{next(_contexts)}").gather(trials))
-    return with_kernels(cp, choose_attention(attention, device, trials))
+    return with_kernels(cp, choose_kernels("attention", attention, device, trials))
 
 
 def context_without_kernels(

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.ulysses import share_heads
-from jaxcp.kernels.base import pad_axis
+from jaxcp.kernels.base import pad_axis, pad_to_multiple
 from jaxcp.kernels.recurrence.interface import RecurrenceKernel, Steps, Values
 from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, partition_spec, shard_count
 
@@ -62,12 +62,9 @@ def convolve(
 
         return sum(map(term, range(reach)), term(reach))
 
-    size, specs = (
-        channels + -channels % shard_count(cp.mesh, "heads"),
-        (BY_HEAD, partition_spec(None, "heads"), BY_TOKEN),
-    )
+    tp, specs = shard_count(cp.mesh, "heads"), (BY_HEAD, partition_spec(None, "heads"), BY_TOKEN)
     on_mesh = jax.shard_map(local, mesh=cp.mesh, in_specs=specs, out_specs=BY_HEAD, check_vma=False)
-    return on_mesh(pad_axis(x, 2, size), pad_axis(weight.T, 1, size), offsets)[..., :channels]
+    return on_mesh(pad_to_multiple(x, 2, tp), pad_to_multiple(weight.T, 1, tp), offsets)[..., :channels]
 
 
 def tokens_before(cp: CPContext, x: Channels, count: int) -> Channels:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.models.activations import GELU
+from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.rope import Rope
 from jaxcp.models.spec import AttentionSpec, FeedForwardSpec, LayerSpec, NormSpec, TowerSpec
 
@@ -41,7 +41,8 @@ class TowerFamily(BaseModel):
             raise ValueError(f"hidden_size is {self.hidden_size}, which can't be split into {heads} heads")
         options = {"qkv_bias": True, "out_bias": True, "fused": rope is not None}
         attention = AttentionSpec(heads, heads, self.hidden_size // heads, rope, 1.0, **options)
-        return (LayerSpec(attention, FeedForwardSpec(inner, True, GELU(self.hidden_act != "gelu"))),) * count
+        activation = Activation("gelu" if self.hidden_act == "gelu" else "gelu_tanh", inputs=1)
+        return (LayerSpec(attention, FeedForwardSpec(inner, True, activation)),) * count
 
 
 class Qwen3VLTower(TowerFamily):

@@ -27,10 +27,6 @@ def lasting(flops: float) -> AbstractContextManager[Any]:
     return set_xla_metadata(latency_metadata=max(int(flops / _FLOPS_A_NANOSECOND), 1)) if flops else nullcontext()
 
 
-def relative_error(got: Array, want: Array) -> Array:
-    return jnp.linalg.norm(got.astype(jnp.float32) - want) / jnp.linalg.norm(want)
-
-
 def even_parts(total: int, largest: int) -> tuple[int, int]:
     """(how few parts hold `total`, and the size that they then need)"""
     count = -(-total // largest)
@@ -41,3 +37,15 @@ def pad_axis(x: Array, axis: int, size: int, fill: float = 0) -> Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, size - x.shape[axis])
     return jnp.pad(x, widths, constant_values=fill)
+
+
+def pad_to_multiple(x: Array, axis: int, multiple: int) -> Array:
+    return pad_axis(x, axis, x.shape[axis] + -x.shape[axis] % multiple)
+
+
+def aligned(x: Array, axis: int = -1) -> Array:
+    """With rows that start at multiples of 16 bytes, which a tensor descriptor needs and any load is fastest with.
+
+    Added features are 0, and add nothing to a product. Published models need none.
+    """
+    return pad_to_multiple(x, axis, 8)

@@ -87,6 +87,6 @@ def warn_of_losses(kind: str, trials: Sequence[Trial], taken: str) -> None:
     """Of a kernel that is faulty, and of all that left a GPU with plain XLA."""
     slower = ", which is exact but much slower" if taken == "xla" else ""
     for trial in trials:
-        if trial.faulty or (trial.unsupported_reason and slower):
-            words = f"WARNING: the {trial.kernel} {kind} kernel {trial.unsupported_reason}. Using the {taken} kernel{slower}."
+        if (reason := trial.unsupported_reason) and (trial.faulty or slower):
+            words = f"WARNING: the {trial.kernel} {kind} kernel {reason}. Using the {taken} kernel{slower}."
             print(printable(words), file=sys.stderr, flush=True)

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxcp.cp.experts import TravellingTokens, plan_rounds
-from jaxcp.kernels.experts.interface import Choices, ExpertKernel, ExpertWeights, Products, RoutingWeights
-from jaxcp.models.activations import Activation
+from jaxcp.kernels.experts.interface import Activation, Choices, ExpertKernel, ExpertWeights, Products, RoutingWeights
 from jaxcp.models.layers import Hidden
 from jaxcp.models.weights import gradient_of
 from jaxcp.runtime.sharding import BY_TOKEN, mesh_axes, partition_spec, shard_count

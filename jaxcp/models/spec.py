@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
-from jaxcp.models.activations import Activation, SwiGLU
+from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.rope import Rope
 
 
@@ -131,7 +131,7 @@ class MambaSpec(RecurrentSpec):
 class FeedForwardSpec:
     width: int
     bias: bool = False
-    activation: Activation = field(default_factory=SwiGLU)
+    activation: Activation = field(default_factory=Activation)
     fused: bool = False  # one matrix gives all of the activation's inputs
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, UInt8
 
 from jaxcp.cp.context import CPContext
 from jaxcp.kernels.attention.mask import Ranges
-from jaxcp.models.activations import GELU
+from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.decoder_layer import Carry, ExecutionConfig
 from jaxcp.models.dropout import Seeds
 from jaxcp.models.layers import Hidden, LayerNorm, Linear, project_groups
@@ -25,6 +25,7 @@ from jaxcp.models.weights import ParameterFactory
 from jaxcp.runtime.sharding import Placement, constrain
 
 PerPatch = Int[Array, "batch patches"]
+_GELU = Activation("gelu", inputs=1)
 
 
 class Patches(NamedTuple):
@@ -73,7 +74,7 @@ class Merger(nnx.Module):
     def __call__(self, x: Hidden) -> Hidden:
         x = self.norm(x.reshape(len(x), -1, *self.norm.weight.spec.shape))
         x = x.reshape(len(x), -1, self.down.weight.spec.shape[1])
-        return self.down(x if self.up is None else GELU(False)(self.up(x).astype(jnp.float32)).astype(x.dtype))
+        return self.down(x if self.up is None else _GELU(self.up(x).astype(jnp.float32)).astype(x.dtype))
 
 
 class Tower(nnx.Module):

@@ -38,10 +38,8 @@ from jaxcp.training.flops import Work, flop_rates, total_flops
 from jaxcp.training.kernels import (
     Trials,
     attention_context,
-    expert_kernel,
     kernels_by_problem,
-    recurrence_kernel,
-    sparse_kernel,
+    layer_kernels,
     tower_kernel,
     try_kernels,
 )
@@ -190,15 +188,13 @@ def set_up(config: Config, source: ModelSource, mesh: Mesh, trials: Trials | Non
         model={"dtype": dtype, "lora": lora}, mesh={"dp": shard_count(mesh, "batch"), "cp_style": cp.style}, train=sizes
     )
     trials = trials or try_kernels_for(config, source, mesh)
-    cp = attention_context(source.spec, cp, config.model, trials)
+    cp = attention_context(cp, config.model, trials)
     execution = ExecutionConfig(
         jnp.dtype(dtype),
         checkpointing=train.gradient_checkpointing is True or train.offload_activations or train.recompute_attention,
         offload=train.offload_activations,
         recompute_attention=train.recompute_attention,
-        experts=expert_kernel(device, config.model, trials),
-        recurrence=recurrence_kernel(device, config.model, trials),
-        sparse=sparse_kernel(device, config.model, trials),
+        **layer_kernels(device, config.model, trials),
     )
     kernels = kernels_by_problem(source.spec, cp, _microbatch_rows(config, mesh), dtype)
     has_dropout = bool(lora and lora.dropout) and not config.objective.resolved().disable_dropout

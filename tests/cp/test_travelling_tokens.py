@@ -7,9 +7,8 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxcp.cp.experts import Rounds, TravellingTokens, plan_rounds
-from jaxcp.kernels.experts.interface import ExpertWeights
+from jaxcp.kernels.experts.interface import Activation, ExpertWeights
 from jaxcp.kernels.experts.xla import GroupedProducts
-from jaxcp.models.activations import SwiGLU
 from tests.support import relative_error
 
 RANKS, TOKENS, EXPERTS, OWNED = 4, 19, 5, 2  # the ranks own two, two, one and none
@@ -40,7 +39,7 @@ def both_passes(products, dy, *inputs):
     ("rounds", "dtype", "limit"), [(Rounds(4, 2, 3), "float32", 1e-5), (Rounds(2, 10, 0), "float16", 1e-3)], ids=str
 )
 def test_any_routing_gives_what_one_device_does(rounds, dtype, limit):
-    random, own = np.random.default_rng(1), GroupedProducts(SwiGLU(), (8,))
+    random, own = np.random.default_rng(1), GroupedProducts(Activation(), (8,))
     shapes = (len(TOKEN), 7), (len(TOKEN), 7), (RANKS * OWNED, 2, 5, 7), (RANKS * OWNED, 7, 5)
     x, dy, up, down = (random.standard_normal(shape).astype(dtype) for shape in shapes)
     routing = random.random((len(TOKEN), EXPERTS), np.float32)

@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.gpu_parts.definitions import errors_by_definition
 from jaxcp import UserError, make_context, make_mesh, ring_attention
 from jaxcp.cp.layout import Stripes
 from jaxcp.cp.make import with_kernels
 from jaxcp.kernels.attention import cudnn_calls
 from jaxcp.kernels.attention.cudnn import CudnnKernel, longest_documents
+from jaxcp.kernels.attention.interface import Problem
 from jaxcp.kernels.attention.mask import causal_ranges
-from jaxcp.kernels.attention.reference import kernel_errors
+from jaxcp.kernels.attention.workload import attention_workload
 from jaxcp.kernels.attention.xla import XlaKernel
 from tests import cudnn_double
 from tests.support import dense_attention, dense_mask, random_qkv, segments_of, with_gradients
@@ -42,8 +44,9 @@ def test_the_longest_documents_are_found_in_the_order_of_the_text():
 @pytest.mark.parametrize("heads_at_a_time", [1, 8])
 def test_the_start_up_check_passes_however_the_heads_are_split(heads_at_a_time):
     kernel = CudnnKernel(XlaKernel(), most_elements=2 * 421 * 16 * heads_at_a_time)
+    workload = attention_workload(Problem(1, 64, 64, 3, 1, 16, 16, "bfloat16"))
 
-    assert max(kernel_errors(kernel, 16, jnp.bfloat16, group=3).values()) < 2**-8
+    assert max(errors_by_definition(workload, kernel).values()) < 2**-8
 
 
 FEW, MANY = [[131], [1, 70, 2, 50]], [[7] * 9 + [60], [1, 1, 1, 90, 3, 2, 9, 20]]

@@ -3,9 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcp.kernels.experts.interface import ExpertWeights
+from jaxcp.kernels.experts.interface import Activation, ExpertWeights
 from jaxcp.kernels.experts.xla import GroupedProducts
-from jaxcp.models.activations import SwiGLU
 from tests.support import relative_error
 
 TOKENS, EXPERTS = 45, 4
@@ -24,7 +23,7 @@ def every_expert_on_every_token(x, routing, weights, choices):
 
 @pytest.mark.parametrize("choices", ROUTINGS.values(), ids=ROUTINGS)
 def test_grouped_products_drop_no_token_however_they_are_routed(choices):
-    random, products = np.random.default_rng(1), GroupedProducts(SwiGLU(), (16, 4))
+    random, products = np.random.default_rng(1), GroupedProducts(Activation(), (16, 4))
     shapes = (TOKENS, 6), (TOKENS, 6), (TOKENS, EXPERTS), (EXPERTS, 2, 5, 6), (EXPERTS, 2, 5), (EXPERTS, 6, 5)
     x, dy, routing, *weights = (random.standard_normal(shape, np.float32) for shape in shapes)
     inputs = x, routing, choices, ExpertWeights(*weights)

@@ -5,15 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.gpu_parts.definitions import errors_by_definition
 from jaxcp.kernels.attention.interface import NO_KEYS, Problem
 from jaxcp.kernels.attention.mask import Ranges, TreeRanges, causal_ranges, key_tiles, query_plan
-from jaxcp.kernels.attention.reference import kernel_errors
 from jaxcp.kernels.attention.triton import TritonKernel
 from jaxcp.kernels.attention.workload import attention_workload
 from jaxcp.kernels.attention.xla import XlaKernel
-from jaxcp.kernels.base import relative_error
 from jaxcp.kernels.gpu.launcher import Launcher
-from tests.support import dense_attention, dense_mask, random_qkv, segments_of, with_gradients
+from tests.support import dense_attention, dense_mask, random_qkv, relative_error, segments_of, with_gradients
 
 
 def run_kernel(kernel, q, k, v, dout, ranges):
@@ -128,12 +127,14 @@ def test_each_choice_of_tiles_gives_the_xla_kernels_results_in_16_bits(key_dim, 
         kernel = TritonKernel(launcher.with_tiles({key: min(number, count - 1) for key, count in counts.items()}))
         got = jax.jit(partial(workload.run, kernel))(*inputs)
 
-        assert got[0].dtype == jnp.float16
-        assert max(map(relative_error, got, want)) < 2**-10
+        assert got["dq"].dtype == jnp.float16
+        assert max(relative_error(np.float32(got[name]), want[name]) for name in want) < 2**-10
 
 
 def test_the_fused_kernel_passes_the_check_that_a_run_starts_with():
-    errors = kernel_errors(TritonKernel(Launcher(interpret=True)), 20, jnp.float16, group=1)
+    workload = attention_workload(Problem(1, 64, 64, 1, 1, 20, 20, "float16"))
+
+    errors = errors_by_definition(workload, TritonKernel(Launcher(interpret=True)))
 
     assert errors.pop("lse") < 1e-6
     assert max(errors.values()) < 2**-11

@@ -9,17 +9,22 @@ from types import SimpleNamespace
 import jax
 import pytest
 
+from benchmarks.gpu_parts.definitions import errors_by_definition
 from jaxcp import UserError
-from jaxcp.kernels.attention import cudnn_calls, select
+from jaxcp.kernels import select
+from jaxcp.kernels.attention import cudnn_calls
 from jaxcp.kernels.attention.interface import Problem
 from jaxcp.kernels.attention.mask import Ranges, all_ranges
 from jaxcp.kernels.attention.triton import TritonKernel
 from jaxcp.kernels.attention.workload import attention_workload
 from jaxcp.kernels.attention.xla import XlaKernel
-from jaxcp.kernels.gpu import select as gpu_select
+from jaxcp.kernels.experts.interface import Activation
+from jaxcp.kernels.experts.workload import expert_workload
 from jaxcp.kernels.gpu.launcher import Launcher
-from jaxcp.kernels.gpu.tuning import Workload, fastest_tiles
+from jaxcp.kernels.gpu.tuning import fastest_tiles
+from jaxcp.kernels.recurrence.workload import recurrence_workload
 from jaxcp.kernels.trial import Trial, agree, fastest_first
+from jaxcp.kernels.workload import TOLERANCE, Workload
 
 PROBLEM = Problem(1, 64, 64, 4, 2, 16, 16, "bfloat16")
 
@@ -49,17 +54,15 @@ def choose(monkeypatch, tmp_path):
         gpu = SimpleNamespace(platform="gpu", device_kind="Some GPU", compute_capability=capability)
         gpu.client = SimpleNamespace(platform_version="cuda 13")
         built = {kernel.name: kernel for kernel in (XlaKernel(), Named(), Named(name="cudnn"), *kernels)}
-        for module in (select, gpu_select):
-            monkeypatch.setattr(module, "is_described", lambda _: False)
-        monkeypatch.setattr(gpu_select, "find_spec", lambda name: name == "jax_triton" or None)
-        monkeypatch.setattr(gpu_select, "fastest_tiles", lambda *_: {})
+        monkeypatch.setattr(select, "is_described", lambda _: False)
+        monkeypatch.setattr(select, "find_spec", lambda name: name == "jax_triton" or None)
+        monkeypatch.setattr(select, "fastest_tiles", lambda *_: {})
         monkeypatch.setattr(cudnn_calls, "version", lambda: 92500)
-        monkeypatch.setattr(select, "_triton", lambda _: built["triton"])
-        monkeypatch.setattr(select, "_library_versions", lambda _: ("cuda 13", 91000))
-        monkeypatch.setattr(select, "build_kernel", lambda name, *_: built[name])
+        monkeypatch.setattr(select, "triton_kernel", lambda *_: built["triton"])
+        monkeypatch.setattr(select, "build_kernel", lambda _, name, *__: built[name])
         monkeypatch.setattr(Workload, "seconds", measure)
         trials = select.try_attention(name, gpu, problem, tmp_path / "kernels")
-        return [kernel.name for kernel in select.choose_attention(name, gpu, trials)]
+        return [kernel.name for kernel in select.choose_kernels("attention", name, gpu, trials)]
 
     on_gpu.timed = []
     return on_gpu
@@ -77,8 +80,8 @@ def test_auto_takes_the_fastest_even_from_inside_jit_and_times_each_shape_once(c
 
 def test_a_wrong_kernel_loses_however_fast_it_is(choose, capsys):
     assert choose("auto", LosesAKey(name="cudnn"), seconds={"triton": 2.0, "cudnn": 1.0}) == ["triton", "xla"]
-    assert "cudnn attention kernel differs from the reference in dq" in capsys.readouterr().err
-    with pytest.raises(UserError, match="differs from the reference in dq"):
+    assert "cudnn attention kernel differs from the reference in dk" in capsys.readouterr().err
+    with pytest.raises(UserError, match="differs from the reference in dk"):
         choose("cudnn", LosesAKey(name="cudnn"))
 
 
@@ -153,7 +156,7 @@ def test_tuning_finds_each_programs_fastest_tiles_that_fit_and_does_so_once(monk
 
 
 def test_without_jax_triton_a_gpu_is_told_what_to_install(choose, monkeypatch, tmp_path):
-    monkeypatch.setattr(gpu_select, "find_spec", lambda _: None)
+    monkeypatch.setattr(select, "find_spec", lambda _: None)
     gpu = SimpleNamespace(platform="gpu", device_kind="Some GPU", compute_capability="9.0")
 
     with pytest.raises(UserError, match="Install jaxcp with its extra"):
@@ -170,3 +173,20 @@ def test_a_kernel_is_timed_at_the_shapes_that_it_will_meet(change):
             return super().forward(q, k, v, *rest, into=into)
 
     assert attention_workload(problem).seconds(Spy()) > 0 and met == [problem]
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        attention_workload(replace(PROBLEM, dtype="float32")),
+        expert_workload(Activation(limit=2.0), 4096, 4, 2, width=24, inner=11, bias=True, dtype="float32"),
+        recurrence_workload(1, 64, 1, key_dim=8, value_dim=4, in_group=2, delta_rule=True, dtype="float32"),
+    ],
+    ids=lambda workload: workload.kind,
+)
+def test_the_kernel_that_a_gpus_check_compares_with_is_true_to_the_definition(workload):
+    reference = select.build_kernel(workload.kind, "xla", SimpleNamespace(platform="gpu"))
+
+    errors = errors_by_definition(workload, reference)
+
+    assert all(error < TOLERANCE["float32"] / 10 for error in errors.values()), errors

@@ -1,24 +1,25 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.gpu_parts.definitions import errors_by_definition
 from jaxcp.kernels.attention.mask import Ranges
-from jaxcp.kernels.attention.reference import TOLERANCE
 from jaxcp.kernels.gpu.launcher import Launcher
 from jaxcp.kernels.sparse.interface import NONE
-from jaxcp.kernels.sparse.reference import balance_errors, sparse_errors
 from jaxcp.kernels.sparse.triton import TritonSparse
+from jaxcp.kernels.sparse.workload import SparseSizes, _balance, sparse_workload
 from jaxcp.kernels.sparse.xla import XlaSparse
+from jaxcp.kernels.workload import TOLERANCE
 
 KERNELS = {
     "xla": XlaSparse(tile=16, tiles_in_block=3, gathered=2**15),
     "triton": TritonSparse(Launcher(interpret=True), workspace=1),
 }
-SMALL_AND_ODD = {  # for the interpreter, which is slow
-    "float32": {"key_dim": 40, "value_dim": 24, "queries": 2},
-    "float16": {"key_dim": 156, "value_dim": 140, "queries": 4},
-}
+# The widths of keys and values, and the queries, for the interpreter, which is slow.
+SMALL_AND_ODD = {"float32": (40, 24, 2), "float16": (156, 140, 4)}
 
 
 @pytest.mark.parametrize(
@@ -26,9 +27,10 @@ SMALL_AND_ODD = {  # for the interpreter, which is slow
 )
 def test_the_choice_is_exact_and_attention_is_that_through_a_dense_mask(kernel, dtype):
     heads = 19 if dtype == "float32" else 3  # more than a tile of them, and fewer
-    sizes = {"key_dim": 88, "value_dim": 72, "queries": 35} if kernel == "xla" else SMALL_AND_ODD[dtype]
+    key_dim, value_dim, queries = (88, 72, 35) if kernel == "xla" else SMALL_AND_ODD[dtype]
+    workload = sparse_workload(queries, 700, SparseSizes(heads, key_dim, value_dim, 3, 12, 70), dtype)
 
-    errors = sparse_errors(KERNELS[kernel], heads, index_dim=12, dtype=dtype, **sizes)
+    errors = errors_by_definition(workload, KERNELS[kernel])
 
     assert max(errors.values()) < TOLERANCE[dtype], errors
 
@@ -64,6 +66,10 @@ def test_queries_in_a_later_chunk_choose_by_their_own_scores_from_any_number_of_
 
 
 def test_sinkhorn_finds_its_way_back_through_all_rounds_of_matrices_that_fill_no_tile():
-    errors = balance_errors(KERNELS["triton"], side=3, rounds=19)
+    logits, dy = np.random.default_rng(0).standard_normal((2, 3, 3, 2, 75), np.float32)
+    sample = partial(_balance, rounds=19), (np.exp(4 * logits) + 1e-6, dy)
+    workload = sparse_workload(1, 1, SparseSizes(*[1] * 6), "float32")._replace(samples=lambda _: [sample])
+
+    errors = errors_by_definition(workload, KERNELS["triton"])
 
     assert max(errors.values()) < TOLERANCE["float32"], errors

@@ -11,15 +11,15 @@ import pytest
 import triton
 import triton.language as tl
 
-from jaxcp.kernels.attention.reference import TOLERANCE
+from benchmarks.gpu_parts.definitions import errors_by_definition
 from jaxcp.kernels.experts import triton_routes
-from jaxcp.kernels.experts.interface import ExpertWeights
-from jaxcp.kernels.experts.reference import expert_errors
+from jaxcp.kernels.experts.interface import Activation, ExpertWeights
 from jaxcp.kernels.experts.triton import TritonExperts
 from jaxcp.kernels.experts.triton_activations import activation
+from jaxcp.kernels.experts.workload import expert_workload
 from jaxcp.kernels.experts.xla import GroupedProducts, XlaExperts
 from jaxcp.kernels.gpu.launcher import Launcher, Tiles
-from jaxcp.models.activations import GELU, Activation, ClampedSwiGLU, GeGLU, LimitedSwiGLU, SquaredReLU, SwiGLU
+from jaxcp.kernels.workload import TOLERANCE
 from tests.support import relative_error
 
 INTERPRETED = Launcher(interpret=True)
@@ -31,12 +31,24 @@ ROUTINGS = {
     "a whole tile and a single token": np.repeat([[0, 0], [EXPERTS, 2], [EXPERTS] * 2], [64, 1, 5], axis=0),
     "all padding": np.full((TOKENS, 2), EXPERTS),
 }
-ACTIVATIONS = SwiGLU(), GeGLU(), ClampedSwiGLU(1.702, 7.0), LimitedSwiGLU(2.0), GELU(True), GELU(False), SquaredReLU()
+ACTIVATIONS = (
+    Activation(),
+    Activation("gelu_tanh"),
+    Activation(sharpness=1.702, limit=7.0, offset=1.0),
+    Activation(limit=2.0),
+    Activation("gelu_tanh", inputs=1),
+    Activation("gelu", inputs=1),
+    Activation("relu_squared", inputs=1),
+)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def both_passes(products, frozen, into, dy, *inputs):
     return products.forward(*inputs), products.backward(*inputs, dy, frozen, into)
+
+
+def expert_errors(kernel, activation, **sizes):
+    return errors_by_definition(expert_workload(activation, TOKENS, EXPERTS, 2, **sizes), kernel)
 
 
 def compare(kernel, activation, dtype, routings, *, bias=False, frozen=False, add=False, width=WIDTH, inner=INNER):
@@ -60,13 +72,22 @@ def compare(kernel, activation, dtype, routings, *, bias=False, frozen=False, ad
 
 
 def test_the_kernel_agrees_with_the_loops_under_any_routing():
-    compare(TritonExperts(INTERPRETED), SwiGLU(), "float16", ROUTINGS, bias=True)
+    compare(TritonExperts(INTERPRETED), Activation(), "float16", ROUTINGS, bias=True)
 
 
 @pytest.mark.parametrize("options", [{}, {"frozen": True}, {"add": True}], ids=str)
 def test_tokens_that_outgrow_the_workspace_are_taken_in_chunks(options):
     kernel = TritonExperts(INTERPRETED, workspace=9_000)
-    compare(kernel, SquaredReLU(), "float32", ["some padding"], bias=True, width=14, inner=11, **options)
+    compare(
+        kernel,
+        Activation("relu_squared", inputs=1),
+        "float32",
+        ["some padding"],
+        bias=True,
+        width=14,
+        inner=11,
+        **options,
+    )
 
 
 @pytest.mark.parametrize(("dtype", "number"), [("float16", 0), ("float16", 2), ("float16", 3), ("float32", 1)])
@@ -76,7 +97,9 @@ def test_each_size_of_tiles_gives_the_same(dtype, number):
             return super().__call__(name, program, grid, candidates[number:] or candidates, **arguments)
 
     width, inner = (264, 136) if number == 0 else (136, 72) if dtype == "float16" else (72, 40)
-    compare(TritonExperts(Choosing(interpret=True)), SwiGLU(), dtype, ["all twice to one"], width=width, inner=inner)
+    compare(
+        TritonExperts(Choosing(interpret=True)), Activation(), dtype, ["all twice to one"], width=width, inner=inner
+    )
 
 
 @triton.jit
@@ -93,7 +116,7 @@ def test_an_activation_and_its_derivatives_are_those_of_jax_even_at_its_limits(f
     gate, up = (x.ravel() for x in np.meshgrid(points, points))
 
     got = INTERPRETED(
-        "activate", activate, lambda _: (1,), [Tiles(4, 1, SIZE=256)], gate=gate, up=up, F=function.formula,
+        "activate", activate, lambda _: (1,), [Tiles(4, 1, SIZE=256)], gate=gate, up=up, F=function,
         INPUTS=function.inputs, results={"out": jax.ShapeDtypeStruct((3, 256), jnp.float32)},
     )["out"]  # fmt: skip
 
@@ -101,7 +124,7 @@ def test_an_activation_and_its_derivatives_are_those_of_jax_even_at_its_limits(f
         value, pullback = jax.vjp(function, *np.float64([gate, up])[: function.inputs])
         want, size = np.stack([value, *pullback(np.ones(256))]), np.maximum(abs(up), 1)
     np.testing.assert_allclose(np.asarray(got)[: len(want)] / size, want / size, rtol=1e-5, atol=2e-6)
-    assert set(map(type, ACTIVATIONS)) == set(get_args(Activation))
+    assert {each.curve for each in ACTIVATIONS} == set(get_args(Activation.__annotations__["curve"]))
 
 
 def test_routes_are_a_stable_sort_in_which_no_two_experts_share_a_tile():
@@ -122,7 +145,12 @@ def test_routes_are_a_stable_sort_in_which_no_two_experts_share_a_tile():
 
 def test_the_check_passes_the_kernel():
     errors = expert_errors(
-        TritonExperts(INTERPRETED), ClampedSwiGLU(1.702, 7.0), width=64, inner=24, bias=True, dtype="float16"
+        TritonExperts(INTERPRETED),
+        Activation(sharpness=1.702, limit=7.0, offset=1.0),
+        width=64,
+        inner=24,
+        bias=True,
+        dtype="float16",
     )
 
     assert set(errors) == {"y", "dx", "drouting", "frozen dx", "frozen drouting", "dup", "dup_bias", "ddown"}
@@ -139,6 +167,8 @@ def test_the_check_sees_one_lost_token():
         def products(self, activation, tokens_per_expert):
             return Forgetful(activation, (128,))
 
-    errors = expert_errors(Kernel(), SquaredReLU(), width=24, inner=11, bias=False, dtype="bfloat16")
+    errors = expert_errors(
+        Kernel(), Activation("relu_squared", inputs=1), width=24, inner=11, bias=False, dtype="bfloat16"
+    )
 
     assert len(errors) == 7 and min(errors.values()) > TOLERANCE["bfloat16"], errors

@@ -6,15 +6,16 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.gpu_parts.definitions import errors_by_definition
 from jaxcp import make_context, make_mesh
 from jaxcp.cp.recurrence import recur
 from jaxcp.errors import UserError
-from jaxcp.kernels.attention.reference import TOLERANCE
 from jaxcp.kernels.gpu.launcher import Launcher
 from jaxcp.kernels.recurrence.interface import Steps
-from jaxcp.kernels.recurrence.reference import recurrence_errors
 from jaxcp.kernels.recurrence.triton import TritonRecurrence
+from jaxcp.kernels.recurrence.workload import recurrence_workload
 from jaxcp.kernels.recurrence.xla import XlaRecurrence
+from jaxcp.kernels.workload import TOLERANCE
 from jaxcp.models.decoder_layer import ExecutionConfig
 from tests.support import relative_error
 
@@ -31,6 +32,10 @@ def random_steps(starts, tokens, delta_rule, groups=2, in_group=2, keys=8, value
     beta = 0.2 * random.random(shape, np.float32) if delta_rule else None  # so small that the state is long kept
     begins = np.stack([np.isin(np.arange(tokens), row) for row in starts])
     return Steps(q, k / np.linalg.norm(k, axis=-1, keepdims=True), v, log_decay, beta, begins), dout
+
+
+def recurrence_errors(kernel, **sizes):
+    return errors_by_definition(recurrence_workload(1, 64, 1, **sizes), kernel)
 
 
 def with_gradients(run):
@@ -129,6 +134,6 @@ def test_one_document_changes_no_bit_of_another(delta_rule):
 
 
 def test_keys_that_are_too_wide_are_refused():
-    assert FUSED.unsupported_reason(256, 1000) is None
+    assert FUSED.unsupported_reason(256) is None
     with pytest.raises(UserError, match="takes keys of up to 256 features, and these have 257"):
         FUSED.run(random_steps([[0]], 4, delta_rule=False, keys=257)[0])

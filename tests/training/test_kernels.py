@@ -11,10 +11,10 @@ from jaxcp import UserError
 from jaxcp.cp.layout import Stripes
 from jaxcp.cp.make import with_kernels
 from jaxcp.hf.weights_in import Pretrained
+from jaxcp.kernels import select
 from jaxcp.kernels.attention.cudnn import CudnnKernel
 from jaxcp.kernels.attention.xla import XlaKernel
 from jaxcp.kernels.experts.xla import XlaExperts
-from jaxcp.kernels.gpu import select
 from jaxcp.models.first_values import initialize
 from jaxcp.training import kernels
 from tests import cudnn_double
@@ -109,8 +109,8 @@ class LosesAToken(XlaExperts):
 
 def test_a_wrong_kernel_is_an_error_by_name_and_a_warning_under_auto(monkeypatch, capsys):
     gpu = SimpleNamespace(platform="gpu", device_kind="", compute_capability="9.0", client=jax.devices()[0].client)
-    monkeypatch.setattr(kernels, "_triton_experts", lambda _: LosesAToken())
-    monkeypatch.setattr(kernels, "try_triton", lambda candidate, _, cache: select.try_triton(candidate, gpu, cache))
+    monkeypatch.setattr(select, "triton_kernel", lambda *_: LosesAToken())
+    monkeypatch.setattr(kernels, "try_triton", lambda workload, _, cache: select.try_triton(workload, gpu, cache))
     monkeypatch.setattr(select, "is_described", lambda _: False)
     monkeypatch.setattr(select, "_unusable", lambda *_: None)
     model = {"config": tiny("qwen3_moe")}
@@ -119,5 +119,5 @@ def test_a_wrong_kernel_is_an_error_by_name_and_a_warning_under_auto(monkeypatch
         setup_for("model.layer_kernels=triton", model=model)
 
     setup, trials = setup_for(model=model), {"experts": [kernels.Trial("triton", "differs", faulty=True)]}
-    assert kernels.expert_kernel(jax.devices()[0], setup.config.model, trials).name == "xla"
+    assert kernels.layer_kernels(jax.devices()[0], setup.config.model, setup.trials | trials)["experts"].name == "xla"
     assert "the triton experts kernel differs. Using the xla kernel" in capsys.readouterr().err

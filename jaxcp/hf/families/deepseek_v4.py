@@ -11,7 +11,7 @@ from jaxcp.hf.families.base import ExpertsFamily, Layers, Positive, Zero
 from jaxcp.hf.names import CORRECTION_BIAS
 from jaxcp.hf.rope import RopeDefaults, Ropes
 from jaxcp.hf.rope_of_pooled_keys import COMPRESS_THETA, resolve_pooled_rope
-from jaxcp.models.activations import LimitedSwiGLU
+from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.spec import (
     CompressedAttentionSpec,
     ExpertsSpec,
@@ -123,7 +123,7 @@ class DeepseekV4(ExpertsFamily):
         else:
             hashed = self._first(self.mlp_layer_types, "mlp_layer_types")[layer] == "hash_moe"
         options = {"scores": self.scoring_func, "scale": self.routed_scaling_factor, "hashed": hashed * self.vocab_size}
-        expert = FeedForwardSpec(self.moe_intermediate_size, activation=LimitedSwiGLU(self.swiglu_limit))
+        expert = FeedForwardSpec(self.moe_intermediate_size, activation=Activation(limit=self.swiglu_limit))
         return ExpertsSpec(self.router(self.n_routed_experts, **options), expert, expert)
 
     def _compressed(self, kind: str, ropes: Ropes) -> CompressedAttentionSpec:

@@ -7,7 +7,7 @@ from jaxcp.config.fields import Count, Whole
 from jaxcp.hf.checkpoint_layout import CheckpointLayout
 from jaxcp.hf.families.base import Family, Layers, WindowTypes, Wrapper
 from jaxcp.hf.rope import RopeDefaults, Ropes
-from jaxcp.models.activations import GeGLU
+from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.spec import AttentionSpec, FeedForwardSpec, LayerSpec, ModelSpec, NormSpec
 
 _TOWER = ("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector.")
@@ -47,7 +47,7 @@ class Gemma3(Family):
         return {"qkv_bias": bias, "out_bias": bias, "qk_norm": True, "scale": self.query_pre_attn_scalar**-0.5}
 
     def feed_forward(self, layer: int) -> FeedForwardSpec:
-        return FeedForwardSpec(self.intermediate_size, activation=GeGLU())
+        return FeedForwardSpec(self.intermediate_size, activation=Activation("gelu_tanh"))
 
     def window(self, layer: int) -> int | None:
         if self.layer_types is None:

@@ -6,7 +6,7 @@ from jaxcp.config.fields import Count
 from jaxcp.hf.checkpoint_layout import CheckpointLayout
 from jaxcp.hf.families.base import ExpertsFamily, Layers, Positive, WindowTypes
 from jaxcp.hf.rope import RopeDefaults
-from jaxcp.models.activations import ClampedSwiGLU
+from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
@@ -42,7 +42,8 @@ class GptOss(ExpertsFamily):
         return {"qkv_bias": self.attention_bias, "out_bias": self.attention_bias, "sinks": True}
 
     def feed_forward(self, layer: int) -> ExpertsSpec:
-        expert = FeedForwardSpec(self.intermediate_size, True, ClampedSwiGLU(self.swiglu_alpha, self.swiglu_limit))
+        activation = Activation(sharpness=self.swiglu_alpha, limit=self.swiglu_limit, offset=1.0)
+        expert = FeedForwardSpec(self.intermediate_size, True, activation)
         return ExpertsSpec(self.router(self.num_local_experts, bias=True), expert)
 
     def window(self, layer: int) -> int | None:

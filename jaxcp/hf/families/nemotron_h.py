@@ -11,10 +11,11 @@ from jaxcp.errors import brief
 from jaxcp.hf.checkpoint_layout import CheckpointLayout
 from jaxcp.hf.families.base import MOST_LAYERS, GroupedExpertsFamily, Layers, Positive, Zero
 from jaxcp.hf.rope import Ropes
-from jaxcp.models.activations import SquaredReLU
+from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.spec import AttentionSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, MambaSpec, ModelSpec, NormSpec
 
 _LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
+_SQUARED_RELU = Activation("relu_squared", inputs=1)
 Limit = Annotated[float, Field(ge=0, allow_inf_nan=True)] | dict[Literal["__float__"], Literal["Infinity"]]
 
 
@@ -114,7 +115,7 @@ class NemotronH(GroupedExpertsFamily):
         return LayerSpec(None, self._experts() if letter == "E" else self._dense(self.intermediate_size))
 
     def _dense(self, width: int) -> FeedForwardSpec:
-        return FeedForwardSpec(width, self.mlp_bias, SquaredReLU())
+        return FeedForwardSpec(width, self.mlp_bias, _SQUARED_RELU)
 
     def _mamba(self) -> MambaSpec:
         self.require_divides("n_groups", "mamba_num_heads")
@@ -133,7 +134,7 @@ class NemotronH(GroupedExpertsFamily):
         )
 
     def _experts(self) -> ExpertsSpec:
-        expert = FeedForwardSpec(self.moe_intermediate_size, activation=SquaredReLU())
+        expert = FeedForwardSpec(self.moe_intermediate_size, activation=_SQUARED_RELU)
         shared = self._dense(self.moe_shared_expert_intermediate_size)
         return ExpertsSpec(
             self.grouped_router(), expert, shared, latent=self.moe_latent_size, latent_bias=self.mlp_bias

@@ -11,7 +11,7 @@ A hop of the ring consists of causal blocks only where tokens go to the ranks on
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -42,10 +42,10 @@ _MOST_FEATURES = 256
 
 
 @dataclass(frozen=True)
-class CudnnKernel:
-    name: ClassVar[str] = "cudnn"
-    tile: ClassVar[int] = 128
-    needs_stripes: ClassVar[bool] = True
+class CudnnKernel(Kernel):
+    name = "cudnn"
+    tile = 128
+    needs_stripes = True
     rest: Kernel  # for the short documents
     documents: int = 4  # for each row. The others then have at most a sixteenth of the work of a row of one document
     # Of q in one call. The backward pass's workspace may take 8 bytes for each of them and each of a row's documents.

@@ -1,7 +1,7 @@
 """What every attention kernel offers, and how results over different keys are merged."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ class Problem:
         return cls(batch, queries, keys, heads, kv_heads, key_dim, value_dim, k.dtype.name, window, ring)
 
 
-class Kernel(Protocol):
+class Kernel(ABC):
     """Grouped-query attention of one block of queries on one block of keys. Results are float32.
 
     `mask` says which keys each query sees. `window` repeats, as a constant, the most keys that a window leaves in a
@@ -51,30 +51,28 @@ class Kernel(Protocol):
     join, in place where the kernel can. With `rounded`, `out` and `dq` are final, and may come in the type of `q`.
     """
 
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def tile(self) -> int:
-        """Work is done or skipped in tiles of this many tokens."""
-
-    @property
-    def needs_stripes(self) -> bool:
-        """Whether, in a ring, tokens must go to the ranks one at a time, so that every hop's mask is causal."""
+    name: str
+    tile: int  # work is done or skipped in tiles of this many tokens
+    # Whether, in a ring, tokens must go to the ranks one at a time, so that every hop's mask is causal.
+    needs_stripes = False
 
     @property
     def for_any_ranges(self) -> "Kernel":
         """Itself, unless it is made for causal ranges."""
+        return self
 
     def unsupported_reason(self, problem: Problem) -> str | None:
         """Why it can't do this, in words that follow "the kernel"; None if it can."""
+        return None
 
+    @abstractmethod
     def forward(
         self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float,
         *, window: int | None = None, into: Partial | None = None, rounded: bool = False,
     ) -> Partial:  # fmt: skip
         """The output, and the log of the sum of exponentiated scores: 0 and `NO_KEYS` for an empty range."""
 
+    @abstractmethod
     def backward(
         self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery,
         *, window: int | None = None, into: Sums = NO_SUMS, rounded: bool = False,
@@ -84,6 +82,10 @@ class Kernel(Protocol):
 
 def nothing_seen(q: Queries, v: Keys) -> Partial:
     return jnp.zeros((*q.shape[:-1], v.shape[-1]), jnp.float32), jnp.full(q.shape[:-1], NO_KEYS, jnp.float32)
+
+
+def delta_of(dout: Queries, out: Queries) -> PerQuery:
+    return (dout.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1)
 
 
 def merge(a: Partial | None, b: Partial) -> Partial:

@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxcp.kernels.attention import interface
 from jaxcp.kernels.attention import triton_programs as programs
 from jaxcp.kernels.attention.interface import NO_SUMS, Gradients, Keys, Partial, PerQuery, Problem, Queries, Sums
 from jaxcp.kernels.attention.mask import Mask, Ranges, all_ranges, query_plan
 from jaxcp.kernels.attention.triton_programs import Sizes
-from jaxcp.kernels.base import pad_axis
+from jaxcp.kernels.base import aligned, pad_to_multiple
 from jaxcp.kernels.gpu.language import LOG2_E, tile_side
 from jaxcp.kernels.gpu.launcher import Launcher, Tiles
 
@@ -35,15 +36,10 @@ _FOR_FLOAT32 = [((64, 16, 64, 32, 4, 1), _ALL)]  # each of its products takes si
 
 
 @dataclass(frozen=True)
-class TritonKernel:
-    name: ClassVar[str] = "triton"
-    tile: ClassVar[int] = programs.LARGEST_TILE.value
-    needs_stripes: ClassVar[bool] = False
+class TritonKernel(interface.Kernel):
+    name = "triton"
+    tile = programs.LARGEST_TILE.value
     launch: Launcher
-
-    @property
-    def for_any_ranges(self) -> "TritonKernel":
-        return self
 
     def unsupported_reason(self, problem: Problem) -> str | None:
         if (dim := max(problem.key_dim, problem.value_dim)) > MOST_FEATURES:
@@ -65,8 +61,8 @@ class TritonKernel:
         self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery,
         *, window: int | None = None, into: Sums = NO_SUMS, rounded: bool = False,
     ) -> Gradients:  # fmt: skip
-        stats = _whole_tiles(jnp.stack([lse.mT * LOG2_E.value, delta.mT], axis=2))
-        call = partial(self._call(q, k, v, mask, scale), dout=_aligned(dout), stats=stats)
+        stats = pad_to_multiple(jnp.stack([lse.mT * LOG2_E.value, delta.mT], axis=2), -1, self.tile)
+        call = partial(self._call(q, k, v, mask, scale), dout=aligned(dout), stats=stats)
         dq, dk, dv = (
             jax.ShapeDtypeStruct(x.shape, q.dtype if rounded and number == 0 else jnp.float32) if old is None else old
             for number, (x, old) in enumerate(zip((q, k, v), into, strict=True))
@@ -81,15 +77,16 @@ class TritonKernel:
 
     def _call(self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float) -> Any:
         """A function that launches a program on these. A sum is an array to add to, or the shape of a new one."""
-        q, k, v = map(_aligned, (q, k, v))
-        bounds = _whole_tiles(jnp.stack([jnp.stack(ranges, axis=1) for ranges in all_ranges(mask)], axis=1))
+        q, k, v = map(aligned, (q, k, v))
+        bounds = jnp.stack([jnp.stack(ranges, axis=1) for ranges in all_ranges(mask)], axis=1)
+        bounds = pad_to_multiple(bounds, -1, self.tile)  # the queries that are added have empty ranges
         (*_, heads, key), (*_, kv_heads, value), tma = q.shape, v.shape, self.launch.capability >= 90
         sizes = Sizes(heads, kv_heads, key, value, tile_side(key), tile_side(value), bounds.shape[1], tma)
 
         def call(program: str, sums: dict[str, Any], results: dict[str, Any] | None = None, **more: Any) -> Any:
             batch, tokens, heads, _ = next(iter(sums.values())).shape
             width, adding = max(x.shape[3] for x in sums.values()), all(isinstance(x, jax.Array) for x in sums.values())
-            shapes = {name: jax.eval_shape(_aligned, x) for name, x in sums.items() if not adding}
+            shapes = {name: jax.eval_shape(aligned, x) for name, x in sums.items() if not adding}
 
             def grid(tiles: Tiles) -> tuple[int, ...]:
                 return -(-tokens // tiles["OWNED"]), heads * -(-width // tiles["FEATURES"]), batch
@@ -101,7 +98,7 @@ class TritonKernel:
             candidates = self._candidates(program, q, v, width, sizes.ranges)
             found = self.launch(
                 f"attention_{program}", getattr(programs, program), grid, candidates,
-                results=shapes | (results or {}), updated={name: _aligned(x) for name, x in sums.items() if adding},
+                results=shapes | (results or {}), updated={name: aligned(x) for name, x in sums.items() if adding},
                 q=q, k=k, v=v, bounds=bounds, queries=q.shape[1], keys=k.shape[1], SCALE=scale, S=sizes, ADD=adding,
                 flops=2 * q.size * k.shape[1], **more, **({"plans": plans} if program == "key_gradients" else {}),
             )  # fmt: skip
@@ -125,13 +122,3 @@ class TritonKernel:
 
 def _head_side(q: Queries, v: Keys) -> int:
     return tile_side(max(q.shape[3], v.shape[3]))
-
-
-def _aligned(x: Array) -> Array:
-    """A tensor descriptor's rows start at multiples of 16 bytes. Added features are 0, and add nothing to a score."""
-    return pad_axis(x, 3, x.shape[3] + -x.shape[3] % 8)
-
-
-def _whole_tiles(x: Array) -> Array:
-    """Along the last axis, which is of queries. Those that are added have empty ranges."""
-    return pad_axis(x, -1, x.shape[-1] + -x.shape[-1] % TritonKernel.tile)

@@ -9,7 +9,6 @@ The inner loop's bounds come from the ranges, so a tile that no query sees costs
 
 from dataclasses import dataclass
 from functools import reduce
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +18,10 @@ from jaxcp.kernels.attention.interface import (
     NO_KEYS,
     NO_SUMS,
     Gradients,
+    Kernel,
     Keys,
     Partial,
     PerQuery,
-    Problem,
     Queries,
     Sums,
     add_gradients,
@@ -82,17 +81,9 @@ def _add_at(tiles: Array, index: Array, more: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class XlaKernel:
-    name: ClassVar[str] = "xla"
-    needs_stripes: ClassVar[bool] = False
+class XlaKernel(Kernel):
+    name = "xla"
     tile: int = 256
-
-    @property
-    def for_any_ranges(self) -> "XlaKernel":
-        return self
-
-    def unsupported_reason(self, problem: Problem) -> str | None:
-        return None
 
     def forward(
         self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float,

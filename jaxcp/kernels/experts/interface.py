@@ -1,8 +1,10 @@
 """What every kernel for experts offers."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 Tokens = Float[Array, "tokens width"]
@@ -22,22 +24,31 @@ Gradients = tuple[Tokens, RoutingWeights, ExpertWeights | None]
 
 
 @dataclass(frozen=True)
-class Formula:
-    """`curve(min(gate, limit))`, times `clip(up, -limit, limit) + offset` if there is a second input."""
+class Activation:
+    """`curve(min(gate, limit))`, times `clip(up, -limit, limit) + offset` if there is a second input.
 
-    curve: Literal["swish", "gelu", "gelu_tanh", "relu_squared"]
+    It takes float32, and gives 0 for 0: weights are padded with 0. A kernel that can't trace JAX reads the fields.
+    """
+
+    curve: Literal["swish", "gelu", "gelu_tanh", "relu_squared"] = "swish"
+    inputs: int = 2
     sharpness: float = 1.0  # of swish
     limit: float | None = None
     offset: float = 0.0
 
+    def __call__(self, gate: Array, up: Array | None = None) -> Array:
+        curved = self._curve(gate if self.limit is None else jnp.minimum(gate, self.limit))
+        if up is None:
+            return curved
+        up = up if self.limit is None else jnp.clip(up, -self.limit, self.limit)
+        return curved * (up + self.offset if self.offset else up)
 
-class Activation(Protocol):
-    @property
-    def formula(self) -> Formula:
-        """The same function, for a kernel that can't trace JAX."""
-
-    @property
-    def __call__(self) -> Any: ...
+    def _curve(self, x: Array) -> Array:
+        if self.curve == "swish":
+            return jax.nn.silu(x) if self.sharpness == 1 else x * jax.nn.sigmoid(self.sharpness * x)
+        if self.curve == "relu_squared":
+            return jnp.square(jax.nn.relu(x))
+        return jax.nn.gelu(x, approximate=self.curve == "gelu_tanh")
 
 
 class Products(Protocol):
@@ -54,7 +65,6 @@ class Products(Protocol):
 
 
 class ExpertKernel(Protocol):
-    @property
-    def name(self) -> str: ...
+    name: ClassVar[str]
 
     def products(self, activation: Activation, tokens_per_expert: int) -> Products: ...

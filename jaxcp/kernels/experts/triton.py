@@ -16,14 +16,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 from triton import cdiv
 
-from jaxcp.kernels.base import even_parts, pad_axis
+from jaxcp.kernels.base import aligned, even_parts, pad_axis
 from jaxcp.kernels.experts import triton_programs as programs
 from jaxcp.kernels.experts import triton_routes as routes
 from jaxcp.kernels.experts.interface import (
     Activation,
     Choices,
     ExpertWeights,
-    Formula,
     Gradients,
     Products,
     RoutingWeights,
@@ -55,20 +54,20 @@ class TritonExperts:
 
     def products(self, activation: Activation, tokens_per_expert: int) -> Products:
         """The tiles don't depend on the number of tokens, so a small check runs the programs of a large step."""
-        return FusedProducts(self, activation.formula)
+        return FusedProducts(self, activation)
 
 
 @dataclass(frozen=True)
 class FusedProducts:
     kernel: TritonExperts
-    formula: Formula
+    activation: Activation
 
     def forward(self, x: Tokens, routing: RoutingWeights, choices: Choices, weights: ExpertWeights) -> Tokens:
         def one_chunk(_: None, chunk: tuple[Array, ...]) -> tuple[None, Tokens]:
-            return None, _Chunk(self, aligned, *chunk).forward()
+            return None, _Chunk(self, padded, *chunk).forward()
 
-        aligned, most = _aligned_weights(weights), self._most_tokens(weights, choices, trained=False)
-        _, y = _in_chunks(one_chunk, None, most, choices, routing, _aligned(x, 1))
+        padded, most = _aligned_weights(weights), self._most_tokens(weights, choices, trained=False)
+        _, y = _in_chunks(one_chunk, None, most, choices, routing, aligned(x))
         return y[:, : x.shape[1]]
 
     def backward(
@@ -76,14 +75,14 @@ class FusedProducts:
         into: ExpertWeights | None = None,
     ) -> Gradients:  # fmt: skip
         def one_chunk(sums: ExpertWeights | None, chunk: tuple[Array, ...]) -> tuple[Any, Any]:
-            dx, drouting, sums = _Chunk(self, aligned, *chunk[:3]).backward(chunk[3], frozen, sums)
+            dx, drouting, sums = _Chunk(self, padded, *chunk[:3]).backward(chunk[3], frozen, sums)
             return sums, (dx, drouting)
 
-        aligned, sums = _aligned_weights(weights), into and _aligned_weights(into)
+        padded, sums = _aligned_weights(weights), into and _aligned_weights(into)
         most = self._most_tokens(weights, choices, trained=not frozen)
         if not frozen and sums is None and len(x) > most:
-            sums = jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), aligned)
-        sums, (dx, drouting) = _in_chunks(one_chunk, sums, most, choices, routing, _aligned(x, 1), _aligned(dy, 1))
+            sums = jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), padded)
+        sums, (dx, drouting) = _in_chunks(one_chunk, sums, most, choices, routing, aligned(x), aligned(dy))
         dweights = sums and jax.tree.map(
             lambda one, like: jax.lax.slice(one, [0] * one.ndim, like.shape), sums, weights
         )
@@ -115,7 +114,7 @@ class _Chunk:
     def __init__(
         self, products: FusedProducts, weights: ExpertWeights, choices: Choices, routing: RoutingWeights, x: Tokens
     ) -> None:
-        self.launch, self.formula = products.kernel.launch, products.formula
+        self.launch, self.activation = products.kernel.launch, products.activation
         self.weights, self.choices, self.routing, self.x = weights, choices, routing, x
         (experts, inputs, inner, width), top_k = weights.up.shape, choices.shape[1]
         strips = cdiv(inner, programs.STRIP.value)
@@ -166,7 +165,7 @@ class _Chunk:
         return self.launch(
             f"experts_{program}", getattr(programs, program), self._grid(sizes.inner),
             self._candidates(sizes.inner, sizes.width, sizes.inputs), results=results, **self.routes, x=self.x,
-            routing=self.routing, up=self.weights.up, up_bias=self.weights.up_bias, S=sizes, F=self.formula, **more,
+            routing=self.routing, up=self.weights.up, up_bias=self.weights.up_bias, S=sizes, F=self.activation, **more,
         )  # fmt: skip
 
     def _product(self, name: str, a: Array, weight: Array, gather: bool, transpose: bool) -> Array:
@@ -229,16 +228,9 @@ class _Chunk:
         return jax.ShapeDtypeStruct((self.rows, columns), self.x.dtype)
 
 
-def _aligned(x: Array, *axes: int) -> Array:
-    """A tensor descriptor's rows start at multiples of 16 bytes. Published models need no padding for that."""
-    for axis in axes:
-        x = pad_axis(x, axis, x.shape[axis] + -x.shape[axis] % 8)
-    return x
-
-
 def _aligned_weights(weights: ExpertWeights) -> ExpertWeights:
     up, up_bias, down = weights
-    return ExpertWeights(_aligned(up, 2, 3), None if up_bias is None else _aligned(up_bias, 2), _aligned(down, 1, 2))
+    return ExpertWeights(aligned(aligned(up, 2)), jax.tree.map(aligned, up_bias), aligned(aligned(down, 1)))
 
 
 def _float32(*shape: int) -> jax.ShapeDtypeStruct:

@@ -1,4 +1,4 @@
-"""An activation's `Formula` on tiles of float32, with its derivatives. The compiler drops those that aren't used."""
+"""An `Activation` on tiles of float32, with its derivatives. The compiler drops those that aren't used."""
 
 import math
 

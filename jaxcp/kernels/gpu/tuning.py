@@ -1,4 +1,4 @@
-"""Timing kernels on the user's GPU, and choosing each program's tiles by that. Results are cached.
+"""Choosing each program's tiles by their times on the user's GPU. Results are cached.
 
 `jax-triton` can tune a launch by itself, but that won't do here. It does so in each process apart, without saying what
 it chose, and before the step has computed the ranges and routes from which our programs take their loops' lengths.
@@ -8,48 +8,21 @@ import hashlib
 import json
 import math
 import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 
 from jaxcp import __version__
-from jaxcp.kernels.gpu.launcher import Launch, Launcher, Tiles
+from jaxcp.kernels.gpu.launcher import Launcher
+from jaxcp.kernels.workload import Workload
 
 T = TypeVar("T")
 
-_LONG_ENOUGH, _MOST_RUNS = 0.5, 10  # seconds, beside which a timer's noise doesn't count
 _NOT_WORTH_TUNING = 1e-3  # seconds. Such work is mostly the cost of launching it
-
-
-class Workload(NamedTuple):
-    """A kernel's work in one layer, forward and backward, at a run's shapes and on typical data."""
-
-    run: Callable[..., Any]  # takes the kernel, and then the inputs
-    inputs: Callable[[], tuple[Any, ...]]  # makes them
-
-    def seconds(self, kernel: Any) -> float:
-        """The least of several runs, after one that loads the programs."""
-        inputs, times = jax.jit(self.inputs)(), list[float]()
-        program = jax.jit(partial(self.run, kernel))
-        jax.block_until_ready(program(*inputs))
-        while sum(times) < _LONG_ENOUGH and len(times) < _MOST_RUNS:
-            began = time.perf_counter()
-            jax.block_until_ready(program(*inputs))
-            times.append(time.perf_counter() - began)
-        return min(times)
-
-    def launches(self, build: Callable[[Launcher], Any], launcher: Launcher) -> list[tuple[Launch, Tiles]]:
-        """Each with each of its candidates, from shapes alone. `build` makes the kernel."""
-        log: list[tuple[Launch, Tiles]] = []
-        jax.eval_shape(lambda: self.run(build(replace(launcher, log=log)), *self.inputs()))
-        return log
 
 
 def fastest_tiles(

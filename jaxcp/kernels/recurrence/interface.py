@@ -5,7 +5,7 @@ S ← S + u kᵀ        u = v in Mamba-2; u = β (v − S k) under the delta rul
 out = S q
 """
 
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from jaxtyping import Array, Bool, Float, Int
 
@@ -35,7 +35,6 @@ class Steps(NamedTuple):
 
 
 class RecurrenceKernel(Protocol):
-    @property
-    def name(self) -> str: ...
+    name: ClassVar[str]
 
     def run(self, steps: Steps, ranks: Ranks | None = None) -> Values: ...

@@ -18,7 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
 from jaxcp.errors import UserError
-from jaxcp.kernels.base import ATTENTION, PROJECTION, pad_axis
+from jaxcp.kernels.base import ATTENTION, PROJECTION, aligned
 from jaxcp.kernels.gpu.launcher import Launcher
 from jaxcp.kernels.recurrence.interface import Ranks, Steps, Values
 from jaxcp.kernels.recurrence.triton_launches import Launches
@@ -31,20 +31,19 @@ class TritonRecurrence:
     name: ClassVar[str] = "triton"
     launch: Launcher
 
-    def unsupported_reason(self, key_dim: int, value_dim: int) -> str | None:
-        """Why it can't take heads of these sizes, in words that follow "the kernel". Values may have any size."""
+    def unsupported_reason(self, key_dim: int) -> str | None:
+        """Why it can't take keys of this size, in words that follow "the kernel". Values may have any size."""
         if key_dim > MOST_KEY_FEATURES:
             return f"takes keys of up to {MOST_KEY_FEATURES} features, and these have {key_dim}"
         return None
 
     def run(self, steps: Steps, ranks: Ranks | None = None) -> Values:
-        """A tensor descriptor's rows start at multiples of 16 bytes. Features that are added for that stay 0."""
-        if reason := self.unsupported_reason(steps.k.shape[3], steps.v.shape[3]):
+        if reason := self.unsupported_reason(steps.k.shape[3]):
             raise UserError(f"The triton recurrence kernel {reason}.")
-        q, k, v = (pad_axis(x, 3, x.shape[3] + -x.shape[3] % 8) for x in steps[:3])
+        q, k, v = map(aligned, steps[:3])
         log_decay, beta = jax.tree.map(lambda x: x.astype(jnp.float32), steps[3:5])
-        aligned = Steps(q, k, v, log_decay, beta, steps.starts.astype(jnp.int32))
-        out = _recur(Launches.of(self.launch, aligned, ranks is not None), ranks, aligned)
+        padded = Steps(q, k, v, log_decay, beta, steps.starts.astype(jnp.int32))
+        out = _recur(Launches.of(self.launch, padded, ranks is not None), ranks, padded)
         return out[..., : steps.v.shape[3]]
 
 

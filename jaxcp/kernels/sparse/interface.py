@@ -1,6 +1,6 @@
 """What every kernel for sparse attention offers. All heads share the keys, whose first features are the values."""
 
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from jaxtyping import Array, Float, Int
 
@@ -21,8 +21,7 @@ class Selection(NamedTuple):
 
 
 class SparseKernel(Protocol):
-    @property
-    def name(self) -> str: ...
+    name: ClassVar[str]
 
     def choose(
         self, q: Queries, weights: PerQuery, keys: SharedKeys, candidates: tuple[Ranges, ...], top_k: int

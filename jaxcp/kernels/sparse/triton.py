@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 
 from jaxcp.kernels.attention.interface import Partial, PerQuery, Queries
 from jaxcp.kernels.attention.mask import Ranges
-from jaxcp.kernels.base import even_parts, pad_axis
+from jaxcp.kernels.base import aligned, even_parts, pad_to_multiple
 from jaxcp.kernels.gpu.language import tile_side
 from jaxcp.kernels.gpu.launcher import Launcher, Tiles
 from jaxcp.kernels.sparse import triton_attending as attending
@@ -57,7 +57,7 @@ class TritonSparse:
         self, q: Queries, weights: PerQuery, keys: SharedKeys, candidates: tuple[Ranges, ...], top_k: int
     ) -> Chosen:
         (batch, queries, heads, _), side = q.shape, choosing.LARGEST_TILE
-        q, keys = _aligned(q), _aligned(pad_axis(keys, 1, keys.shape[1] + -keys.shape[1] % side))
+        q, keys = aligned(q), aligned(pad_to_multiple(keys, 1, side))
         count, tiles = even_parts(-(-queries // side), max(self.workspace // (4 * batch * keys.shape[1] * side), 1))
         dim, by_head = q.shape[3], weights.mT
         sizes = choosing.Sizes(queries, tiles * side, keys.shape[1], heads, dim, tile_side(dim), len(candidates), top_k)
@@ -82,14 +82,14 @@ class TritonSparse:
     def forward(self, q: Queries, keys: SharedKeys, selection: Selection, scale: float, value_dim: int) -> Partial:
         out = jax.ShapeDtypeStruct((*q.shape[:3], value_dim + -value_dim % 8), q.dtype)
         results = {"out": out, "lse": jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)}
-        found = self._attend(_aligned(q), _aligned(keys), selection, scale, out.shape[3], "forward", results=results)
+        found = self._attend(aligned(q), aligned(keys), selection, scale, out.shape[3], "forward", results=results)
         return found["out"][..., :value_dim], found["lse"]
 
     def backward(
         self, q: Queries, keys: SharedKeys, selection: Selection, scale: float,
         dout: Queries, lse: PerQuery, delta: PerQuery,
     ) -> tuple[Queries, SharedKeys]:  # fmt: skip
-        dim, (q, keys, dout) = q.shape[3], map(_aligned, (q, keys, dout))
+        dim, (q, keys, dout) = q.shape[3], map(aligned, (q, keys, dout))
         sums = {"dq": jnp.zeros(q.shape, jnp.float32), "dkeys": jnp.zeros(keys.shape, jnp.float32)}
         found = self._attend(
             q, keys, selection, scale, dout.shape[3], "backward", dout=dout, lse=lse, delta=delta, updated=sums
@@ -171,8 +171,3 @@ def _by_token(launch: Launcher, program: str, like: Matrices, rounds: int, **mor
 
 def _bounds(ranges: Sequence[Ranges]) -> Int[Array, "batch queries ranges 2"]:
     return jnp.stack([jnp.stack(each, axis=2) for each in ranges], axis=2)
-
-
-def _aligned(x: Array) -> Array:
-    """Rows that start at multiples of 16 bytes load fastest. Added features are 0, and add nothing to a score."""
-    return pad_axis(x, -1, x.shape[-1] + -x.shape[-1] % 8)

@@ -17,7 +17,7 @@ from jaxtyping import Array
 from jaxcp.kernels.attention.interface import NO_KEYS, Partial, PerQuery, Queries
 from jaxcp.kernels.attention.mask import Ranges, key_tiles
 from jaxcp.kernels.attention.xla import XlaKernel
-from jaxcp.kernels.base import contract, even_parts, pad_axis
+from jaxcp.kernels.base import contract, even_parts, pad_axis, pad_to_multiple
 from jaxcp.kernels.sparse.interface import NONE, Chosen, Matrices, Selection, SharedKeys
 
 
@@ -33,7 +33,7 @@ class XlaSparse:
     ) -> Chosen:
         tiles, size = _Tiles.of(q, self.tile), min(self.tile, keys.shape[1])
         in_block = min(self.tiles_in_block, -(-keys.shape[1] // size))
-        keys = pad_axis(keys, 1, keys.shape[1] + -keys.shape[1] % size)
+        keys = pad_to_multiple(keys, 1, size)
 
         def query_tile(inputs: tuple[Array, Array, Array, tuple[Ranges, ...]]) -> Array:
             row, q, weights, candidates = inputs
