@@ -6,18 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import Mesh
-from jax.typing import DTypeLike
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.style import Style
 from jaxcp.cp.ulysses import Ulysses
-from jaxcp.kernels.attention.interface import Keys, Partial, PerQuery, Queries
+from jaxcp.kernels.attention.interface import Keys, PerQuery, Queries, delta_of
 from jaxcp.kernels.attention.latent import LatentQueries
 from jaxcp.kernels.attention.mask import Mask, Ranges, TreeRanges, causal_ranges, prompt_ranges
 from jaxcp.kernels.base import ATTENTION, PROJECTION
-from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, mesh_axes, partition_spec
+from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, mesh_axes, partition_spec, per_device
 
 Sinks = Float[Array, " heads"] | None
 _Residuals = tuple[Queries, Keys, Keys, Mask, Sinks, Queries, PerQuery]
@@ -42,24 +41,12 @@ def attend_within(
     copies = cp.whole_kv_heads(k.shape[2]) // k.shape[2]
     if copies > 1:
         k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
-    return _attend(cp.mesh, cp.on_device(scale, window, q.shape[2], k.shape[2]), q, k, v, mask, sinks)
+    return attend_in_style(cp.mesh, cp.on_device(scale, window, q.shape[2], k.shape[2]), BY_HEAD, q, k, v, mask, sinks)
 
 
 def causal_mask(cp: CPContext, offsets: Int[Array, "batch seq"], window: int | None, prompts: Ranges | None) -> Mask:
     own = causal_ranges(cp.index(), offsets, cp.short_window(window))
     return own if prompts is None else TreeRanges(own, (prompt_ranges(prompts, offsets, cp.short_window(window)),))
-
-
-def keep_with_sinks(out: Queries, lse: PerQuery, sinks: Sinks, dtype: DTypeLike) -> Partial:
-    """Attention's results, named for the backward pass to keep. A sink is a key whose value is 0, and joins last."""
-    if sinks is not None:
-        out = out.astype(jnp.float32) * jax.nn.sigmoid(lse - sinks[None, None])[..., None]
-        lse = jnp.logaddexp(lse, sinks[None, None])
-    return checkpoint_name(out.astype(dtype), ATTENTION), checkpoint_name(lse, ATTENTION)
-
-
-def sink_gradients(sinks: Sinks, lse: PerQuery, delta: PerQuery) -> Sinks:
-    return None if sinks is None else -(jnp.exp(sinks[None, None] - lse) * delta).sum((0, 1))
 
 
 def _query_spec(q: Queries | LatentQueries) -> Any:
@@ -71,30 +58,33 @@ def _arranged(mesh: Mesh, style: Style, q: Any, k: Keys, v: Keys, mask: Mask) ->
     if not isinstance(style, Ulysses):
         return q, k, v, mask
     specs, latent = (BY_HEAD, BY_HEAD, BY_HEAD, BY_TOKEN), isinstance(q, LatentQueries)
-    on_mesh = jax.shard_map(style.arrange, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
-    arranged = on_mesh(q.q if latent else q, k, v, mask)
+    arranged = per_device(mesh, style.arrange, specs, specs)(q.q if latent else q, k, v, mask)
     queries, k, v, mask = jax.tree.map(partial(checkpoint_name, name=PROJECTION), arranged)
     return q._replace(q=queries) if latent else queries, k, v, mask
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(mesh: Mesh, style: Style, q: Any, k: Keys, v: Keys, ranges: Mask, sinks: Sinks) -> Queries:
-    return _forward(mesh, style, q, k, v, ranges, sinks)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def attend_in_style(
+    mesh: Mesh, style: Style, key_spec: PartitionSpec, q: Any, k: Any, v: Any, mask: Any, sinks: Sinks
+) -> Queries:
+    return _forward(mesh, style, key_spec, q, k, v, mask, sinks)[0]
 
 
 def _forward(
-    mesh: Mesh, style: Style, q: Queries, k: Keys, v: Keys, ranges: Mask, sinks: Sinks
+    mesh: Mesh, style: Style, key_spec: PartitionSpec, q: Queries, k: Keys, v: Keys, mask: Mask, sinks: Sinks
 ) -> tuple[Queries, _Residuals]:
-    q, k, v, ranges = _arranged(mesh, style, q, k, v, ranges)
-    specs = (_query_spec(q), BY_HEAD, BY_HEAD, BY_TOKEN)
-    on_mesh = jax.shard_map(style.forward, mesh=mesh, in_specs=specs, out_specs=BY_HEAD, check_vma=False)
-    out, lse = keep_with_sinks(*on_mesh(q, k, v, ranges), sinks, q.dtype)
-    return out, (q, k, v, ranges, sinks, out, lse)
+    q, k, v, mask = _arranged(mesh, style, q, k, v, mask)
+    out, lse = per_device(mesh, style.forward, (_query_spec(q), key_spec, key_spec, BY_TOKEN), BY_HEAD)(q, k, v, mask)
+    if sinks is not None:  # a sink is a key whose value is 0, and joins last
+        out = out.astype(jnp.float32) * jax.nn.sigmoid(lse - sinks[None, None])[..., None]
+        lse = jnp.logaddexp(lse, sinks[None, None])
+    out, lse = checkpoint_name(out.astype(q.dtype), ATTENTION), checkpoint_name(lse, ATTENTION)
+    return out, (q, k, v, mask, sinks, out, lse)
 
 
-def _backward(mesh: Mesh, style: Style, saved: _Residuals, dout: Queries) -> tuple[Array, Array, Array, None, Sinks]:
-    q, k, v, ranges, sinks, out, lse = saved
-    delta = (dout.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1)
+def _backward(mesh: Mesh, style: Style, key_spec: PartitionSpec, saved: _Residuals, dout: Queries) -> tuple[Any, ...]:
+    q, k, v, mask, sinks, out, lse = saved
+    delta = delta_of(dout, out)
 
     def local(*given: Any) -> tuple[Any, Keys, Keys]:
         dq, dk, dv = style.backward(*given)
@@ -102,11 +92,11 @@ def _backward(mesh: Mesh, style: Style, saved: _Residuals, dout: Queries) -> tup
             return dq._replace(up=jax.lax.psum(dq.up, mesh_axes("batch", "seq"))), dk, dv
         return dq, dk, dv
 
-    specs = (_query_spec(q), BY_HEAD, BY_HEAD, BY_TOKEN, BY_HEAD, BY_HEAD, BY_HEAD)
-    on_mesh = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=specs[:3], check_vma=False)
-    found = on_mesh(q, k, v, ranges, dout, lse, delta)
+    specs = (_query_spec(q), key_spec, key_spec, BY_TOKEN, BY_HEAD, BY_HEAD, BY_HEAD)
+    found = per_device(mesh, local, specs, specs[:3])(q, k, v, mask, dout, lse, delta)
     dq, dk, dv = jax.tree.map(lambda gradient, x: gradient.astype(x.dtype), found, (q, k, v))
-    return dq, dk, dv, None, sink_gradients(sinks, lse, delta)
+    dsinks = None if sinks is None else -(jnp.exp(sinks[None, None] - lse) * delta).sum((0, 1))
+    return dq, dk, dv, None, dsinks
 
 
-_attend.defvjp(_forward, _backward)
+attend_in_style.defvjp(_forward, _backward)

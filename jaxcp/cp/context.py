@@ -8,11 +8,10 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Int, Shaped
 
 from jaxcp.cp.allgather import AllGather
-from jaxcp.cp.exchange import move_chunks
 from jaxcp.cp.layout import Layout
 from jaxcp.cp.ring import Ring
 from jaxcp.cp.style import LayerAttention, Style
@@ -20,7 +19,7 @@ from jaxcp.cp.ulysses import Ulysses
 from jaxcp.errors import UserError
 from jaxcp.kernels.attention.interface import Kernel
 from jaxcp.kernels.base import pad_axis
-from jaxcp.runtime.sharding import constrain, partition_spec, shard_count
+from jaxcp.runtime.sharding import constrain, partition_spec, per_device, shard_count
 
 STYLES = ("ring", "ulysses", "hybrid", "allgather")
 
@@ -73,7 +72,7 @@ class CPContext:
 
         lead = (None,) * (x.ndim - 2)
         whole, sharded = partition_spec(*lead, "batch", None), partition_spec(*lead, "batch", "seq")
-        return jax.shard_map(local, mesh=self.mesh, in_specs=whole, out_specs=sharded, check_vma=False)(x)
+        return per_device(self.mesh, local, whole, sharded)(x)
 
     def unshard_replicated(self, x: Shaped[Array, "batch padded ..."]) -> Shaped[Array, "batch seq ..."]:
         """The inverse of `shard_replicated`: every rank gets the whole rows."""
@@ -133,3 +132,38 @@ class CPContext:
         ring = Ring(self.axis, of_groups, layer)
         tp = shard_count(self.mesh, "heads")
         return ring if self.ulysses == 1 else Ulysses(self.axis, in_group, ring, heads // tp, kv_heads // tp)
+
+
+def move_chunks(
+    x: Shaped[Array, "batch seq ..."], order: np.ndarray, mesh: Mesh, axis: str
+) -> Shaped[Array, "batch seq ..."]:
+    """Cut the sequence into `len(order)` chunks. Chunk `i` of the result is chunk `order[i]` of `x`.
+
+    It takes one all-to-all, so no device ever holds the sequence whole.
+    """
+    ranks = mesh.shape[axis]
+    if ranks == 1 and (np.diff(order) == 1).all():
+        return x
+    send, pick = _routes(order, ranks)
+
+    def local(x: Array) -> Array:
+        rank, rest = jax.lax.axis_index(axis), x.shape[2:]
+        chunks = x.reshape(len(x), len(order) // ranks, -1, *rest)
+        arrived = jax.lax.all_to_all(chunks[:, jnp.asarray(send)[rank]], axis, 1, 1, tiled=True)
+        return arrived[:, jnp.asarray(pick)[rank]].reshape(x.shape)
+
+    along = PartitionSpec(None, axis)  # only `axis` is manual: rows and heads stay split as they are
+    return jax.jit(jax.shard_map(local, mesh=mesh, in_specs=along, out_specs=along, axis_names={axis}))(x)
+
+
+def _routes(order: np.ndarray, ranks: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each rank: which of its chunks fill its parcels, and where in what arrives its new chunks are."""
+    held = len(order) // ranks
+    sender, receiver = order // held, np.arange(len(order)) // held
+    parcel = sender * ranks + receiver
+    by_parcel, sizes = np.argsort(parcel, kind="stable"), np.bincount(parcel, minlength=ranks * ranks)
+    place = np.empty_like(order)
+    place[by_parcel] = np.arange(len(order)) - (np.cumsum(sizes) - sizes)[parcel[by_parcel]]
+    send = np.zeros((ranks, ranks, sizes.max()), order.dtype)
+    send[sender, receiver, place] = order % held
+    return send.reshape(ranks, -1), (sender * sizes.max() + place).reshape(ranks, held)

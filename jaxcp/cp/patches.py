@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.layout import Layout
 from jaxcp.kernels.attention.interface import Kernel
-from jaxcp.runtime.sharding import BY_TOKEN
+from jaxcp.runtime.sharding import BY_TOKEN, per_device
 
 
 def patch_context(text: CPContext, slots: int, merged: int, kernel: Kernel) -> CPContext:
@@ -51,6 +51,4 @@ def to_tokens(
 
         return jax.lax.scan(one_hop, (features, from_block(features, 0)), jnp.arange(1, ranks))[0][1]
 
-    return jax.shard_map(local, mesh=patches.mesh, in_specs=BY_TOKEN, out_specs=BY_TOKEN, check_vma=False)(
-        features, wanted
-    )
+    return per_device(patches.mesh, local, BY_TOKEN, BY_TOKEN)(features, wanted)

@@ -22,7 +22,7 @@ from jaxcp.cp.context import CPContext
 from jaxcp.cp.recurrence import tokens_before
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.base import pad_axis
-from jaxcp.runtime.sharding import BY_TOKEN, constrain, partition_spec
+from jaxcp.runtime.sharding import BY_TOKEN, constrain, partition_spec, per_device
 
 Series = Float[Array, "batch seq features"]
 Pooled = Float[Array, "batch blocks dim"]
@@ -47,8 +47,7 @@ class Pooling:
         Each feature is a mean of `values`, weighted by the softmax of `gates` plus the `bias` of its place.
         """
         specs = BY_TOKEN, BY_TOKEN, partition_spec(), BY_TOKEN
-        on_mesh = jax.shard_map(self._pool, mesh=self.cp.mesh, in_specs=specs, out_specs=BY_TOKEN, check_vma=False)
-        return on_mesh(values, gates, bias, offsets)
+        return per_device(self.cp.mesh, self._pool, specs, BY_TOKEN)(values, gates, bias, offsets)
 
     def gather(self, keys: Pooled) -> Pooled:
         """From each rank's keys to the whole row's, on every rank."""

@@ -18,7 +18,7 @@ from jaxcp.cp.context import CPContext
 from jaxcp.cp.ulysses import share_heads
 from jaxcp.kernels.base import pad_axis, pad_to_multiple
 from jaxcp.kernels.recurrence.interface import RecurrenceKernel, Steps, Values
-from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, partition_spec, shard_count
+from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, partition_spec, per_device, shard_count
 
 Channels = Float[Array, "batch seq channels"]
 
@@ -31,7 +31,7 @@ def recur(cp: CPContext, kernel: RecurrenceKernel, steps: Steps) -> Values:
     v, log_decay, beta = jax.tree.map(lambda x: pad_axis(x, 2, padded), steps[2:5])
     local = partial(kernel.run, ranks=_Ranks(cp.axis) if cp.layout.ranks > 1 else None)
     specs = Steps(*[BY_HEAD] * 5, BY_TOKEN)  # type: ignore[call-arg, arg-type]
-    on_mesh = jax.shard_map(local, mesh=cp.mesh, in_specs=(specs,), out_specs=BY_HEAD, check_vma=False)
+    on_mesh = per_device(cp.mesh, local, (specs,), BY_HEAD)
     return on_mesh(Steps(q, k, v, log_decay, beta, steps.starts))[:, :, :heads]
 
 
@@ -63,7 +63,7 @@ def convolve(
         return sum(map(term, range(reach)), term(reach))
 
     tp, specs = shard_count(cp.mesh, "heads"), (BY_HEAD, partition_spec(None, "heads"), BY_TOKEN)
-    on_mesh = jax.shard_map(local, mesh=cp.mesh, in_specs=specs, out_specs=BY_HEAD, check_vma=False)
+    on_mesh = per_device(cp.mesh, local, specs, BY_HEAD)
     return on_mesh(pad_to_multiple(x, 2, tp), pad_to_multiple(weight.T, 1, tp), offsets)[..., :channels]
 
 

@@ -17,9 +17,9 @@ from jaxcp.hf.hub import ADAPTER_CONFIG, locate, read_json
 from jaxcp.hf.names import HEAD, adapter_name, embedding_name, token_rows_name
 from jaxcp.hf.source import ModelSource
 from jaxcp.models.decoder import Decoder
+from jaxcp.models.embedding import TokenRows
 from jaxcp.models.lora import add_adapters, freeze, projections
 from jaxcp.models.spec import ExpertsSpec
-from jaxcp.models.token_rows import TokenRows
 from jaxcp.models.weights import named_weights
 
 # An adapter with any of these computes something else.

@@ -1,6 +1,7 @@
 """The arithmetic that all kernels share, and the names of results that a backward pass may keep."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -49,3 +50,23 @@ def aligned(x: Array, axis: int = -1) -> Array:
     Added features are 0, and add nothing to a product. Published models need none.
     """
     return pad_to_multiple(x, axis, 8)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Rows cut into equal tiles: [batch, tokens, …] ⇄ [batch · count, size, …]."""
+
+    batch: int
+    tokens: int
+    count: int
+    size: int
+
+    def rows(self) -> Array:
+        """The row of the batch that each tile is from."""
+        return jnp.arange(self.batch * self.count) // self.count
+
+    def cut(self, x: Array, fill: int = 0) -> Array:
+        return pad_axis(x, 1, self.count * self.size, fill).reshape(-1, self.size, *x.shape[2:])
+
+    def join(self, tiles: Array) -> Array:
+        return tiles.reshape(self.batch, -1, *tiles.shape[2:])[:, : self.tokens]

@@ -1,4 +1,4 @@
-"""The one attention module."""
+"""Grouped-query attention, with the options that families differ in."""
 
 import jax
 import jax.numpy as jnp

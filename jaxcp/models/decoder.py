@@ -15,14 +15,13 @@ from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.sparse.interface import NONE, Chosen
 from jaxcp.models.decoder_layer import Carry, ExecutionConfig
 from jaxcp.models.dropout import Seeds
-from jaxcp.models.embedding import look_up
+from jaxcp.models.embedding import Head, TokenRows, look_up
 from jaxcp.models.experts import imbalance
 from jaxcp.models.hyper_connections import Collapse
 from jaxcp.models.layers import Hidden, RMSNorm
 from jaxcp.models.row import RowContext, row_context
 from jaxcp.models.spec import LatentAttentionSpec, ModelSpec
 from jaxcp.models.stacks import build_stacks, patterns, run_pattern
-from jaxcp.models.token_rows import Head, TokenRows
 from jaxcp.models.vision import Tower
 from jaxcp.models.weights import ParameterFactory, Weight
 from jaxcp.runtime.sharding import Placement, constrain

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcp.kernels.base import ALWAYS_KEPT, contract
 from jaxcp.kernels.experts.interface import Choices, ExpertKernel, ExpertWeights, RoutingWeights
-from jaxcp.models.expert_mixing import mix_experts
+from jaxcp.models.expert_mixing import Mixture, mix_experts
 from jaxcp.models.initializers import DistinctExperts
 from jaxcp.models.layers import FeedForward, Hidden, Linear, project
 from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec, RouterSpec
@@ -100,7 +100,7 @@ class Routed(nnx.Module):
         weights = self.ups, self.ups_bias, self.downs
         weight_specs = ExpertWeights(*(None if weight is None else weight.spec.one_layer() for weight in weights))
         stored = ExpertWeights(*(None if weight is None else weight.get_value() for weight in weights))
-        y = mix_experts(kernel, weight_specs, self.activation, x, routing, choices, stored)
+        y = mix_experts(Mixture(kernel, weight_specs, self.activation), x, routing, choices, stored)
         if self.downs_bias is None:
             return y
         return (y.astype(jnp.float32) + contract("bse,ew->bsw", routing, self.downs_bias.fetch())).astype(x.dtype)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxcp.kernels.base import PROJECTION, contract, pad_axis
 from jaxcp.models.spec import FeedForwardSpec, NormSpec
 from jaxcp.models.weights import Init, ParameterFactory, ParameterSpec, Weight, gradient_of
-from jaxcp.runtime.sharding import constrain, partition_spec, shard_count
+from jaxcp.runtime.sharding import constrain, partition_spec, per_device, shard_count
 
 Hidden = Float[Array, "batch seq features"]
 Axis = tuple[str | None, int]  # its logical name and its size
@@ -35,10 +35,6 @@ def _product(pattern: str, spec: ParameterSpec, x: Hidden, stored: Array, summed
     return jnp.einsum(pattern, x, weight)
 
 
-def _project_forward(spec: ParameterSpec, x: Hidden, stored: Array) -> tuple[Hidden, tuple[Hidden, Array]]:
-    return _project(spec, x, stored), (x, stored)
-
-
 def _project_backward(spec: ParameterSpec, saved: tuple[Hidden, Array], dy: Hidden) -> tuple[Hidden, Array | None]:
     x, stored = saved
     mesh = spec.mesh
@@ -54,11 +50,11 @@ def _weight_gradient(spec: ParameterSpec, dy: Hidden, x: Hidden) -> Array:
         return spec.placement.sum_gradient(part, spec.axes)
 
     specs = tuple(partition_spec("batch", "seq", axis) for axis in spec.axes)
-    on_mesh = jax.shard_map(local, mesh=spec.mesh, in_specs=specs, out_specs=spec.sharding.spec, check_vma=False)
+    on_mesh = per_device(spec.mesh, local, specs, spec.sharding.spec)
     return on_mesh(pad_axis(dy, 2, spec.stored_shape[0]), pad_axis(x, 2, spec.stored_shape[1]))
 
 
-_project.defvjp(_project_forward, _project_backward)
+_project.defvjp(lambda spec, *given: (_project(spec, *given), given), _project_backward)
 
 
 def project(x: Hidden, weight: Weight) -> Hidden:

@@ -12,11 +12,12 @@ from jaxtyping import Array
 from jaxcp.models.decoder_layer import Carry, ExecutionConfig, Layer
 from jaxcp.models.layer_loop import Arrays, Visit, run_loops
 from jaxcp.models.layers import Hidden
-from jaxcp.models.pattern import find_runs
 from jaxcp.models.row import RowContext
 from jaxcp.models.spec import ModelSpec, TowerSpec
 from jaxcp.models.weights import ParameterFactory, Weight
 from jaxcp.runtime.sharding import Placement
+
+_LONGEST_PERIOD = 16
 
 
 def build_stacks(
@@ -77,3 +78,25 @@ def _visit(
 
     specs = tuple(node.spec if isinstance(node, Weight) else None for node in nodes)
     return Visit(number, places, specs, execution.dtype, apply)
+
+
+def find_runs(kinds: Sequence[object]) -> list[list[range]]:
+    """For each run, and each place in its period, the layers that stand there.
+
+    Each run is one scan, so compile time follows the pattern:   M E M * M E M * M M M   →   2 × (M E M *), 3 × (M)
+    """
+    runs, first = [], 0
+    while first < len(kinds):
+        repeats = {period: _repeats(kinds, first, period) for period in range(1, _LONGEST_PERIOD + 1)}
+        period = max(repeats, key=lambda period: period * (repeats[period] - 1))
+        end = first + period * repeats[period]
+        runs.append([range(place, end, period) for place in range(first, first + period)])
+        first = end
+    return runs
+
+
+def _repeats(kinds: Sequence[object], first: int, period: int) -> int:
+    end = first + period
+    while end < len(kinds) and kinds[end] == kinds[end - period]:
+        end += 1
+    return (end - first) // period

@@ -13,7 +13,7 @@ from jaxcp.data.batch import Batch, empty_batch
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.errors import UserError, brief
 from jaxcp.models.decoder import Output
-from jaxcp.models.token_rows import Head
+from jaxcp.models.embedding import Head
 from jaxcp.objectives.labels import Labels, Mean, part_of
 from jaxcp.objectives.logprobs import TokenValues, token_logprobs
 from jaxcp.objectives.objective import Losses, Objective, Sums

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxcp.kernels.base import contract
+from jaxcp.models.embedding import Head
 from jaxcp.models.layers import Hidden
-from jaxcp.models.token_rows import Head
 from jaxcp.models.weights import ParameterSpec
 from jaxcp.objectives.softmax import VOCAB_AXES, HeadShard, Targets, with_rows
 from jaxcp.runtime.mesh import any_device
-from jaxcp.runtime.sharding import BY_TOKEN, mesh_axes, partition_spec
+from jaxcp.runtime.sharding import BY_TOKEN, mesh_axes, partition_spec, per_device
 
 Scalar = Float[Array, ""]
 TokenValues = Float[Array, "batch seq"]
@@ -68,10 +68,6 @@ def _token_logprobs(spec: _HeadSpec, hidden: Hidden, stored: Stored, targets: Ta
     return _score(spec, hidden, stored, targets)[0]
 
 
-def _keep_inputs(spec: _HeadSpec, *inputs: Any) -> tuple[TokenValues, tuple[Any, ...]]:
-    return _token_logprobs(spec, *inputs), inputs
-
-
 def _compute_gradients(spec: _HeadSpec, inputs: tuple[Array, Stored, Array], dlogprobs: Array) -> tuple[Any, ...]:
     return *_loss_and_gradients(spec, *inputs, -dlogprobs)[1], None
 
@@ -100,20 +96,15 @@ def _score(spec: _HeadSpec, hidden: Hidden, stored: Stored, targets: Targets) ->
         return logprobs.reshape(targets.shape), predictions.reshape(targets.shape)
 
     specs = BY_TOKEN, _IN_USE, BY_TOKEN
-    on_mesh = jax.shard_map(on_device, mesh=spec.table.mesh, in_specs=specs, out_specs=BY_TOKEN, check_vma=False)
-    return on_mesh(hidden, spec.fetch(stored, hidden), targets)
+    return per_device(spec.table.mesh, on_device, specs, BY_TOKEN)(hidden, spec.fetch(stored, hidden), targets)
 
 
 def _loss_and_gradients(
     spec: _HeadSpec, hidden: Hidden, stored: Stored, targets: Targets, weights: TokenValues
 ) -> tuple[Scalar, HeadGradients]:
-    return jax.shard_map(
-        partial(_loss_and_gradients_on_device, spec),
-        mesh=spec.table.mesh,
-        in_specs=(BY_TOKEN, _IN_USE, BY_TOKEN, BY_TOKEN),
-        out_specs=(partition_spec(), (BY_TOKEN, (spec.table.sharding.spec, partition_spec()))),
-        check_vma=False,
-    )(hidden, spec.fetch(stored, hidden), targets, weights)
+    local, in_specs = partial(_loss_and_gradients_on_device, spec), (BY_TOKEN, _IN_USE, BY_TOKEN, BY_TOKEN)
+    out_specs = partition_spec(), (BY_TOKEN, (spec.table.sharding.spec, partition_spec()))
+    return per_device(spec.table.mesh, local, in_specs, out_specs)(hidden, spec.fetch(stored, hidden), targets, weights)
 
 
 def _loss_and_gradients_on_device(
@@ -149,5 +140,5 @@ def _loss_and_gradients_on_device(
     return jax.lax.psum(loss, mesh_axes("batch", "seq")), (dhidden.reshape(hidden.shape), (dhead, drows))
 
 
-_token_logprobs.defvjp(_keep_inputs, _compute_gradients)
+_token_logprobs.defvjp(lambda spec, *inputs: (_token_logprobs(spec, *inputs), inputs), _compute_gradients)
 _cross_entropy.defvjp(_loss_and_gradients, _scale_gradients)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jaxcp.cp.context import CPContext
 from jaxcp.data.batch import Batch
 from jaxcp.models.decoder import Output
-from jaxcp.models.token_rows import Head
+from jaxcp.models.embedding import Head
 from jaxcp.objectives.logprobs import Scalar, TokenValues
 
 Losses = dict[str, Scalar]  # "loss", and the objective's metrics

@@ -10,7 +10,7 @@ from jaxcp.cp.context import CPContext
 from jaxcp.data.batch import Batch
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.models.decoder import Output
-from jaxcp.models.token_rows import Head
+from jaxcp.models.embedding import Head
 from jaxcp.objectives.logprobs import cross_entropy
 from jaxcp.objectives.objective import Losses, Objective
 from jaxcp.runtime.sharding import mesh_axes, partition_spec

@@ -1,6 +1,7 @@
 """The one table from logical axes to mesh axes. Models, objectives and the step name only logical axes."""
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -50,6 +51,11 @@ def constrain(x: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, partition_spec(*axes)))
 
 
+def per_device(mesh: Mesh, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """`shard_map` for a function that does its own sums across devices, so JAX need not track what varies."""
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
 def _in_a_queue() -> AbstractContextManager[Any]:
     """XLA's scheduler times each transfer as if it were alone, but a layer's weights all wait for the same links."""
     return set_xla_metadata(latency_metadata=_QUEUE_NANOSECONDS)
@@ -83,7 +89,7 @@ class Placement:
                 return jax.lax.all_gather(shard, self._over("embed", axes), axis=axes.index("embed"), tiled=True)
 
         as_stored, in_use = self.sharding(axes).spec, partition_spec(*axes)
-        return jax.shard_map(local, mesh=self.mesh, in_specs=as_stored, out_specs=in_use, check_vma=False)(stored)
+        return per_device(self.mesh, local, as_stored, in_use)(stored)
 
     def sum_gradient(self, part: jax.Array, axes: Axes) -> jax.Array:
         """Inside `shard_map`: from what each device's tokens add to a weight's gradient, to its shard of the sum."""

@@ -66,7 +66,7 @@ def attention_context(cp: CPContext, config: ModelConfig, trials: Trials) -> CPC
 
 
 def tower_kernel(device: jax.Device, config: ModelConfig, trials: Trials) -> Kernel:
-    """cuDNN's calls are causal, so the fused kernel stands in for it."""
+    """cuDNN's calls are causal, so the Triton kernel stands in for it."""
     name = "triton" if config.attention == "cudnn" else config.attention
     return choose_kernels("attention", name, device, trials["tower"])[0]
 

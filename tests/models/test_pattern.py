@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxcp.models.pattern import find_runs
+from jaxcp.models.stacks import find_runs
 
 
 def test_runs_stay_as_checkpoints_have_them():

@@ -11,8 +11,8 @@ from jaxcp.config.load import load_config
 from jaxcp.config.objective import ObjectiveConfig
 from jaxcp.data.batch import REFERENCE, empty_batch
 from jaxcp.objectives.function import FunctionObjective
+from jaxcp.objectives.labels import segment_totals
 from jaxcp.objectives.make import make_objective
-from jaxcp.objectives.segments import segment_totals
 from tests.completions import logprobs_alone, random_groups, random_pairs, rows_of, save_model_for_trl, trl_trainer
 from tests.support import load_reference_model, reference_libraries, relative_error, segments_of
 

@@ -6,18 +6,13 @@ from jaxcp.hf.families.deepseek_v4 import DeepseekV4
 from jaxcp.hf.families.gemma3 import Gemma3
 from jaxcp.hf.families.glm4_moe import Glm4Moe
 from jaxcp.hf.families.gpt_oss import GptOss
-from jaxcp.hf.families.idefics3 import Idefics3
-from jaxcp.hf.families.llama import Llama
-from jaxcp.hf.families.mistral import Mistral
-from jaxcp.hf.families.mixtral import Mixtral
+from jaxcp.hf.families.llama import Idefics3, Llama, SmolLM3
+from jaxcp.hf.families.mistral import Mistral, Mixtral
 from jaxcp.hf.families.nemotron_h import NemotronH
 from jaxcp.hf.families.olmo3 import Olmo3
 from jaxcp.hf.families.phi3 import Phi3
-from jaxcp.hf.families.qwen import Qwen2, Qwen3
+from jaxcp.hf.families.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3VL, Qwen3VLMoe
 from jaxcp.hf.families.qwen3_5 import Qwen35, Qwen35Moe
-from jaxcp.hf.families.qwen3_moe import Qwen3Moe
-from jaxcp.hf.families.qwen3_vl import Qwen3VL, Qwen3VLMoe
-from jaxcp.hf.families.smollm3 import SmolLM3
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,

@@ -17,7 +17,6 @@ MOST_LAYERS = 4096
 Layers = Annotated[Count, Field(le=MOST_LAYERS)]
 Positive = Annotated[float, Field(gt=0)]
 Zero = Annotated[float | None, Field(ge=0, le=0)]
-WindowTypes = list[Literal["full_attention", "sliding_attention"]] | None
 
 
 class Wrapper(NamedTuple):
@@ -47,6 +46,9 @@ class Family(BaseModel):
     checkpoint_layout: ClassVar[CheckpointLayout] = CheckpointLayout()
     lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")  # PEFT's default, if any; a model may lack some
     lora_refused: ClassVar[tuple[str, ...]] = ()  # by PEFT
+    attention_traits: ClassVar[dict[str, bool]] = {}  # options of `AttentionSpec` that no field changes
+    layer_traits: ClassVar[dict[str, Any]] = {}  # the same for `LayerSpec`
+    norm_plus_one: ClassVar[bool] = False
 
     vocab_size: Count = 32000
     hidden_size: Count = 4096
@@ -83,7 +85,8 @@ class Family(BaseModel):
         return resolve_rope(own, overrides, self.rope, self.max_position_embeddings)
 
     def attention_options(self) -> dict[str, Any]:
-        return {}
+        """In a family that has `attention_bias`, all four projections follow it."""
+        return dict.fromkeys(("qkv_bias", "out_bias"), getattr(self, "attention_bias", False)) | self.attention_traits
 
     def feed_forward(self, layer: int) -> FeedForwardSpec | ExpertsSpec:
         return FeedForwardSpec(self.intermediate_size)
@@ -92,7 +95,7 @@ class Family(BaseModel):
         return None
 
     def layer(self, number: int, attention: AttentionSpec) -> LayerSpec:
-        return LayerSpec(attention, self.feed_forward(number), self.window(number))
+        return LayerSpec(attention, self.feed_forward(number), self.window(number), **self.layer_traits)
 
     def layers(self, ropes: Ropes) -> list[LayerSpec]:
         attention, layers = self._attention(ropes), []
@@ -102,7 +105,7 @@ class Family(BaseModel):
         return layers
 
     def norm(self) -> NormSpec:
-        return NormSpec(self.rms_norm_eps)
+        return NormSpec(self.rms_norm_eps, self.norm_plus_one)
 
     def balance(self) -> float:
         return 0.0
@@ -168,12 +171,28 @@ class Family(BaseModel):
             raise ValueError(f"{key} has {len(types)} entries. It needs num_hidden_layers, {self.num_hidden_layers}")
         return types[layer]
 
-    def window_by_type(self, layer: int, types: Sequence[str], window: int | None) -> int | None:
-        if self.type_of(layer, types) != "sliding_attention":
+
+class WindowedFamily(Family):
+    """`layer_types` says which layers have the window. Without it, `slides` does."""
+
+    sliding_window: Count | None = 4096
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def slides(self, layer: int) -> bool:
+        return True
+
+    def window_in_use(self) -> int | None:
+        """Some families have a switch for it, and take a size of 0 too."""
+        return (self.sliding_window or None) if getattr(self, "use_sliding_window", True) else None
+
+    def window(self, layer: int) -> int | None:
+        if self.layer_types is None:
+            return self.window_in_use() if self.slides(layer) else None
+        if self.type_of(layer, self.layer_types) != "sliding_attention":
             return None
-        if window is None:
+        if self.window_in_use() is None:
             raise ValueError("layer_types has sliding_attention, but no sliding_window is set and in use")
-        return window
+        return self.window_in_use()
 
 
 class ExpertsFamily(Family):
@@ -217,3 +236,24 @@ class GroupedExpertsFamily(ExpertsFamily):
 
     def balance(self) -> float:
         return 0.0
+
+
+class SharedExpertsFamily(GroupedExpertsFamily):
+    """Routed and shared experts of one width, after some dense layers."""
+
+    aliases: ClassVar[dict[str, str]] = {"num_local_experts": "n_routed_experts"}
+    names: ClassVar[dict[str, str]] = {"shared": "shared_experts"}
+
+    first_k_dense_replace: Annotated[Whole, Field(ge=0)] = 1
+    moe_intermediate_size: Count
+    n_shared_experts: Count = 1
+    num_experts_per_tok: Count = 8
+
+    def has_experts(self, layer: int) -> bool:
+        return layer >= self.first_k_dense_replace
+
+    def feed_forward(self, layer: int) -> FeedForwardSpec | ExpertsSpec:
+        if not self.has_experts(layer):
+            return super().feed_forward(layer)
+        expert, shared = (FeedForwardSpec(self.moe_intermediate_size * count) for count in (1, self.n_shared_experts))
+        return ExpertsSpec(self.grouped_router(), expert, shared)

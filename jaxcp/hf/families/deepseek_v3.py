@@ -6,19 +6,17 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.families.base import GroupedExpertsFamily, Layers, Positive
+from jaxcp.hf.families.base import Layers, Positive, SharedExpertsFamily
 from jaxcp.hf.rope import Ropes
-from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec, IndexerSpec, LatentAttentionSpec, LayerSpec
+from jaxcp.models.spec import IndexerSpec, LatentAttentionSpec, LayerSpec
 
 IndexerTypes = list[Literal["full", "shared"]]
 
 
-class DeepseekV3(GroupedExpertsFamily):
+class DeepseekV3(SharedExpertsFamily):
     architecture = "DeepseekV3ForCausalLM"
-    aliases: ClassVar[dict[str, str]] = {"num_local_experts": "n_routed_experts"}
     inert = ("num_nextn_predict_layers", "num_mtp_layers", "ep_size", "qk_head_dim", "aux_loss_alpha", "seq_aux")
     dropped = ("auto_map",)
-    names: ClassVar[dict[str, str]] = {"shared": "shared_experts"}
     lora_targets = ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
 
     vocab_size: Count = 129280
@@ -39,8 +37,6 @@ class DeepseekV3(GroupedExpertsFamily):
     moe_layer_freq: Literal[1] = 1
     moe_intermediate_size: Count = 2048
     n_routed_experts: Count = 256
-    n_shared_experts: Count = 1
-    num_experts_per_tok: Count = 8
     n_group: Count = 8
     topk_group: Count = 4
     routed_scaling_factor: Positive = 2.5
@@ -75,15 +71,6 @@ class DeepseekV3(GroupedExpertsFamily):
 
     def attention(self, layer: int, dense: LatentAttentionSpec) -> LatentAttentionSpec:
         return dense
-
-    def has_experts(self, layer: int) -> bool:
-        return layer >= self.first_k_dense_replace
-
-    def feed_forward(self, layer: int) -> FeedForwardSpec | ExpertsSpec:
-        if not self.has_experts(layer):
-            return super().feed_forward(layer)
-        expert, shared = (FeedForwardSpec(self.moe_intermediate_size * count) for count in (1, self.n_shared_experts))
-        return ExpertsSpec(self.grouped_router(), expert, shared)
 
 
 class KimiK2(DeepseekV3):

@@ -5,16 +5,18 @@ from typing import Any, ClassVar, Literal
 
 from jaxcp.config.fields import Count, Whole
 from jaxcp.hf.checkpoint_layout import CheckpointLayout
-from jaxcp.hf.families.base import Family, Layers, WindowTypes, Wrapper
+from jaxcp.hf.families.base import Layers, WindowedFamily, Wrapper
 from jaxcp.hf.rope import RopeDefaults, Ropes
 from jaxcp.kernels.experts.interface import Activation
-from jaxcp.models.spec import AttentionSpec, FeedForwardSpec, LayerSpec, ModelSpec, NormSpec
+from jaxcp.models.spec import FeedForwardSpec, ModelSpec
 
 _TOWER = ("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector.")
 
 
-class Gemma3(Family):
+class Gemma3(WindowedFamily):
     architecture = "Gemma3ForCausalLM"
+    layer_traits = {"norm_outputs": True}
+    norm_plus_one = True
     wrapper = Wrapper("gemma3", "Gemma3ForConditionalGeneration", "language_model.model.", loads_whole=True)
     rope = RopeDefaults(1000000.0, sliding_theta=10000.0, sliding_key="rope_local_base_freq")
     names: ClassVar[dict[str, str]] = {"feed_forward_norm": "pre_feedforward_layernorm"}
@@ -34,31 +36,20 @@ class Gemma3(Family):
     hidden_act: Any = None  # transformers doesn't read it
     attention_bias: bool = False
     query_pre_attn_scalar: Count = 256
-    sliding_window: Count | None = 4096
     sliding_window_pattern: Count = 6
-    layer_types: WindowTypes = None
     attn_logit_softcapping: None = None
     final_logit_softcapping: None = None
     use_bidirectional_attention: Literal[False] | None = False
 
     def attention_options(self) -> dict[str, Any]:
         self.require_divides("num_attention_heads", "hidden_size")  # or transformers would not load the result
-        bias = self.attention_bias
-        return {"qkv_bias": bias, "out_bias": bias, "qk_norm": True, "scale": self.query_pre_attn_scalar**-0.5}
+        return super().attention_options() | {"qk_norm": True, "scale": self.query_pre_attn_scalar**-0.5}
 
     def feed_forward(self, layer: int) -> FeedForwardSpec:
         return FeedForwardSpec(self.intermediate_size, activation=Activation("gelu_tanh"))
 
-    def window(self, layer: int) -> int | None:
-        if self.layer_types is None:
-            return self.sliding_window if (layer + 1) % self.sliding_window_pattern else None
-        return self.window_by_type(layer, self.layer_types, self.sliding_window)
-
-    def layer(self, number: int, attention: AttentionSpec) -> LayerSpec:
-        return replace(super().layer(number, attention), norm_outputs=True)
-
-    def norm(self) -> NormSpec:
-        return NormSpec(self.rms_norm_eps, plus_one=True)
+    def slides(self, layer: int) -> bool:
+        return (layer + 1) % self.sliding_window_pattern != 0
 
     def spec(self, ropes: Ropes) -> ModelSpec:
         return replace(super().spec(ropes), embedding_scale=self.hidden_size**0.5)

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from jaxcp.config.fields import Count
 from jaxcp.hf.checkpoint_layout import CheckpointLayout
-from jaxcp.hf.families.base import ExpertsFamily, Layers, Positive, WindowTypes
+from jaxcp.hf.families.base import ExpertsFamily, Layers, Positive, WindowedFamily
 from jaxcp.hf.rope import RopeDefaults
 from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec
@@ -12,8 +12,9 @@ from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 
-class GptOss(ExpertsFamily):
+class GptOss(ExpertsFamily, WindowedFamily):
     architecture = "GptOssForCausalLM"
+    attention_traits = {"sinks": True}
     aliases: ClassVar[dict[str, str]] = {"num_experts": "num_local_experts"}
     inert = ("experts_per_token", "initial_context_length")
     quantizations = ("mxfp4",)
@@ -32,21 +33,15 @@ class GptOss(ExpertsFamily):
     rms_norm_eps: Positive = 1e-5
     attention_bias: bool = True
     sliding_window: Count | None = 128
-    layer_types: WindowTypes = None
     num_local_experts: Count = 128
     num_experts_per_tok: Count = 4
     swiglu_alpha: Positive = 1.702
     swiglu_limit: Positive = 7.0
-
-    def attention_options(self) -> dict[str, bool]:
-        return {"qkv_bias": self.attention_bias, "out_bias": self.attention_bias, "sinks": True}
 
     def feed_forward(self, layer: int) -> ExpertsSpec:
         activation = Activation(sharpness=self.swiglu_alpha, limit=self.swiglu_limit, offset=1.0)
         expert = FeedForwardSpec(self.intermediate_size, True, activation)
         return ExpertsSpec(self.router(self.num_local_experts, bias=True), expert)
 
-    def window(self, layer: int) -> int | None:
-        if self.layer_types is None:
-            return None if layer % 2 else self.sliding_window
-        return self.window_by_type(layer, self.layer_types, self.sliding_window)
+    def slides(self, layer: int) -> bool:
+        return layer % 2 == 0

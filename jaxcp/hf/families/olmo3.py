@@ -1,15 +1,14 @@
 """OLMo 3: norms after each half, and across all heads' queries and keys. Only full attention scales its RoPE."""
 
-from dataclasses import replace
-
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.families.base import Family, Positive, WindowTypes
+from jaxcp.hf.families.base import Positive, WindowedFamily
 from jaxcp.hf.rope import RopeDefaults
-from jaxcp.models.spec import AttentionSpec, LayerSpec
 
 
-class Olmo3(Family):
+class Olmo3(WindowedFamily):
     architecture = "Olmo3ForCausalLM"
+    attention_traits = {"wide_qk_norm": True}
+    layer_traits = {"norm_inputs": False, "norm_outputs": True}
     rope = RopeDefaults(500000.0, sliding_theta=500000.0)
 
     vocab_size: Count = 50304
@@ -18,16 +17,6 @@ class Olmo3(Family):
     rms_norm_eps: Positive = 1e-5
     pad_token_id: Whole | None = 1
     attention_bias: bool = False
-    sliding_window: Count | None = 4096
-    layer_types: WindowTypes = None
 
-    def attention_options(self) -> dict[str, bool]:
-        return {"qkv_bias": self.attention_bias, "out_bias": self.attention_bias, "wide_qk_norm": True}
-
-    def window(self, layer: int) -> int | None:
-        if self.layer_types is None:
-            return self.sliding_window if (layer + 1) % 4 else None
-        return self.window_by_type(layer, self.layer_types, self.sliding_window)
-
-    def layer(self, number: int, attention: AttentionSpec) -> LayerSpec:
-        return replace(super().layer(number, attention), norm_inputs=False, norm_outputs=True)
+    def slides(self, layer: int) -> bool:
+        return (layer + 1) % 4 != 0

@@ -10,6 +10,7 @@ from jaxcp.models.spec import FeedForwardSpec
 
 class Phi3(Family):
     architecture = "Phi3ForCausalLM"
+    attention_traits = {"fused": True}
     inert = ("full_attn_mod", "interpolate_factor")  # transformers reads neither
     dropped = ("auto_map",)  # the code that it names is neither run nor copied
     rope = RopeDefaults(rotated=1.0, longrope_from=4096)
@@ -25,9 +26,6 @@ class Phi3(Family):
     resid_pdrop: Zero = 0.0
     embd_pdrop: Zero = 0.0
     lm_head_bias: Literal[False] = False
-
-    def attention_options(self) -> dict[str, bool]:
-        return {"fused": True}
 
     def feed_forward(self, layer: int) -> FeedForwardSpec:
         return FeedForwardSpec(self.intermediate_size, fused=True)

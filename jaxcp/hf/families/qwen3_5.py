@@ -7,11 +7,13 @@ from jaxcp.hf.checkpoint_layout import CheckpointLayout
 from jaxcp.hf.families.base import ExpertsFamily, Family, Layers, Wrapper
 from jaxcp.hf.rope import RopeDefaults
 from jaxcp.hf.towers import Qwen35Tower
-from jaxcp.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, NormSpec
+from jaxcp.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, LayerSpec
 
 
 class Qwen35(Family):
     architecture = "Qwen3_5ForCausalLM"
+    attention_traits = {"qk_norm": True, "gated": True}
+    norm_plus_one = True
     wrapper = Wrapper("qwen3_5", "Qwen3_5ForConditionalGeneration", tower=Qwen35Tower)
     inert = (  # transformers reads none of these
         *("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
@@ -37,12 +39,6 @@ class Qwen35(Family):
     linear_value_head_dim: Count = 128
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
-
-    def attention_options(self) -> dict[str, bool]:
-        return {"qkv_bias": self.attention_bias, "out_bias": self.attention_bias, "qk_norm": True, "gated": True}
-
-    def norm(self) -> NormSpec:
-        return NormSpec(self.rms_norm_eps, plus_one=True)
 
     def layer(self, number: int, attention: AttentionSpec) -> LayerSpec:
         if self.layer_types is None:

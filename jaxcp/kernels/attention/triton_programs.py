@@ -8,7 +8,7 @@ Every result has one owner, so there are no atomics and results repeat exactly. 
 array holds already. Tiles that are seen whole, which are most of a long document, have their own loop with no mask.
 
 Tensor descriptors move the tiles: by TMA from Hopper on, and by plain loads before. They read 0 beyond an array's ends
-and write nothing there, so neither tokens nor features are padded. A tile that a turn loads twice is moved once.
+and write nothing there, so no array is padded to whole tiles. A tile that a turn loads twice is moved once.
 """
 
 from dataclasses import dataclass

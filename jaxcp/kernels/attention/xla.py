@@ -28,34 +28,25 @@ from jaxcp.kernels.attention.interface import (
     merge,
 )
 from jaxcp.kernels.attention.mask import Mask, Ranges, all_ranges, key_tiles
-from jaxcp.kernels.base import contract, pad_axis
+from jaxcp.kernels.base import Tiling, contract, even_parts, pad_axis
 
 
 @dataclass(frozen=True)
-class _Tiling:
-    """One sequence axis cut into equal tiles: [batch, tokens, heads, ...] ⇄ [batch·count, kv_heads, rows, ...]."""
+class _Tiling(Tiling):
+    """With a group's heads folded into a tile's rows: [batch, tokens, heads, …] ⇄ [tiles, kv_heads, rows, …]."""
 
-    batch: int
-    tokens: int
     kv_heads: int
-    count: int
-    size: int
 
     @classmethod
     def of(cls, x: Array, kv_heads: int, largest: int) -> "_Tiling":
-        batch, tokens = x.shape[:2]
-        count = -(-tokens // largest)
-        return cls(batch, tokens, kv_heads, count, min(largest, -(-tokens // (8 * count)) * 8))
+        count, size = even_parts(x.shape[1], largest)
+        return cls(len(x), x.shape[1], count, min(largest, size + -size % 8), kv_heads)
 
-    def cut(self, x: Array) -> Array:
-        tiles, rest = self.batch * self.count, x.shape[3:]
-        x = pad_axis(x, 1, self.count * self.size).reshape(tiles, self.size, -1, *rest)
-        return x.swapaxes(1, 2).reshape(tiles, self.kv_heads, -1, *rest)
+    def cut(self, x: Array, fill: int = 0) -> Array:
+        return super().cut(x, fill).swapaxes(1, 2).reshape(self.batch * self.count, self.kv_heads, -1, *x.shape[3:])
 
     def join(self, tiles: Array) -> Array:
-        rest = tiles.shape[3:]
-        x = tiles.reshape(len(tiles), -1, self.size, *rest).swapaxes(1, 2)
-        return x.reshape(self.batch, self.count * self.size, -1, *rest)[:, : self.tokens]
+        return super().join(tiles.reshape(len(tiles), -1, self.size, *tiles.shape[3:]).swapaxes(1, 2))
 
 
 def _plan(ranges: Ranges, queries: _Tiling, keys: _Tiling) -> tuple[Ranges, Ranges]:

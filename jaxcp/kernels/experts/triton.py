@@ -8,7 +8,7 @@ The grids have room for any routing, and only the programs read how many rows an
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import jax
@@ -47,6 +47,7 @@ class TritonExperts:
     name: ClassVar[str] = "triton"
     launch: Launcher
     workspace: int = 2**31  # bytes of intermediate results; tokens that need more are taken in chunks
+    activation: Activation = field(default_factory=Activation)  # `products` sets it
 
     @property
     def in_small_pieces(self) -> "TritonExperts":
@@ -54,13 +55,7 @@ class TritonExperts:
 
     def products(self, activation: Activation, tokens_per_expert: int) -> Products:
         """The tiles don't depend on the number of tokens, so a small check runs the programs of a large step."""
-        return FusedProducts(self, activation)
-
-
-@dataclass(frozen=True)
-class FusedProducts:
-    kernel: TritonExperts
-    activation: Activation
+        return replace(self, activation=activation)
 
     def forward(self, x: Tokens, routing: RoutingWeights, choices: Choices, weights: ExpertWeights) -> Tokens:
         def one_chunk(_: None, chunk: tuple[Array, ...]) -> tuple[None, Tokens]:
@@ -92,7 +87,7 @@ class FusedProducts:
         """The backward pass holds the most: `dwide`, `inner` if it is asked for, and `dinner` or the parts of `dx`."""
         _, inputs, inner, width = weights.up.shape
         per_token = choices.shape[1] * ((inputs + trained) * inner + max(inner, width)) * weights.up.dtype.itemsize
-        return max(self.kernel.workspace // per_token, 1)
+        return max(self.workspace // per_token, 1)
 
 
 def _in_chunks(
@@ -112,9 +107,9 @@ class _Chunk:
     """The launches for tokens that are taken at once."""
 
     def __init__(
-        self, products: FusedProducts, weights: ExpertWeights, choices: Choices, routing: RoutingWeights, x: Tokens
+        self, kernel: TritonExperts, weights: ExpertWeights, choices: Choices, routing: RoutingWeights, x: Tokens
     ) -> None:
-        self.launch, self.activation = products.kernel.launch, products.activation
+        self.launch, self.activation = kernel.launch, kernel.activation
         self.weights, self.choices, self.routing, self.x = weights, choices, routing, x
         (experts, inputs, inner, width), top_k = weights.up.shape, choices.shape[1]
         strips = cdiv(inner, programs.STRIP.value)

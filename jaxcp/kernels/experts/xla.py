@@ -29,7 +29,10 @@ class XlaExperts:
     platform: str = "cpu"
 
     def products(self, activation: Callable[..., Array], tokens_per_expert: int) -> Products:
-        return GroupedProducts(activation, tiles_for(self.platform, tokens_per_expert))
+        """Large tiles use the weights well, and a small last one wastes little. A GPU pays for every launch."""
+        large, small = (512, 128) if self.platform == "cpu" else (4096, 512)
+        tiles = (large, small) if tokens_per_expert >= large // 2 else (min(small, max(2 * tokens_per_expert, 8)),)
+        return GroupedProducts(activation, tiles)
 
 
 @dataclass(frozen=True)
@@ -105,12 +108,6 @@ class GroupedProducts:
             count = (end - first + (size - 1) * (size == self.tiles[-1])) // size
             sums, first = jax.lax.fori_loop(0, count, one_tile, sums), first + count * size
         return sums
-
-
-def tiles_for(platform: str, tokens_per_expert: int) -> tuple[int, ...]:
-    """Large tiles use the weights well, and a small last one wastes little. A GPU pays for every launch."""
-    large, small = (512, 128) if platform == "cpu" else (4096, 512)
-    return (large, small) if tokens_per_expert >= large // 2 else (min(small, max(2 * tokens_per_expert, 8)),)
 
 
 def _up(rows: Array, expert: ExpertWeights) -> Float[Array, "tile inputs*inner"]:

@@ -26,31 +26,28 @@ class XlaRecurrence:
     platform: str = "cpu"
 
     def run(self, steps: Steps, ranks: Ranks | None = None) -> Values:
-        """A CPU wants a span's work to stay in its cache. A GPU wants few, large launches."""
-        return run_recurrence(steps, 128 if self.platform == "cpu" else 2048, ranks)
+        """With `ranks`, these tokens go on from a state that is not known yet.
 
-
-def run_recurrence(steps: Steps, span: int, ranks: Ranks | None = None) -> Values:
-    """With `ranks`, these tokens go on from a state that is not known yet.
-
-    All is linear in that state. So they start from 0, and what the state adds to each output is put in afterwards.
-    """
-    (batch, _, groups, keys), (*_, heads, values), dtype = steps.k.shape, steps.v.shape, steps.v.dtype
-    zero = jnp.zeros((batch, groups, heads // groups, values, keys))
-    if ranks is None:
-        return _scan(zero, steps, span)[1]
-    identity = jnp.broadcast_to(jnp.eye(keys), (*zero.shape[:3], keys, keys))
-    if steps.beta is None:  # the state only fades
-        added, out = _scan(zero, steps, span)
-        reach = jnp.where(jnp.cumsum(steps.starts, 1)[..., None] == 0, jnp.exp(jnp.cumsum(steps.log_decay, 1)), 0)
-        state = _incoming(ranks, reach[:, -1].reshape(batch, groups, -1, 1, 1) * identity, added)
-        more = contract("bigd,bgred->bigre", steps.q, state.astype(dtype)).reshape(out.shape) * reach[..., None]
-    else:  # extra value features, which start as the identity, record what becomes of a state
-        wider = steps._replace(v=pad_axis(steps.v, 3, values + keys))
-        end, out = _scan(jnp.concatenate([zero, identity], 3), wider, span)
-        state = _incoming(ranks, end[..., values:, :], end[..., :values, :]).reshape(batch, heads, values, keys)
-        out, more = out[..., :values], contract("bihd,bhed->bihe", out[..., values:], state.astype(dtype))
-    return (out.astype(jnp.float32) + more).astype(dtype)
+        All is linear in that state. So they start from 0, and what the state adds to each output is put in later.
+        """
+        # A CPU wants a span's work to stay in its cache. A GPU wants few, large launches.
+        span = 128 if self.platform == "cpu" else 2048
+        (batch, _, groups, keys), (*_, heads, values), dtype = steps.k.shape, steps.v.shape, steps.v.dtype
+        zero = jnp.zeros((batch, groups, heads // groups, values, keys))
+        if ranks is None:
+            return _scan(zero, steps, span)[1]
+        identity = jnp.broadcast_to(jnp.eye(keys), (*zero.shape[:3], keys, keys))
+        if steps.beta is None:  # the state only fades
+            added, out = _scan(zero, steps, span)
+            reach = jnp.where(jnp.cumsum(steps.starts, 1)[..., None] == 0, jnp.exp(jnp.cumsum(steps.log_decay, 1)), 0)
+            state = _incoming(ranks, reach[:, -1].reshape(batch, groups, -1, 1, 1) * identity, added)
+            more = contract("bigd,bgred->bigre", steps.q, state.astype(dtype)).reshape(out.shape) * reach[..., None]
+        else:  # extra value features, which start as the identity, record what becomes of a state
+            wider = steps._replace(v=pad_axis(steps.v, 3, values + keys))
+            end, out = _scan(jnp.concatenate([zero, identity], 3), wider, span)
+            state = _incoming(ranks, end[..., values:, :], end[..., :values, :]).reshape(batch, heads, values, keys)
+            out, more = out[..., :values], contract("bihd,bhed->bihe", out[..., values:], state.astype(dtype))
+        return (out.astype(jnp.float32) + more).astype(dtype)
 
 
 def _incoming(ranks: Ranks, kept: Float[Array, "b g r d d"], added: RecurrentState) -> RecurrentState:

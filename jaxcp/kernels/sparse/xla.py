@@ -17,7 +17,7 @@ from jaxtyping import Array
 from jaxcp.kernels.attention.interface import NO_KEYS, Partial, PerQuery, Queries
 from jaxcp.kernels.attention.mask import Ranges, key_tiles
 from jaxcp.kernels.attention.xla import XlaKernel
-from jaxcp.kernels.base import contract, even_parts, pad_axis, pad_to_multiple
+from jaxcp.kernels.base import Tiling, contract, even_parts, pad_axis, pad_to_multiple
 from jaxcp.kernels.sparse.interface import NONE, Chosen, Matrices, Selection, SharedKeys
 
 
@@ -31,7 +31,7 @@ class XlaSparse:
     def choose(
         self, q: Queries, weights: PerQuery, keys: SharedKeys, candidates: tuple[Ranges, ...], top_k: int
     ) -> Chosen:
-        tiles, size = _Tiles.of(q, self.tile), min(self.tile, keys.shape[1])
+        tiles, size = _tiling(q, self.tile), min(self.tile, keys.shape[1])
         in_block = min(self.tiles_in_block, -(-keys.shape[1] // size))
         keys = pad_to_multiple(keys, 1, size)
 
@@ -130,8 +130,8 @@ class XlaSparse:
         dtable, dq = jax.lax.scan(add_gradients, jnp.zeros(table.shape), inputs)
         return tiles.join(dq), dtable.reshape(keys.shape)
 
-    def _gathering(self, q: Queries, keys: SharedKeys, chosen: Chosen) -> "_Tiles":
-        return _Tiles.of(q, max(self.gathered // (chosen.shape[2] * keys.shape[2]), 1))
+    def _gathering(self, q: Queries, keys: SharedKeys, chosen: Chosen) -> Tiling:
+        return _tiling(q, max(self.gathered // (chosen.shape[2] * keys.shape[2]), 1))
 
 
 def normalized(matrices: Matrices, axis: int, eps: float) -> Matrices:
@@ -144,28 +144,8 @@ def index_scores(q: Array, weights: Array, keys: Array) -> Array:
     return jnp.where(scores == 0, 0, scores)
 
 
-@dataclass(frozen=True)
-class _Tiles:
-    """[batch, tokens, …] ⇄ [batch · count, size, …]"""
-
-    batch: int
-    tokens: int
-    count: int
-    size: int
-
-    @classmethod
-    def of(cls, q: Queries, largest: int) -> "_Tiles":
-        return cls(len(q), q.shape[1], *even_parts(q.shape[1], largest))
-
-    def rows(self) -> Array:
-        """The row of the batch that each tile is from."""
-        return jnp.arange(self.batch * self.count) // self.count
-
-    def cut(self, x: Array, fill: int = 0) -> Array:
-        return pad_axis(x, 1, self.count * self.size, fill).reshape(-1, self.size, *x.shape[2:])
-
-    def join(self, tiles: Array) -> Array:
-        return tiles.reshape(self.batch, -1, *tiles.shape[2:])[:, : self.tokens]
+def _tiling(q: Queries, largest: int) -> Tiling:
+    return Tiling(len(q), q.shape[1], *even_parts(q.shape[1], largest))
 
 
 def _one_head(keys: SharedKeys, value_dim: int) -> tuple[Array, Array]:
