@@ -14,6 +14,7 @@ from jaxcp.kernels.attention.mask import document_offsets
 from jaxcp.runtime.sharding import shard_count
 
 
+@partial(jax.jit, static_argnames=("cp", "window", "scale", "sharded"))
 def ring_attention(
     q: Queries,
     k: Keys,
@@ -44,22 +45,9 @@ def ring_attention(
         raise UserError(f"segment_ids has the shape {segment_ids.shape}. It must be {rows}.")
     if window is not None and window < 1:
         raise UserError(f"window is {window}. It must be 1 or more, or None.")
-    return _ring_attention(q, k, v, segment_ids, cp, window, q.shape[-1] ** -0.5 if scale is None else scale, sharded)
-
-
-@partial(jax.jit, static_argnames=("cp", "window", "scale", "sharded"))
-def _ring_attention(
-    q: Queries,
-    k: Keys,
-    v: Keys,
-    segment_ids: Array | None,
-    cp: CPContext,
-    window: int | None,
-    scale: float,
-    sharded: bool,
-) -> Queries:
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
     if segment_ids is None:
-        segment_ids = jnp.ones((len(q), cp.seq_len), jnp.int32)
+        segment_ids = jnp.ones(rows, jnp.int32)
     offsets = cp.shard_replicated(document_offsets(segment_ids), fill=-1)
     if sharded:
         return attend(cp, q, k, v, offsets, scale, window)

@@ -4,14 +4,17 @@ A query attends to a window of tokens, to a sink, and in most layers to keys poo
 them, or to those that an indexer chooses.
 """
 
+from dataclasses import replace
+
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxcp.cp.pooling import Pooling
 from jaxcp.cp.sparse import attend_sparsely
 from jaxcp.kernels.attention.mask import Ranges
-from jaxcp.kernels.sparse.interface import NONE, Selection, SharedKeys
-from jaxcp.models.compressor import Compressor
-from jaxcp.models.indexer import PooledIndexer
+from jaxcp.kernels.sparse.interface import NONE, Chosen, Selection, SharedKeys
+from jaxcp.models.indexer import Indexer
 from jaxcp.models.layers import GroupedLinear, Hidden, Linear, RMSNorm, unit_rms
 from jaxcp.models.row import RowContext
 from jaxcp.models.spec import CompressedAttentionSpec, NormSpec
@@ -56,3 +59,40 @@ class CompressedAttention(nnx.Module):
             return keys, Selection((*row.ranges(), Ranges(first + visible.start, first + visible.end)))
         chosen = self.indexer(x, narrow, row)
         return keys, Selection(row.ranges(), jnp.where(chosen == NONE, NONE, first + chosen))
+
+
+class Compressor(nnx.Module):
+    """One key for each group of a document's tokens, pooled with learned weights."""
+
+    def __init__(
+        self, params: ParameterFactory, width: int, dim: int, spec: CompressedAttentionSpec, norm: NormSpec
+    ) -> None:
+        assert spec.group_size
+        self.size, self.overlap = spec.group_size, spec.indexer is not None
+        features = dim * (1 + self.overlap)
+        self.kv = Linear(params, ("embed", width), (None, features), bias=False)
+        self.gate = Linear(params, ("embed", width), (None, features), bias=False)
+        self.position_bias = params.weight((None, None), (self.size, features), "zeros")
+        self.kv_norm = RMSNorm(params, dim, norm)
+        self.rope, self.rotated_dim = spec.rope, spec.rotated_dim
+
+    def __call__(self, x: Hidden, row: RowContext) -> tuple[SharedKeys, Ranges]:
+        """The whole row's keys, and those that each token sees. A key has the position of its group's first token."""
+        pooling = Pooling(row.cp, self.size, self.overlap)
+        values, gates = (row.cp.to_contiguous(project(x)) for project in (self.kv, self.gate))
+        keys, positions = pooling.pool(values, gates, self.position_bias.fetch(), row.contiguous_offsets)
+        keys = self.rope.rotation(positions, self.rotated_dim).apply_to_last(self.kv_norm(keys)[:, :, None])
+        return pooling.gather(keys[:, :, 0]), pooling.visible(row.offsets)
+
+
+class PooledIndexer(Indexer):
+    """It chooses among the pooled keys of the query's document, and pools keys of its own for that."""
+
+    def __init__(self, params: ParameterFactory, width: int, spec: CompressedAttentionSpec, norm: NormSpec) -> None:
+        super().__init__(params := replace(params, constant=True), width, spec)
+        self.keys = Compressor(params, width, self.dim, spec, norm)
+
+    def __call__(self, x: Hidden, narrow: Hidden, row: RowContext) -> Chosen:
+        x, narrow = jax.lax.stop_gradient((x, narrow))
+        q, (keys, candidates) = row.rotations[self.rope].apply_to_last(self._queries(narrow)), self.keys(x, row)
+        return self._choose(x, q, keys, (candidates,), row)

@@ -35,12 +35,13 @@ class Mixture(NamedTuple):
         own = self.kernel.products(self.activation, ranks * choices.size // (experts * rounds.planned))
         return TravellingTokens(own, mesh_axes(axis), rounds)
 
-    def run(self, local: Callable[..., Any], out_specs: Any, stored: ExpertWeights, *by_token: Array) -> Any:
-        """`local(weights, *by_token)` on each device. The weights take the type of the first of those."""
-        weights = jax.tree.map(lambda spec, x: spec.fetch_for_shards(x, by_token[0].dtype), self.specs, stored)
+    def run(self, local: Callable[..., Any], out_specs: Any, inputs: _Inputs, *by_token: Array) -> Any:
+        """`local(*inputs, *by_token)` on each device, with the weights fetched in the type of the hidden states."""
+        x, routing, choices, stored = inputs
+        weights = jax.tree.map(lambda spec, values: spec.fetch_for_shards(values, x.dtype), self.specs, stored)
         in_use = jax.tree.map(lambda spec: partition_spec(*spec.axes), self.specs)
-        in_specs = in_use, *[BY_TOKEN] * len(by_token)
-        return per_device(self.specs.up.mesh, local, in_specs, out_specs)(weights, *by_token)
+        in_specs = BY_TOKEN, BY_TOKEN, BY_TOKEN, in_use, *[BY_TOKEN] * len(by_token)
+        return per_device(self.specs.up.mesh, local, in_specs, out_specs)(x, routing, choices, weights, *by_token)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -49,23 +50,23 @@ def mix_experts(
 ) -> Hidden:
     """As in a projection, the weights' gradients are float32 before they are summed across devices."""
 
-    def local(weights: ExpertWeights, x: Hidden, routing: RoutingWeights, choices: Choices) -> Hidden:
+    def local(x: Hidden, routing: RoutingWeights, choices: Choices, weights: ExpertWeights) -> Hidden:
         return _whole(mixture.products(choices).forward(_flat(x), _flat(routing), _flat(choices), weights), x)
 
-    return mixture.run(local, BY_TOKEN, stored, x, routing, choices)
+    return mixture.run(local, BY_TOKEN, (x, routing, choices, stored))
 
 
 def _backward(mixture: Mixture, saved: _Inputs, dy: Hidden) -> tuple[Any, ...]:
-    (x, routing, choices, stored), frozen = saved, mixture.specs.up.frozen
+    stored, frozen = saved[3], mixture.specs.up.frozen
 
-    def local(weights: ExpertWeights, x: Hidden, routing: RoutingWeights, choices: Choices, dy: Hidden) -> Any:
+    def local(x: Hidden, routing: RoutingWeights, choices: Choices, weights: ExpertWeights, dy: Hidden) -> Any:
         products = mixture.products(choices)
         dx, drouting, dweights = products.backward(_flat(x), _flat(routing), _flat(choices), weights, _flat(dy), frozen)
         summed = None if frozen else jax.tree.map(lambda spec, part: spec.sum_gradient(part), mixture.specs, dweights)
         return _whole(dx, x), _whole(drouting, routing), summed
 
     as_stored = None if frozen else jax.tree.map(lambda spec: spec.sharding.spec, mixture.specs)
-    dx, drouting, dstored = mixture.run(local, (BY_TOKEN, BY_TOKEN, as_stored), stored, x, routing, choices, dy)
+    dx, drouting, dstored = mixture.run(local, (BY_TOKEN, BY_TOKEN, as_stored), saved, dy)
     return dx, drouting, None, None if frozen else ExpertWeights(*map(gradient_of, stored, dstored))
 
 

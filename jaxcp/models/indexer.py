@@ -12,14 +12,13 @@ from jaxcp.kernels.attention.interface import Queries
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.base import ALWAYS_KEPT
 from jaxcp.kernels.sparse.interface import Chosen, SharedKeys
-from jaxcp.models.compressor import Compressor
 from jaxcp.models.layers import Hidden, LayerNorm, Linear
 from jaxcp.models.row import RowContext
-from jaxcp.models.spec import CompressedAttentionSpec, LatentAttentionSpec, NormSpec
+from jaxcp.models.spec import CompressedAttentionSpec, LatentAttentionSpec
 from jaxcp.models.weights import ParameterFactory
 
 
-class _Indexer(nnx.Module):
+class Indexer(nnx.Module):
     def __init__(
         self, params: ParameterFactory, width: int, spec: LatentAttentionSpec | CompressedAttentionSpec
     ) -> None:
@@ -41,7 +40,7 @@ class _Indexer(nnx.Module):
         return checkpoint_name(chosen, ALWAYS_KEPT)  # so that the backward pass can't choose differently
 
 
-class TokenIndexer(_Indexer):
+class TokenIndexer(Indexer):
     """It chooses among the tokens of the query's document."""
 
     def __init__(self, params: ParameterFactory, width: int, spec: LatentAttentionSpec) -> None:
@@ -54,16 +53,3 @@ class TokenIndexer(_Indexer):
         q = rotation.apply(self._queries(narrow), self.interleaved)
         keys = rotation.apply(self.k_norm(self.index_k(x))[:, :, None], self.interleaved)[:, :, 0]
         return self._choose(x, q, row.cp.unshard_replicated(keys), row.ranges(), row)
-
-
-class PooledIndexer(_Indexer):
-    """It chooses among the pooled keys of the query's document, and pools keys of its own for that."""
-
-    def __init__(self, params: ParameterFactory, width: int, spec: CompressedAttentionSpec, norm: NormSpec) -> None:
-        super().__init__(params := replace(params, constant=True), width, spec)
-        self.keys = Compressor(params, width, self.dim, spec, norm)
-
-    def __call__(self, x: Hidden, narrow: Hidden, row: RowContext) -> Chosen:
-        x, narrow = jax.lax.stop_gradient((x, narrow))
-        q, (keys, candidates) = row.rotations[self.rope].apply_to_last(self._queries(narrow)), self.keys(x, row)
-        return self._choose(x, q, keys, (candidates,), row)
