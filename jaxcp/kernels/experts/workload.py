@@ -28,13 +28,12 @@ def expert_workload(
         weights = ExpertWeights(random(*wide, width), random(*wide) if bias else None, random(experts, width, inner))
         return random(tokens, width), routing, jnp.argsort(routing)[:, -top_k:], weights, random(tokens, width)
 
-    def run(kernel: ExpertKernel, *given: Any) -> Results:
+    def run(kernel: Any, *given: Any) -> Results:
         products = kernel.products(activation, per_expert)
         y, (dx, drouting, dweights) = products.forward(*given[:4]), products.backward(*given, frozen=False)
-        assert dweights is not None
         return {"y": y, "dx": dx, "drouting": drouting} | {f"d{name}": x for name, x in dweights._asdict().items()}
 
-    def run_frozen(kernel: ExpertKernel, *given: Any) -> Results:
+    def run_frozen(kernel: Any, *given: Any) -> Results:
         dx, drouting, _ = kernel.products(activation, per_expert).backward(*given, frozen=True)
         return {"frozen dx": dx, "frozen drouting": drouting}
 

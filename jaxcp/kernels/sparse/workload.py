@@ -16,6 +16,7 @@ from jaxcp.kernels.workload import Results, Sample, Workload, random_array
 
 _MOST_QUERIES = 4096
 _QUERIES, _KEYS, _TOP_K = 150, 700, 70  # in the check
+_Index = tuple[Array, Array, Array, tuple[Ranges, ...]]  # what `choose` is given
 
 
 class SparseSizes(NamedTuple):
@@ -49,9 +50,9 @@ def sparse_workload(queries: int, keys: int, sizes: SparseSizes, dtype: str) -> 
 
 
 def _attend(
-    kernel: SparseKernel, index: tuple[Any, ...], q: Array, keys: Array, dout: Array, *near: Ranges, top_k: int = _TOP_K
+    kernel: SparseKernel, index: _Index, q: Array, keys: Array, dout: Array, *near: Ranges, top_k: int = _TOP_K
 ) -> Results:
-    chosen, scale = kernel.choose(*index, top_k=top_k), q.shape[3] ** -0.5
+    chosen, scale = kernel.choose(*index, top_k), q.shape[3] ** -0.5
     out, lse = kernel.forward(q, keys, Selection(near, chosen), scale, dout.shape[3])
     dq, dkeys = kernel.backward(q, keys, Selection(near, chosen), scale, dout, lse, delta_of(dout, out))
     in_order = jnp.where(chosen == NONE, NONE, jnp.sort(chosen, descending=True))  # a NONE out of place shows
