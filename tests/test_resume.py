@@ -139,7 +139,7 @@ def test_a_disk_that_takes_no_more_costs_no_earlier_checkpoint_and_not_the_train
     shutil.rmtree(killed / "checkpoint-9")
     resource.setrlimit(resource.RLIMIT_FSIZE, (32_000, limits[1]))
     try:
-        with pytest.raises(UserError, match=r"Can't write run/checkpoint-9: File too large.*checkpoint-6 is whole"):
+        with pytest.raises(UserError, match=r"Can't write run/checkpoint-9: File too large.*checkpoint-6 is complete"):
             train(CONFIG, "train.save_total_limit=1")
         train(CONFIG, "train.save_steps=100", half)
     finally:

@@ -2,8 +2,11 @@
 
 import os
 import re
+import tempfile
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from jaxcp.checkpoints.atomic import PARTIAL
@@ -53,3 +56,30 @@ def require_shared(folder: Path, cluster: Cluster, needed: bool) -> bool:
                 "file system that all hosts share. To train without them, set train.save_strategy=no."
             )
     return all(seen)
+
+
+@contextmanager
+def plain_path(folder: Path) -> Iterator[Path]:
+    """A name for `folder` that Orbax and TensorStore take literally: its real path, or else a temporary link to it.
+
+    Orbax reads `[`, `*` and `?` as a pattern, and drops `..` without following links. TensorStore reads a backslash as
+    a slash, and refuses `..`, names that end in `.__lock`, and bytes that aren't UTF-8.
+    """
+    path = Path(os.path.realpath(folder))
+    with ExitStack() as stack:
+        if not _is_plain(str(path)):
+            try:
+                parent = tempfile.gettempdir() if _is_plain(tempfile.gettempdir()) else "/tmp"
+                link = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxcp-", dir=parent))) / "link"
+                link.symlink_to(path)
+            except OSError as error:
+                raise UserError(
+                    f"Orbax needs a temporary link to {folder}, which can't be made: {error.strerror}. "
+                    "Set TMPDIR to a folder that can be written to."
+                ) from None
+            path = link
+        yield path
+
+
+def _is_plain(path: str) -> bool:
+    return re.fullmatch(r"[A-Za-z0-9_/.,+=@ -]+", path) is not None and ".__lock" not in path

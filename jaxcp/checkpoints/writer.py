@@ -3,10 +3,10 @@
 all        wait for the save before │ copy their shards to the host │ write them, in a thread
 process 0           checkpoint-N.partial/, with the small files │        │ rename it
 
-Older checkpoints are deleted only when the new one is whole, and its weights are known to give a finite step.
+Older checkpoints are deleted only when the new one is complete, and its weights are known to give a finite step.
 
-Orbax's `CheckpointManager` can't do this job: it renames without flushing, deletes any folder named like a checkpoint,
-logs tracebacks when a disk fails, and leaves the other processes at a barrier when one fails.
+Orbax's `CheckpointManager` can't do this job: it renames without flushing, and deletes any folder named like a
+checkpoint, even another program's.
 """
 
 import shutil
@@ -18,11 +18,10 @@ from pathlib import Path
 
 import jax
 
-from jaxcp.checkpoints.arrays import checksums, write_arrays
+from jaxcp.checkpoints.arrays import PeerFailedError, checksums, write_arrays
 from jaxcp.checkpoints.atomic import PARTIAL, publish, remove, set_aside
 from jaxcp.checkpoints.failures import cause
 from jaxcp.checkpoints.manifest import Manifest, checkpoint_path, is_temporary, list_checkpoints, write_manifest
-from jaxcp.checkpoints.orbax_io import PeerFailedError
 from jaxcp.errors import UserError
 from jaxcp.runtime.cluster import Cluster
 from jaxcp.runtime.memory import PIECE_BYTES
@@ -90,7 +89,7 @@ class Writer:
         return True
 
     def wait(self) -> bool:
-        """Until the last save is whole. If it has failed on any process, all raise; or False, if the run can go on."""
+        """Until the last save ends. If it has failed on any process, all raise; or False, if the run can go on."""
         while self._cluster.highest(self._busy)[0]:
             time.sleep(0.01)
         if self._cluster.highest(self.failed)[0]:
@@ -112,7 +111,7 @@ class Writer:
 
     def _write(self, arrays: dict[str, jax.Array], copied: threading.Event, in_pieces: int, began: float) -> None:
         try:
-            piece = PIECE_BYTES * len(next(iter(arrays.values())).addressable_shards)
+            piece = PIECE_BYTES * max(len(x.addressable_shards) for x in arrays.values())
             write_arrays(self._partial, arrays, copied.set, piece if in_pieces else None)
             if self._cluster.leads and not self._abandoned:
                 self._commit()
@@ -156,7 +155,7 @@ class Writer:
         index = next(index for index, reason in enumerate(reasons) if reason is not None)
         where = f" on process {index}" if self._cluster.count > 1 else ""
         newest = next(iter(list_checkpoints(self._run).values()), None)
-        what = f"Can't write {self._folder}{where}: {reasons[index]}. " + (f"{newest} is whole. " if newest else "")
+        what = f"Can't write {self._folder}{where}: {reasons[index]}. " + (f"{newest} is complete. " if newest else "")
         with self._cluster.together():
             if not self._temporary:
                 raise UserError(f"{what}A checkpoint takes 12 bytes a parameter; train.save_total_limit keeps fewer.")

@@ -111,7 +111,7 @@ def test_a_full_disk_gives_one_error_and_nothing_else(tmp_path, caplog, in_piece
 
     with files_of_at_most(4000):
         assert not save(writer, 2, temporary=True, count=20)
-        with pytest.raises(UserError, match=r"checkpoint-3: File too large.*checkpoint-1 is whole"):
+        with pytest.raises(UserError, match=r"checkpoint-3: File too large.*checkpoint-1 is complete"):
             save(writer, 3, count=20)
     del writer
     gc.collect()  # abandoned writes would report now
@@ -120,7 +120,7 @@ def test_a_full_disk_gives_one_error_and_nothing_else(tmp_path, caplog, in_piece
     assert not caplog.records and sys.unraisablehook is hook
 
 
-@pytest.mark.parametrize("file", ["_METADATA", "_sharding", "manifest.ocdbt", "commit_success.txt"])
+@pytest.mark.parametrize("file", ["_METADATA", "manifest.ocdbt", "commit_success.txt"])
 def test_a_small_file_that_cannot_be_written_fails_the_save_as_quietly(tmp_path, caplog, monkeypatch, file):
     def obstruct(folder, _):
         (folder / "state" / file / "in the way").mkdir(parents=True)
