@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from jaxcp.cli import exit_status
-from jaxcp.errors import UserError, brief
+from jaxcp.errors import UserError, brief, explaining_os_errors
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 
@@ -30,11 +30,21 @@ def export(
     """
     if dtype not in DTYPES:
         raise UserError(f"dtype is {brief(dtype)}. It must be one of {', '.join(DTYPES)}.")
+    from jaxcp.checkpoints.export import export_weights, weights_to_export
+    from jaxcp.checkpoints.folder import RunFolder
     from jaxcp.checkpoints.location import local_path
-    from jaxcp.commands.export import Export
+    from jaxcp.checkpoints.manifest import first_whole
+    from jaxcp.reporting.console import Console
 
-    out = local_path("OUT_DIR", out_dir)
-    Export(out, dtype, merge, base).of_run(local_path("RUN_DIR", run_dir))
+    out, run, console = local_path("OUT_DIR", out_dir), RunFolder(run_dir, "RUN_DIR"), Console()
+
+    def attempt(weights: Path) -> None:
+        with console.working("exporting", str(weights)):
+            export_weights(run, weights, out, dtype, merge, base)
+        console.say(f"exported   {weights} to {out}")
+
+    with explaining_os_errors():
+        first_whole(weights_to_export(run, out), attempt, console.warn)
     return out
 
 

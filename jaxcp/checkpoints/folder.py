@@ -8,7 +8,7 @@ plot.png
 tensorboard/    with train.report_to, as is wandb/
 checkpoint-N/
 profile/        with train.profile
-model/          the trained model. It appears whole, at the end, and stays while the run is extended
+model/          the trained model. It appears complete, at the end, and stays while the run is extended
 """
 
 import fcntl
@@ -26,7 +26,7 @@ import filelock
 import yaml
 from pydantic import BaseModel
 
-from jaxcp.checkpoints.atomic import PARTIAL, publish, remove, set_aside
+from jaxcp.checkpoints.atomic import PARTIAL, publish, remove, replacing, set_aside
 from jaxcp.checkpoints.identity import UNRECORDED, ModelIdentity
 from jaxcp.checkpoints.location import local_path
 from jaxcp.checkpoints.manifest import METRICS, first_whole, list_checkpoints, read_manifest
@@ -126,13 +126,19 @@ class RunFolder(ExitStack):
         """Of the model that one of `newest_weights` was trained from."""
         if weights != self.model:
             return ModelIdentity.of_checkpoint(weights, read_manifest(weights))
-        path, digest = None, marker.weights if (marker := self._read_marker()) else UNRECORDED
-        with suppress(OSError, ValueError, LookupError, TypeError):  # the model is no less whole without this file
-            path = parse_yaml(self._config.read_text(encoding="utf-8"), str(self._config))["model"]["path"]
+        path, digest = self.setting(weights, "path"), marker.weights if (marker := self._read_marker()) else UNRECORDED
         if digest == UNRECORDED and (checkpoints := list(self.checkpoints().values())):
             with suppress(DamagedError):
                 digest = first_whole(checkpoints, read_manifest).origin.weights
         return ModelIdentity.of_saved_model(weights, path, digest)
+
+    def setting(self, weights: Path, key: str) -> Any:
+        """The value of `model.KEY` under which one of `newest_weights` was trained, or None if that is lost."""
+        if weights != self.model:
+            return read_manifest(weights).origin.config[f"model.{key}"]
+        with suppress(OSError, ValueError, LookupError, TypeError):  # the model is no less complete without this file
+            return parse_yaml(self._config.read_text(encoding="utf-8"), str(self._config))["model"][key]
+        return None
 
     def occupied(self, by: str, remedy: str = "") -> UserError:
         return UserError(
@@ -180,15 +186,13 @@ class RunFolder(ExitStack):
 
     @contextmanager
     def writing_model(self, step: int, best_step: int | None = None) -> Iterator[Path]:
-        """An earlier `model` gives way only when the new one is whole."""
+        """An earlier `model` gives way only when the new one is complete."""
         with self.writing():
             try:
-                self._new_model.mkdir()
-                yield self._new_model
-                publish(self._new_model, self.model, old=self._old_model)
+                with replacing(self.model, self._new_model, self._old_model) as new:
+                    yield new
                 self.mark(model_step=step, best_step=best_step)
             finally:
-                shutil.rmtree(self._new_model, ignore_errors=True)
                 self.finish_replacing_model()
 
     def finish_replacing_model(self) -> None:

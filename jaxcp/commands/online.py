@@ -13,9 +13,9 @@ from typing import Any, Self
 import numpy as np
 
 from jaxcp.checkpoints.location import local_path
+from jaxcp.checkpoints.sampler_folder import require_replaceable, write_for_sampler
 from jaxcp.commands.job import Job
 from jaxcp.commands.reference import compute_reference, with_reference_files
-from jaxcp.commands.sampler_folder import require_replaceable, write_for_sampler
 from jaxcp.commands.train import Run, TrainResult
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.errors import ClusterError, UserError
@@ -102,7 +102,8 @@ class OnlineRun:
         """
         with self._calling():
             run, path = self._run, local_path("folder", folder)
-            run.job.process.on_first(partial(require_replaceable, path, run.job, run.saver.folder))
+            sources = [files.folder for files in (run.job.pretrained, run.job.adapter) if files]
+            run.job.process.on_first(partial(require_replaceable, path, [*sources, run.saver.folder.model]))
             write = partial(write_for_sampler, path, run.saver.saved_model, merge=merge, step=self.global_step)
             run.saver.with_tensors(self._model, path, write)
         return path

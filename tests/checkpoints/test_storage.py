@@ -16,7 +16,6 @@ from jaxcp import NonFiniteError, UserError
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.manifest import read_manifest
 from jaxcp.checkpoints.tensors import StoredTensors, tensor_checksums
-from jaxcp.commands import export as exporting
 from jaxcp.export import export
 from jaxcp.models import stacks
 from jaxcp.models.weights import gathered_tensors, trainable
@@ -99,8 +98,8 @@ def test_an_unreadable_folder_is_a_message(folder, capsys):
     assert folder in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("last_checkpoint", ["whole", "damaged"])
-def test_an_extension_keeps_the_model_until_the_next_is_whole_and_then_the_users_files(run, last_checkpoint):
+@pytest.mark.parametrize("last_checkpoint", ["complete", "damaged"])
+def test_an_extension_keeps_the_model_until_the_next_is_complete_and_then_the_users_files(run, last_checkpoint):
     if last_checkpoint == "damaged":
         (run / "checkpoint-3/checkpoint.json").write_text("")
     shutil.copytree(run / "model", run / "model.previous")
@@ -196,7 +195,7 @@ def test_a_second_predict_in_one_folder_is_refused_and_leaves_the_first_alone(ru
 
 
 @pytest.mark.parametrize("lost", ["checkpoint.json", "state/manifest.ocdbt"])
-def test_a_whole_model_stands_in_for_a_damaged_last_checkpoint(run, lost, capsys):
+def test_a_complete_model_stands_in_for_a_damaged_last_checkpoint(run, lost, capsys):
     (run / "checkpoint-3" / lost).write_text("damaged")
     (run / "config.yaml").write_text("")
 
@@ -209,7 +208,7 @@ def test_a_whole_model_stands_in_for_a_damaged_last_checkpoint(run, lost, capsys
 @pytest.mark.parametrize("existed", [False, True])
 def test_an_export_that_was_killed_can_be_tried_again(run, existed, moment):
     out = Path("out")
-    scratch = out / exporting._SCRATCH if existed else Path(f".out{exporting._SCRATCH}")
+    scratch = out / ".jaxcp-export" if existed else Path(".out.jaxcp-export")
     (scratch / "model.partial").mkdir(parents=True)
     (scratch / "model.partial/0.partial").write_text("half")
     if existed and moment == "moving":

@@ -1,0 +1,82 @@
+"""From a run's folder to a Hugging Face folder, a tensor at a time and with no devices."""
+
+import shutil
+from pathlib import Path
+
+from jaxcp.checkpoints.atomic import half_moved, replacing
+from jaxcp.checkpoints.folder import RunFolder
+from jaxcp.checkpoints.identity import UNRECORDED
+from jaxcp.checkpoints.manifest import DESCRIPTION, MANIFEST, PASS_THROUGH, STATE, read_manifest
+from jaxcp.checkpoints.tensors import StoredTensors
+from jaxcp.errors import UserError
+from jaxcp.hf.adapter_files import merged, with_adapters_tables
+from jaxcp.hf.digests import WeightFiles, same_weights
+from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, WEIGHT_FILES, copy_files, locate, read_json
+from jaxcp.hf.tensor_files import Tensors, index, tensors_of, unrounded
+from jaxcp.hf.weights_out import BASE_CONFIG, as_published, cast, write_weights
+
+_SCRATCH = ".jaxcp-export"
+
+
+def weights_to_export(run: RunFolder, out: Path) -> list[Path]:
+    """To try in turn. `run` may also be one checkpoint. `out` may hold only what an interrupted export left."""
+    if out.exists() and not (out.is_dir() and set(out.iterdir()) <= {out / _SCRATCH, *half_moved(out / _SCRATCH)}):
+        raise UserError(f"{out} already exists and is not an empty folder. Give another, or delete it.")
+    if (run.path / MANIFEST).exists() or (run.path / STATE).exists():
+        return [run.path]
+    if candidates := run.newest_weights():
+        return candidates
+    raise UserError(f"{run.path} has no checkpoint. Give the output_dir of a run that has saved one, or a checkpoint.")
+
+
+def export_weights(run: RunFolder, weights: Path, out: Path, dtype: str, merge: bool, base: str | None) -> None:
+    """Where the folder no longer has the run's types, nothing is rounded."""
+    if dtype == "auto":
+        dtype = run.setting(weights, "save_dtype") or "auto"
+    if weights == run.model:
+        stem = "adapter_model" if (weights / ADAPTER_CONFIG).exists() else "model"
+        description, tensors = weights, tensors_of(index(weights, stem))
+    else:
+        description, tensors = weights / DESCRIPTION, _checkpoint_tensors(weights, rounded=dtype == "auto")
+    if merge:
+        if not (description / ADAPTER_CONFIG).exists():
+            raise UserError("--merge is for a run with model.lora, and this one trained the whole model. Leave it out.")
+        computed, digest = run.setting(weights, "dtype") or "float32", run.identity(weights).digest
+        tensors = merged_with_base(description, tensors, base, digest, dtype, computed)
+    out = out.resolve()
+    with replacing(out, out / _SCRATCH if out.exists() else out.with_name(f".{out.name[:50]}{_SCRATCH}")) as new:
+        write_model(new, description, tensors, dtype, merge)
+
+
+def _checkpoint_tensors(folder: Path, rounded: bool) -> Tensors:
+    manifest, description = read_manifest(folder), folder / DESCRIPTION
+    rounded = rounded and manifest.format > 1  # format 1 has the source's types here, however the run computed
+    dtypes = {name: kind for stack in manifest.stacks.values() for name, kind in stack.dtypes.items()}
+    tensors = cast(StoredTensors(folder, manifest).each(), lambda name: dtypes[name] if rounded else "float32")
+    pass_through = index(description, PASS_THROUGH) if any(description.glob(f"{PASS_THROUGH}*")) else {}
+    return as_published(description, tensors, pass_through)
+
+
+def merged_with_base(
+    description: Path, adapter: Tensors, base: str | None, digest: str | None, save_dtype: str, compute_dtype: str
+) -> Tensors:
+    """`base` takes the place of the model that the adapter names. It must have the weights of `digest`."""
+    settings, fields = read_json(description / ADAPTER_CONFIG), read_json(_model_config(description))
+    name = base or settings["base_model_name_or_path"]
+    folder = locate("The base model (--base)", name, WEIGHT_FILES, None if base else settings.get("revision"))
+    if digest != UNRECORDED and not same_weights(digest, WeightFiles(folder).digest()):
+        raise UserError(f"{name} has other weights than the adapter was trained on. Name those with --base.")
+    files = index(folder)
+    if save_dtype != "auto" or compute_dtype == "float32":
+        files = {name: unrounded(tensor) for name, tensor in files.items()}
+    return merged(with_adapters_tables(files, fields), adapter, settings, fields)
+
+
+def write_model(folder: Path, description: Path, tensors: Tensors, dtype: str, is_merged: bool) -> None:
+    copy_files(description, folder, DESCRIPTION_FILES if is_merged else (*DESCRIPTION_FILES, ADAPTER_CONFIG))
+    shutil.copyfile(_model_config(description), folder / "config.json")
+    write_weights(folder, tensors, dtype)
+
+
+def _model_config(description: Path) -> Path:
+    return description / (BASE_CONFIG if (description / BASE_CONFIG).exists() else "config.json")
