@@ -23,8 +23,8 @@ from PIL import Image
 from race import TRAINER_SIDE, Contestant, processor, take_turns
 
 from jaxcp import make_mesh
-from jaxcp.commands.splits import SplitReader
 from jaxcp.config.load import load_config
+from jaxcp.data.splits import SplitReader
 from jaxcp.hf.image_processor import ImageProcessor
 from jaxcp.hf.source import open_source
 from jaxcp.plan import plan as plan_step
@@ -79,7 +79,7 @@ def read(raw: dict[str, Any]) -> tuple[float, float, int]:
     source = open_source(config.model)
     images = ImageProcessor.of(source.fields, source.folder, {})
     images.views(64, 64)  # loads it
-    reader = SplitReader.for_model(config, None, source.spec, Console(quiet=True), images)
+    reader = SplitReader(config, None, source.spec.vocab, Console(quiet=True), processor=images)
     for _ in range(2):
         began = time.perf_counter()
         reader.read(["train"])

@@ -46,7 +46,7 @@ def tokenizer_alone(kind: str) -> tuple[float, float]:
 
 def prepare(path: Path) -> tuple[int, float, float, int]:
     """(tokens, seconds from the file to packed rows, seconds from the cache, peak bytes)"""
-    from jaxcp.commands.splits import SplitReader
+    from jaxcp.data.splits import SplitReader
     from jaxcp.hf.source import open_source
     from jaxcp.hf.tokenizer import find_tokenizer
     from jaxcp.reporting.console import Console

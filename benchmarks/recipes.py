@@ -18,13 +18,13 @@ from models import LLAMA
 
 from jaxcp.commands.plan.estimate import Target
 from jaxcp.commands.plan.tower import source_with_images
-from jaxcp.commands.plan.traffic import computations, overlapped_share, transfers
 from jaxcp.config.load import load_config
 from jaxcp.hf.source import open_source
 from jaxcp.reporting.console import Console
 from jaxcp.runtime.gpus import GPUS, PER_HOST
 from jaxcp.runtime.memory import Need
-from jaxcp.training.setup import set_up
+from jaxcp.training.build import make_engine
+from jaxcp.training.traffic import computations, overlapped_share, transfers
 
 ROOT = Path(__file__).parents[1]
 # Finding the fewest layers to recompute takes three or four compilations, so these give only their least memory.
@@ -76,12 +76,13 @@ def holds(case: str) -> bool:
     config, target = load_config(config.model_dump(), overrides), Target(GPUS["h100"], None, None)
     mesh = target.mesh(config.mesh)
     source, _ = source_with_images(config, open_source(config.model), Console(quiet=True))
-    setup, program = set_up(config, source, mesh).fitted(target.capacity(mesh))
+    engine = make_engine(config, source, mesh)
+    program = engine.compile_step(target.capacity(mesh))
     hlo, need = program.as_text(), Need.of(program)
     counts, moved = launches_and_waits(hlo), transfers(hlo)
     device, host = need.device / 1e9, need.host * min(mesh.size, PER_HOST) / 1e9
     sent, overlapped = sum(each.size for each in moved) / 1e9, 100 * (overlapped_share(moved) or 0)
-    cells = mesh.size, setup.recomputed_layers, f"{device:.3g} GB", f"{host:.0f} GB", f"{counts['launches']:,}"
+    cells = mesh.size, engine.recomputed_layers, f"{device:.3g} GB", f"{host:.0f} GB", f"{counts['launches']:,}"
     cells += counts["waits"], f"{sent:,.0f} GB", f"{overlapped:.0f}%"
     print(f"| {label(case)} |", " | ".join(map(str, cells)), "|", flush=True)
     if len(given := documented(case)) != len(COLUMNS):

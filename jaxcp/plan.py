@@ -38,7 +38,7 @@ def plan(
     from jaxcp.commands.plan.tower import source_with_images
     from jaxcp.hf.source import open_source
     from jaxcp.reporting.console import Console
-    from jaxcp.reporting.summary import describe_setup
+    from jaxcp.reporting.summary import describe_engine
     from jaxcp.runtime.compiled import keep_compiled_programs
     from jaxcp.runtime.gpus import GPUS
     from jaxcp.runtime.host import host_capacity
@@ -56,12 +56,12 @@ def plan(
 
     source, views = source_with_images(checked, open_source(checked.model), console)
     with console.working("compiling", "the training step"):
-        result, setup = estimate(checked, source, target, views)
-    for line in (*describe_setup(setup), *describe_plan(result)):
+        result, engine = estimate(checked, source, target, views)
+    for line in (*describe_engine(engine), *describe_plan(result)):
         say(line)
     if not result.fits:
         with console.working("searching", "for settings that fit"):
-            found = suggest(result, checked, setup, target, lambda args: say(f"trying     {' '.join(args)}"))
+            found = suggest(result, checked, engine, target, lambda args: say(f"trying     {' '.join(args)}"))
         result = replace(result, suggestion=found)
     say(verdict(result))
     return result

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from jaxcp.commands.distributed import joined
 from jaxcp.commands.inspect import run_inspection
-from jaxcp.commands.job import open_job
+from jaxcp.commands.loop import TrainResult
 from jaxcp.commands.online import OnlineRun
 from jaxcp.commands.predict import Predictions, run_scoring
-from jaxcp.commands.process import joined
-from jaxcp.commands.train import TrainResult, open_run, run_training
+from jaxcp.commands.run import open_run
+from jaxcp.commands.starting import open_loop
+from jaxcp.commands.train import run_training
 from jaxcp.commands.verify import Verdict, run_verification
 from jaxcp.config.load import ConfigSource, config_file, load_config
 from jaxcp.config.schema import Config
@@ -83,8 +85,8 @@ class Trainer:
         if config.data.train:
             raise UserError("An online run trains only on the records that step() is given. Set data.train=null.")
         resources, config = ExitStack(), self._to_run(resume_from_checkpoint)
-        run = resources.enter_context(open_run(config, config_file(self._source), self._callbacks, online=True))
-        self._online = weakref.ref(online := OnlineRun(resources, run))
+        loop = resources.enter_context(open_loop(config, config_file(self._source), self._callbacks, online=True))
+        self._online = weakref.ref(online := OnlineRun(resources, loop))
         return online
 
     def evaluate(self, eval_dataset: Dataset | None = None) -> Line:
@@ -108,11 +110,11 @@ class Trainer:
         if step < 1:
             raise UserError(f"step is {step}. Steps count from 1.")
         config = self._config().changed(data={"dispatch": False})
-        with joined(config) as process:
-            job = open_job(config, process.mesh(config.mesh), process, splits=("train",))
-        feed, cp = job.training_feed(), job.setup.cp
+        with joined(config) as dist:
+            run = open_run(config, dist.mesh(config.mesh), dist, splits=("train",))
+        loader, cp = run.training_loader(), run.engine.cp
         dp, _, tp = cp.mesh.shape.values()
-        return draw_batch(feed.whole_batch(feed.row_numbers(step - 1)), cp.layout, dp, tp)
+        return draw_batch(loader.whole_batch(loader.row_numbers(step - 1)), cp.layout, dp, tp)
 
     def _config(self, trains: bool = True, **data: Any) -> Config:
         return load_config(self._source, self._overrides, data=self._data | data, trains=trains, loss=self._loss)

@@ -17,9 +17,11 @@ def _private_cache_and_eight_devices(tmp_path_factory):
     from jaxcp import make_mesh
 
     os.environ["JAXCP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    # Many tests, and the processes that they start, run the same program.
+    # Many tests, and the processes that they start, run the same program. Each worker has a folder within the run's.
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     compiled = {
-        "compilation_cache_dir": str(tmp_path_factory.mktemp("xla")),
+        "compilation_cache_dir": str(shared / "xla"),
         "persistent_cache_min_compile_time_secs": 0,
     }
     for name, value in compiled.items():

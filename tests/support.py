@@ -18,7 +18,7 @@ from jaxcp.hf.image_processor import ImageProcessor
 from jaxcp.hf.source import open_source
 from jaxcp.hf.weights_out import as_published, cast, write_weights
 from jaxcp.models.weights import gathered_tensors, map_weights, named_weights, with_weights
-from jaxcp.training.setup import set_up
+from jaxcp.training.build import make_engine
 
 TINY = {
     "model_type": "llama",
@@ -136,9 +136,9 @@ def batch_of(rows, seq):
     )
 
 
-def placed(setup, batch):
+def placed(engine, batch):
     """Whole rows, as the microbatches of a step on the mesh."""
-    like = setup.train_batch.input_ids
+    like = engine.train_batch.input_ids
     return jax.device_put(jax.tree.map(lambda x: x.reshape(like.shape), batch), like.sharding)
 
 
@@ -162,7 +162,7 @@ def tiny_config(folder, documents=(), seq_len=32, model=None, **train):
     }
 
 
-def setup_for(overrides="", *, model=None, seq_len=32, rows=2, image_tokens=0):
+def engine_for(overrides="", *, model=None, seq_len=32, rows=2, image_tokens=0):
     """The parts of a step, with no files."""
     raw = {
         "output_dir": "unused",
@@ -174,7 +174,7 @@ def setup_for(overrides="", *, model=None, seq_len=32, rows=2, image_tokens=0):
     source = open_source(config.model)
     if image_tokens:
         source = source.with_tower(ImageProcessor(source.fields, source.folder, {}), image_tokens, trained=True)
-    return set_up(config, source, make_mesh(dp=config.mesh.dp, cp=config.mesh.cp, tp=config.mesh.tp))
+    return make_engine(config, source, make_mesh(dp=config.mesh.dp, cp=config.mesh.cp, tp=config.mesh.tp))
 
 
 def unpadded(model):

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import jaxcp
-from jaxcp.data.feed import Feed
+from jaxcp.data.loader import DataLoader
 from jaxcp.errors import ClusterError
 from tests.support import assert_same_steps, logged, random_documents, tiny_config
 
@@ -49,14 +49,14 @@ def failing_at(step, error):
 
 
 def loader_failing_at(step):
-    row_numbers = Feed.row_numbers
+    row_numbers = DataLoader.row_numbers
 
     def read(feed, number):
         if number == step - 1:
             raise OSError("the share is gone")
         return row_numbers(feed, number)
 
-    return mock.patch.object(Feed, "row_numbers", read)
+    return mock.patch.object(DataLoader, "row_numbers", read)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from jaxcp.plan import plan
 from jaxcp.predict import predict
 from jaxcp.train import train
 from tests.images import MODELS, chat, load_seeing_model, reference_image_loss, reference_logprobs, save_seeing_model
-from tests.support import TINY, assert_same_steps, logged, setup_for, tiny_config, write_jsonl
+from tests.support import TINY, assert_same_steps, engine_for, logged, tiny_config, write_jsonl
 
 
 def run_on(folder, family, **train):
@@ -66,19 +66,19 @@ def test_frozen_tensors_are_saved_unchanged_from_a_continued_run(tmp_path):
 def test_a_frozen_tower_has_no_gradients_and_a_pattern_must_name_something():
     fields = {"config": {"model_type": "qwen3_vl"} | MODELS["qwen3_vl"]}
 
-    frozen, text = (setup_for(image_tokens=room, model=fields | {"freeze": ["visual"]}) for room in (8, 0))
+    frozen, text = (engine_for(image_tokens=room, model=fields | {"freeze": ["visual"]}) for room in (8, 0))
 
     assert frozen.optimizer_bytes_per_device == text.optimizer_bytes_per_device == 8 * text.parameters
     assert frozen.parameters > text.parameters
     with pytest.raises(UserError, match="Did you mean visual"):
-        setup_for(model=fields | {"freeze": ["visaul"]})
+        engine_for(model=fields | {"freeze": ["visaul"]})
     with pytest.raises(UserError, match=r"modules_to_save names model\.visual.*frozen"):
-        setup_for(image_tokens=8, model=fields | {"freeze": ["visual"], "lora": {"modules_to_save": ["norm"]}})
+        engine_for(image_tokens=8, model=fields | {"freeze": ["visual"], "lora": {"modules_to_save": ["norm"]}})
 
 
 def test_freezing_a_tied_head_freezes_the_embedding():
     whole, part = (
-        setup_for(model={"config": TINY | {"tie_word_embeddings": True}, "freeze": names})
+        engine_for(model={"config": TINY | {"tie_word_embeddings": True}, "freeze": names})
         for names in ([], ["lm_head"])
     )
 

@@ -1,17 +1,17 @@
 import json
 import shutil
 
-import jax
 import pytest
 
 from jaxcp import UserError
 from jaxcp.export import export
 from jaxcp.predict import predict
 from jaxcp.train import train
-from jaxcp.training.optimizer import moments
+from jaxcp.training.optimizer import state_arrays
 from tests.support import (
     TINY,
     assert_same_steps,
+    engine_for,
     load_reference_model,
     logged,
     random_documents,
@@ -19,7 +19,6 @@ from tests.support import (
     reference_loss,
     run_trainer,
     save_reference_model,
-    setup_for,
     tiny,
     tiny_config,
     write_jsonl,
@@ -68,12 +67,12 @@ def test_from_pefts_adapter_a_run_logs_pefts_losses_and_saves_what_peft_loads(ba
 
 
 def test_frozen_weights_may_be_bfloat16_and_have_no_optimizer_state(base):
-    setup = setup_for("model.lora.frozen_dtype=bfloat16", model={"path": base})
+    engine = engine_for("model.lora.frozen_dtype=bfloat16", model={"path": base})
 
-    assert setup.config.model.lora.target_modules == ["q_proj", "v_proj"]
-    assert setup.trained_parameters == 2 * 8 * ((24 + 24) + (24 + 12)) == setup.gradient_bytes_per_device / 4
-    assert len(jax.tree.leaves(moments(setup.optimizer.abstract_state(setup.abstract_model).opt_state)["mu"])) == 4
-    assert setup.abstract_model.embedding.get_raw_value().dtype == "bfloat16"
+    assert engine.config.model.lora.target_modules == ["q_proj", "v_proj"]
+    assert engine.trained_parameters == 2 * 8 * ((24 + 24) + (24 + 12)) == engine.gradient_bytes_per_device / 4
+    assert sum(each.part == "mu" for each in state_arrays(engine.optimizer.abstract_state(engine.abstract_model))) == 4
+    assert engine.abstract_model.embedding.get_raw_value().dtype == "bfloat16"
 
 
 @pytest.mark.parametrize(
@@ -87,7 +86,7 @@ def test_frozen_weights_may_be_bfloat16_and_have_no_optimizer_state(base):
 )
 def test_targets_that_cannot_be_adapted_are_refused(base, lora, words):
     with pytest.raises(UserError, match=words):
-        setup_for(model={"path": base, "lora": lora})
+        engine_for(model={"path": base, "lora": lora})
 
 
 def test_an_adapter_that_computes_something_else_is_refused(base, adapter, tmp_path):
@@ -103,7 +102,7 @@ def test_an_adapter_that_computes_something_else_is_refused(base, adapter, tmp_p
         ({"path": adapter}, "model.lora.path"),
     ):
         with pytest.raises(UserError, match=words):
-            setup_for(model=model)
+            engine_for(model=model)
 
 
 @pytest.mark.parametrize(
@@ -114,9 +113,9 @@ def test_an_adapter_that_computes_something_else_is_refused(base, adapter, tmp_p
     ],
 )
 def test_where_peft_has_no_default_it_is_attentions_projections_and_never_the_indexers(family, targets):
-    assert setup_for(model={"config": tiny(family), "lora": {}}).config.model.lora.target_modules == targets
+    assert engine_for(model={"config": tiny(family), "lora": {}}).config.model.lora.target_modules == targets
     with pytest.raises(UserError, match="only the indexer"):
-        setup_for(model={"config": tiny("glm_moe_dsa"), "lora": {"target_modules": ["wk"]}})
+        engine_for(model={"config": tiny("glm_moe_dsa"), "lora": {"target_modules": ["wk"]}})
 
 
 def test_an_adapter_can_be_planned_but_not_trained_without_a_base(tmp_path):

@@ -9,8 +9,8 @@ import pytest
 
 import jaxcp
 from jaxcp.commands import reference, verify
-from jaxcp.commands.job import open_job
-from jaxcp.commands.process import joined
+from jaxcp.commands.distributed import joined
+from jaxcp.commands.run import open_run
 from tests.completions import logprobs_alone, random_groups, random_pairs, save_model_for_trl, trl_trainer
 from tests.support import (
     assert_same_steps,
@@ -36,13 +36,13 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def computed(monkeypatch):
     """The rows whose reference is computed, by split."""
-    found, compute = [], reference._compute
+    found, compute = [], reference.with_reference
 
-    def count(job, scorer, model, name, missing):
-        found.append((name, len(missing)))
-        compute(job, scorer, model, name, missing)
+    def count(run, split, weights, into, missing):
+        found.extend((name, len(missing)) for name, each in run.splits.items() if each is split and len(missing))
+        return compute(run, split, weights, into, missing)
 
-    monkeypatch.setattr(reference, "_compute", count)
+    monkeypatch.setattr(reference, "with_reference", count)
     return found
 
 
@@ -114,7 +114,7 @@ def test_a_recurrent_model_gets_the_prompt_again_and_says_so(tmp_path, capsys):
 def test_grpo_verifies_even_where_its_prompts_must_be_shortened(folder, tmp_path, monkeypatch):
     config = tiny_config(tmp_path, random_groups(), seq_len=64, model=folder, gradient_accumulation_steps=2, **RECIPE)
     config["objective"] = {"type": "grpo", "loss_type": "grpo", "beta": 0.2, "temperature": 0.7}
-    monkeypatch.setattr(verify, "_fits", lambda setup: setup.config.data.seq_len <= 16)
+    monkeypatch.setattr(verify, "_fits", lambda engine: engine.config.data.seq_len <= 16)
 
     verdict = jaxcp.Trainer(config, "mesh.cp=3").verify()
 
@@ -171,10 +171,10 @@ def test_grpo_cannot_choose_its_best_model_by_a_loss_that_never_changes(tmp_path
 def test_the_reference_is_cached_apart_for_each_precision_of_the_frozen_weights(folder, tmp_path):
     def path(*overrides):
         config = jaxcp.Trainer(dpo_config(tmp_path, folder), *overrides)._config()
-        with joined(config) as process:
-            job = open_job(config, process.mesh(config.mesh), process, ("train",))
-            job = replace(job, adapter=job.pretrained)  # any files stand in for an adapter to start from
-            return reference.with_reference_files(job).rows["train"].reference.path
+        with joined(config) as dist:
+            run = open_run(config, dist.mesh(config.mesh), dist, ("train",))
+            run = replace(run, adapter=run.pretrained)  # any files stand in for an adapter to start from
+            return reference._file(run, run.splits["train"]).path
 
     assert path("model.lora.frozen_dtype=float32") != path("model.lora.frozen_dtype=bfloat16")
 

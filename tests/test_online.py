@@ -39,6 +39,8 @@ def test_it_takes_the_steps_of_a_run_from_a_file_and_continues_after_a_signal(of
     trainer, compiled = jaxcp.Trainer(config, f"output_dir={tmp_path / 'run'}"), []
     with pytest.raises(SystemExit), trainer.online() as run:
         first = run.step(STEPS[0])
+        rewards = [reward for group in STEPS[0] for reward in group["rewards"]]
+        assert first["reward"] == want[0]["reward"] == pytest.approx(np.mean(rewards))
         assert run.save_checkpoint() == tmp_path / "run/checkpoint-1"
         for mistake, words in (
             (None, "NoneType"),
@@ -77,15 +79,19 @@ def test_it_takes_the_steps_of_a_run_from_a_file_and_continues_after_a_signal(of
 
 
 def test_every_step_that_loses_a_record_says_so(tmp_path, capsys):
-    config = tiny_config(tmp_path, STEPS[0], seq_len=40, global_batch_size=3, max_steps=2)
-    records = [STEPS[0][0] | {"id": 1}, STEPS[0][0] | {"prompt_ids": [1] * 70}]
+    config = tiny_config(tmp_path, STEPS[0], seq_len=40, global_batch_size=3, max_steps=9)
+    short = {"prompt_ids": [1], "completion_ids": [[2], [3]], "rewards": [0, 1], "id": 1}
+    records = [short, short | {"prompt_ids": [1] * 70}]
 
     with jaxcp.Trainer(config, "objective.type=grpo", "data.train=null").online() as run:
+        run.step([short] * 17)
         run.step(records)
         run.step(records)
+        with pytest.raises(jaxcp.UserError, match=r"data\.seq_len=71 holds them all"):  # over a tenth of all so far
+            run.step(records)
 
     said = " ".join(capsys.readouterr().out.split())
-    assert said.count("1 dropped") == 2 and said.count("columns that are ignored: id") == 1
+    assert said.count("1 left out") == 2 and said.count("columns that are ignored: id") == 1
 
 
 PROGRAM = """

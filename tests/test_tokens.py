@@ -1,27 +1,31 @@
 """New and untrained tokens, whole modules under LoRA, and a saved model that stops."""
 
 import json
+from datetime import date
+from unittest import mock
 
 import numpy as np
 import pytest
 import transformers
 from safetensors.numpy import load_file
 
+import jaxcp
 from jaxcp import UserError
 from jaxcp.export import export
+from jaxcp.hf.tokenizer import Tokenizer
 from jaxcp.predict import predict
 from jaxcp.train import train
 from tests.chats import CHATML, LLAMA, said, save_tokenizer
 from tests.support import (
     TINY,
     assert_same_steps,
+    engine_for,
     load_reference_model,
     logged,
     random_documents,
     reference_loss,
     run_trainer,
     save_reference_model,
-    setup_for,
     tiny_config,
     write_jsonl,
 )
@@ -147,4 +151,22 @@ def test_under_lora_the_rows_of_new_tokens_and_of_the_end_of_turn_are_trained(ba
 )
 def test_rows_and_modules_that_cannot_be_trained_are_refused(bases, lora, words):
     with pytest.raises(UserError, match=words):
-        setup_for(model={"path": bases[0], "lora": lora})
+        engine_for(model={"path": bases[0], "lora": lora})
+
+
+def test_an_online_runs_models_stop_and_it_keeps_the_date_on_which_it_began(tmp_path, monkeypatch):
+    config, chat = tiny_config(tmp_path, seq_len=64, max_steps=2), [{"messages": said("a", "b")}]
+    tokenizer = save_tokenizer(tmp_path / "tokenizer", "{{ strftime_now('%F') }}" + CHATML)
+    config["model"] = {"config": TINY | {"vocab_size": 300}, "tokenizer": tokenizer}
+    del config["data"]["train"]
+    trainer = jaxcp.Trainer(config, eval_dataset=chat)
+    with trainer.online() as run:
+        run.step(chat)
+        policy = run.save_model(tmp_path / "policy")
+
+    for folder in (policy, tmp_path / "run/model"):
+        stops = json.loads((folder / "generation_config.json").read_text())["eos_token_id"]
+        assert Tokenizer("test", tokenizer).token_id("<|eot|>") in stops
+    monkeypatch.setattr("jaxcp.commands.run.date", mock.Mock(today=lambda: date(2099, 1, 1)))
+    with trainer.online() as run:  # with another date, the eval data would be refused as changed
+        assert run.step(chat)["step"] == 2

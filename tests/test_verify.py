@@ -16,8 +16,8 @@ def config(tmp_path):
 
 
 def test_a_run_too_large_for_one_device_is_cut_and_agrees(config, tmp_path, monkeypatch, capsys):
-    def fits(setup):
-        return len(setup.source.spec.layers) <= 2 and setup.config.data.seq_len <= 32
+    def fits(engine):
+        return len(engine.source.spec.layers) <= 2 and engine.config.data.seq_len <= 32
 
     monkeypatch.setattr(verification, "_fits", fits)
 

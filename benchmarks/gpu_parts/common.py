@@ -12,7 +12,7 @@ import jax
 import jaxcp
 from jaxcp.errors import one_line
 from jaxcp.kernels.trial import device_unsupported_reason
-from jaxcp.training.setup import Setup
+from jaxcp.training.engine import Engine
 
 from .running import MARK
 
@@ -74,9 +74,9 @@ def least_seconds(run: Callable[[], object], repeats: int) -> float:
     return min(times)
 
 
-def mesh_of(setup: Setup) -> str:
-    cp, config = setup.cp, setup.config.mesh
-    words = [f"{axis} {size}" for axis, size in setup.mesh.shape.items() if size > 1]
+def mesh_of(engine: Engine) -> str:
+    cp, config = engine.cp, engine.config.mesh
+    words = [f"{axis} {size}" for axis, size in engine.mesh.shape.items() if size > 1]
     if not words:
         return "one GPU"
     if cp.layout.ranks > 1:

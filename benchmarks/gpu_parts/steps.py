@@ -14,9 +14,10 @@ from jaxcp.models.first_values import initialize
 from jaxcp.models.spec import ModelSpec
 from jaxcp.runtime.gpus import peak_flops
 from jaxcp.runtime.memory import Need, device_capacity, gigabytes, peak_memory
-from jaxcp.training.flops import Work
+from jaxcp.training.build import make_engine
+from jaxcp.training.engine import Engine
+from jaxcp.training.flops import Work, total_flops
 from jaxcp.training.kernels import Trials
-from jaxcp.training.setup import Setup, set_up
 
 from ..models import TINY_FOR_GPUS
 from .common import REHEARSAL, figure, has_cudnn, least_seconds, mesh_of, ranks, row
@@ -41,16 +42,17 @@ def run(case: str) -> None:
         tiny = TINY_FOR_GPUS[config.model.config["model_type"]]
         config = config.changed(model={"config": tiny}, data={"seq_len": 64})
     source = open_source(config.model)
-    setup, program = set_up(config, source, mesh, _trials(case, source.spec)).fitted(capacity)
-    layers, tokens = len(setup.spec.layers), f"{config.data.seq_len:,}"
-    cells = recipe, mesh_of(setup), f"{layers} ({setup.recomputed_layers})", tokens, kernels_of(setup)
+    engine = make_engine(config, source, mesh, _trials(case, source.spec))
+    program = engine.compile_step(capacity)
+    layers, tokens = len(engine.spec.layers), f"{config.data.seq_len:,}"
+    cells = recipe, mesh_of(engine), f"{layers} ({engine.recomputed_layers})", tokens, kernels_of(engine)
     if why := Need.of(program).shortfall(capacity):
         return row(*cells, f"{'FAILED' if large else 'left out'}: it {why}")
-    took, work = _time(setup, program)
-    flops, peak = setup.model_flops(work) / took, peak_flops(mesh, setup.config.model.dtype)
+    took, work = _time(engine)
+    flops, peak = total_flops(engine.flop_rates, work) / took, peak_flops(mesh, engine.config.model.dtype)
     speed = f"{took:.2f}", f"{flops / mesh.size / 1e12:.0f}", f"{flops / peak:.0%}" if peak else "unknown"
     row(*cells, *speed, gigabytes(peak_memory(mesh) or np.nan))
-    figure(case, flops / peak if peak else None, f"{mesh_of(setup)}; {layers} layers, {tokens} tokens", large)
+    figure(case, flops / peak if peak else None, f"{mesh_of(engine)}; {layers} layers, {tokens} tokens", large)
 
 
 def cut_config(case: str, gpus: int, large: bool) -> Config:
@@ -77,21 +79,15 @@ def _trials(case: str, spec: ModelSpec) -> Trials:
     return layers | {"attention": attention}
 
 
-def _time(setup: Setup, program: jax.stages.Compiled) -> tuple[float, Work]:
-    state, length = setup.optimizer.start(initialize(setup.abstract_model, 0)), setup.config.data.seq_len
-    ids = np.random.default_rng(0).integers(setup.spec.vocab, size=(1, 1, length), dtype=np.int32)
+def _time(engine: Engine) -> tuple[float, Work]:
+    engine.start(initialize(engine.abstract_model, 0))
+    length = engine.config.data.seq_len
+    ids = np.random.default_rng(0).integers(engine.spec.vocab, size=(1, 1, length), dtype=np.int32)
     ones, positions = np.ones_like(ids), np.arange(length, dtype=np.int32)[None, None]
     batch = Batch(ids, np.roll(ids, -1), ones.astype(np.float32), ones, positions)
-    batch, results = jax.device_put(batch, setup.train_batch.input_ids.sharding), []
-
-    def one_step() -> object:
-        nonlocal state
-        state, result = program(state, batch, np.float32(1e-5))
-        results.append(result)
-        return state
-
-    took = least_seconds(one_step, 3)  # the first also loads the programs
-    last = jax.tree.map(lambda value: value.item(), results[-1])
+    batch, results = jax.device_put(batch, engine.train_batch.input_ids.sharding), []
+    took = least_seconds(lambda: results.append(engine.step(batch, 1e-5)), 3)  # the first also loads the programs
+    last = results[-1]
     if not np.isfinite([last.loss, last.grad_norm]).all():
         raise FloatingPointError(f"The loss is {last.loss}, and the gradient's norm is {last.grad_norm}.")
     return took, last.work

@@ -12,14 +12,15 @@ import numpy as np
 from PIL import Image
 
 import jaxcp
-from jaxcp.commands.job import Job, open_job
-from jaxcp.commands.process import joined
-from jaxcp.commands.verify import TOLERANCES, _compare, _Trace, _trace
+from jaxcp.commands.distributed import joined
+from jaxcp.commands.run import Run, open_run
+from jaxcp.commands.verify import TOLERANCES, Trace, differences_between, trace
 from jaxcp.config.load import load_config
 from jaxcp.kernels.trial import Trial
 from jaxcp.models.spec import ModelSpec, RecurrentSpec, is_sparse
 from jaxcp.runtime.cache import cache_folder
-from jaxcp.training.setup import Setup, set_up
+from jaxcp.training.build import make_engine
+from jaxcp.training.engine import Engine
 
 from ..models import IMAGE_SIZES, TINY_FOR_GPUS, TOKEN_SIDE
 from .common import REHEARSAL, has_cudnn, mesh_of, row, verdict
@@ -33,31 +34,31 @@ def run(family: str) -> None:
 
 def compare(case: str, family: str, dtype: str, mesh: dict[str, Any]) -> None:
     """Kernels are asked for by name, so that none stands in for another."""
-    job, wanted = reference(family)
+    run, wanted = reference(family)
     # cuDNN takes neither values that are narrower than the keys, nor more keys than queries.
     cudnn = dtype == "bfloat16" and has_cudnn() and family != "deepseek_v3" and mesh.get("cp_style") != "allgather"
     model = {"dtype": dtype, "attention": "cudnn" if cudnn else "triton", "layer_kernels": "triton"}
-    config = job.config.changed(model=model, mesh=mesh)
+    config = run.config.changed(model=model, mesh=mesh)
     # A run's checks of its kernels would take longer than the rest, and have a section of their own.
     passed = [] if REHEARSAL and dtype == "bfloat16" else [Trial("triton")]
-    trials = {kind: passed if needed else [] for kind, needed in needs(job.setup.spec).items()}
+    trials = {kind: passed if needed else [] for kind, needed in needs(run.engine.spec).items()}
     trials["attention"] = [*passed, *[Trial("cudnn")] * cudnn]
     devices = jaxcp.make_mesh(dp=config.mesh.dp, cp=config.mesh.cp, tp=config.mesh.tp)
-    setup = set_up(config, job.setup.source, devices, trials)
-    differences = list(_compare(_trace(replace(job, setup=setup), STEPS), wanted, TOLERANCES[dtype], 0))
+    engine = make_engine(config, run.engine.source, devices, trials)
+    differences = list(differences_between(trace(replace(run, engine=engine), STEPS), wanted, TOLERANCES[dtype], 0))
     errors = (np.max([it.error for it in differences if it.what.startswith(key)]) for key in TOLERANCES[dtype])
     loss, norm, gradient = (f"{error:.0e}" for error in errors)
     cells = loss, norm, f"{gradient}, {differences[-1].what.rpartition(' ')[2]}"
-    row(case, mesh_of(setup), dtype, kernels_of(setup), *cells, verdict(all(it.ok for it in differences)))
+    row(case, mesh_of(engine), dtype, kernels_of(engine), *cells, verdict(all(it.ok for it in differences)))
 
 
 @cache
-def reference(family: str) -> tuple[Job, _Trace]:
+def reference(family: str) -> tuple[Run, Trace]:
     exact = "model.dtype=float32", "model.attention=xla", "model.layer_kernels=xla", "mesh.dp=1"
     config = load_config(tiny_run(family), exact)
-    with joined(config) as process:
-        job = open_job(config, process.mesh(config.mesh), process, splits=("train",))
-        return job, _trace(job, STEPS)
+    with joined(config) as dist:
+        run = open_run(config, dist.mesh(config.mesh), dist, splits=("train",))
+        return run, trace(run, STEPS)
 
 
 def needs(spec: ModelSpec) -> dict[str, bool]:
@@ -71,11 +72,11 @@ def needs(spec: ModelSpec) -> dict[str, bool]:
     }
 
 
-def kernels_of(setup: Setup) -> str:
-    others = {"attention": next(iter(setup.attention_kernels.values()), None)}
-    others["tower"] = setup.step.patches and setup.step.patches.kernel
-    kinds = (kind for kind, needed in needs(setup.spec).items() if needed)
-    return ", ".join(f"{kind} {(others.get(kind) or getattr(setup.execution, kind)).name}" for kind in kinds)
+def kernels_of(engine: Engine) -> str:
+    others = {"attention": next(iter(engine.attention_kernels.values()), None)}
+    others["tower"] = engine.functions.patches and engine.functions.patches.kernel
+    kinds = (kind for kind, needed in needs(engine.spec).items() if needed)
+    return ", ".join(f"{kind} {(others.get(kind) or getattr(engine.execution, kind)).name}" for kind in kinds)
 
 
 def tiny_run(family: str) -> dict[str, Any]:

@@ -2,21 +2,21 @@
 
 from collections.abc import Callable
 
-from jaxcp.commands.splits import Split
 from jaxcp.data.chat.syntax import Syntax
 from jaxcp.data.findings import Kind
+from jaxcp.data.rows import Rows
 from jaxcp.errors import UserError, brief
 from jaxcp.hf.tokenizer import Tokenizer
 
 
 def trained_stops(
-    tokenizer: Tokenizer | None, train: Split | None, in_parts: bool, warn: Callable[[str], None]
+    tokenizer: Tokenizer | None, rows: Rows | None, in_parts: bool, warn: Callable[[str], None]
 ) -> list[int]:
     """The end of a turn, and then that of a tool call if it is another. None unless the data has conversations, even
-    rendered or tokenized ones. With no `train`, as in an online run, they are expected wherever there is a template."""
+    rendered or tokenized ones. With no `rows`, as in an online run, they are expected wherever there is a template."""
     if tokenizer is None or not tokenizer.may_have_template():
         return []
-    rows, syntax = train.rows if train else None, Syntax(tokenizer, in_parts)
+    syntax = Syntax(tokenizer, in_parts)
     has_chats = rows is None or bool(rows.corpus.findings().of(Kind.CONVERSATION))
     try:
         stops = [tokenizer.token_id(syntax.stop(calls)) for calls in (False, True)]

@@ -2,25 +2,26 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxcp.commands.splits import SplitReader
+from jaxcp.commands.run import reader_for
 from jaxcp.config.schema import Config
-from jaxcp.data.completions.rows import CompletionRows
 from jaxcp.data.files.sources import place
+from jaxcp.data.fitting import Fitting
 from jaxcp.data.images.store import read_source, tokens_of
+from jaxcp.data.report import describe_rows
 from jaxcp.data.rows import Rows
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.errors import explaining_os_errors
 from jaxcp.formatting import amount
-from jaxcp.hf.image_processor import ImageProcessor
 from jaxcp.hf.source import open_source
-from jaxcp.hf.tokenizer import Tokenizer, find_tokenizer
+from jaxcp.hf.tokenizer import Tokenizer
 from jaxcp.reporting.console import Console
-from jaxcp.reporting.summary import describe_objective, describe_rows
+from jaxcp.reporting.summary import describe_objective
 
 _RUN_ENDS, _MOST_RUNS = 100, 12  # tokens shown at each end of a long span; spans shown of a document
 _MOST_COMPLETIONS = 16
@@ -35,17 +36,31 @@ def run_inspection(config: Config, documents: int, whole: bool = False, line: in
         console.say(note)
     for text in describe_objective(config.objective, source.spec):
         console.say(text)
-    tokenizer = find_tokenizer(config.model, source.folder, config.data)
+    reader, tokenizer, _ = reader_for(config, source, console)
     names = ("train", "eval") if config.data.train or not config.data.eval else ("eval",)
-    processor = ImageProcessor.of(source.fields, source.folder, config.data.image_processor)
-    for split, rows in SplitReader.for_model(config, tokenizer, source.spec, console, processor).read(names).items():
+    for split, rows in reader.read(names).items():
         views = rows.corpus.views()
         console.say("")
-        for text in (*describe_rows(split, rows, config.data.overlong), *_sizes(rows)):
+        for text in (*describe_rows(split, rows), *_sizes(rows)):
             console.say(text)
-        for spans in _sample(rows, documents, line):
-            for document in spans if whole else spans[:1]:
-                _show(console, rows, views, document, _Shown(tokenizer, whole), config.objective.type)
+        shown = _unfitted(rows) if whole or line else rows
+        if not len(spans := _sample(shown, documents, line)) and line:
+            console.say(f"No record of data.{split} that is trained on begins at line {line}.")
+        for span in spans:
+            _show(console, shown, views, span, _Shown(tokenizer, whole), config.objective.completion_names)
+            if shown.spans.length[span] > rows.seq_len:
+                own = rows.spans.take(rows.spans.owner == shown.spans.owner[span])
+                kept = own.targets[np.unique(own.part, return_index=True)[1]]  # a weighted source is repeated
+                console.say(
+                    f"It is longer than a row, and data.overlong keeps {amount(int(kept.sum()), 'label')} of it."
+                )
+
+
+def _unfitted(rows: Rows) -> Rows:
+    """The same records, as they are before they are made to fit."""
+    fitting = Fitting(rows.corpus, replace(rows.fitting.rules, seq_len=2**62, needs_labels=False))
+    spans, _ = fitting.fit(np.isin(np.arange(len(rows.index)), np.union1d(rows.spans.owner, rows.overlong.which)))
+    return replace(rows, fitting=fitting, spans=spans)
 
 
 class _Shown(NamedTuple):
@@ -53,62 +68,47 @@ class _Shown(NamedTuple):
     whole: bool  # whether nothing is elided
 
 
-def _show(console: Console, rows: Rows, views: np.ndarray, document: int, how: _Shown, kind: str) -> None:
-    start, length, labels = (int(x[document]) for x in (rows.spans.start, rows.spans.length, rows.spans.targets))
+def _show(console: Console, rows: Rows, views: np.ndarray, span: int, how: _Shown, names: Sequence[str]) -> None:
+    """`names` are those of the first completions. Each has the mean, over its labels, of each column of the loss."""
+    tokens, values, (root, *others) = rows.corpus.tokens(), rows.corpus.columns(len(rows.stored)), rows.pieces(span)
+    completions, length, labels = [x for x in others if x.completion], rows.spans.length[span], rows.spans.targets[span]
     console.say("")
-    console.say(f"{place(*rows.origin(document))}: {amount(length, 'token')}, {labels:,} ⟦trained⟧")
-    for text in _images(rows, views, document):
+    console.say(f"{place(*rows.origin(span))}: {amount(length, 'token')}, {labels:,} ⟦trained⟧")
+    for text in _images(rows, views, slice(root.source.start, (completions or [root])[-1].source.stop)):
         console.say(text)
-    if isinstance(rows, CompletionRows):
-        _show_record(console, rows, document, how, kind)
-        return
-    console.show(*_marked(rows.corpus.tokens()[start : start + length], how))
-    owner = rows.spans.owner[document]
-    end = int(rows.index["length"][: owner + 1].sum())
-    if how.whole and start == rows.spans.start[rows.spans.owner == owner].max() and end > start + length:
-        console.show(("cut off: ", "bold"), *_marked(rows.corpus.tokens()[start + length : end], how, end))
-
-
-def _images(rows: Rows, views: np.ndarray, document: int) -> Iterator[str]:
-    start = rows.spans.start[document]
-    stop = start + rows.spans.length[document]
-    if isinstance(rows, CompletionRows):
-        stop = max(piece.source.stop for piece in rows.pieces(document))
-    own = views[(views["start"] >= start) & (views["start"] < stop)]
-    for image in filter(len, np.split(own, np.flatnonzero(own["number"] == 0))):
-        first, tiles = image[0], f"{len(image)} views of " * (len(image) > 1)
-        yield (
-            f"image {read_source(rows.corpus.folder, first)}: {first['width']} × {first['height']} pixels, "
-            f"{amount(int(tokens_of(image).sum()), 'token')} ({tiles}{first['rows']} rows × {first['columns']} columns)"
-        )
-
-
-def _show_record(console: Console, rows: CompletionRows, document: int, how: _Shown, kind: str) -> None:
-    """With the mean, over each completion's labels, of each column that the loss reads."""
-    tokens, values = rows.corpus.tokens(), rows.corpus.columns(len(rows.stored))
-    prompt, *others = rows.pieces(document)
-    console.show(("prompt: ", "bold"), *_marked(tokens[prompt.source.start : prompt.source.stop + 1], how))
-    completions = [piece for piece in others if piece.completion]
+    # A prompt's last token stands before each completion.
+    own = tokens[root.source.start : root.source.stop + bool(completions)]
+    console.show(("prompt: " * bool(completions), "bold"), *_marked(own, how))
     for piece in completions if how.whole else completions[:_MOST_COMPLETIONS]:
         own = np.arange(piece.source.start + 1, piece.source.stop)
         labelled = own[tokens[own, 1] != IGNORE]
         means = dict(zip(rows.stored, values[labelled].mean(0), strict=True)) if rows.stored and len(labelled) else {}
-        name = ("chosen", "rejected")[piece.completion - 1] if kind == "dpo" else f"completion {piece.completion - 1}"
+        name = names[piece.completion - 1] if names else f"completion {piece.completion - 1}"
         about = "".join(f", {column} {mean:.4g}" for column, mean in means.items() if not np.isnan(mean))
         console.show((f"{name}{about}: ", "bold"), *_marked(tokens[own], how, predicted_from=0))
     if not how.whole and len(completions) > _MOST_COMPLETIONS:
         console.say(f"… {len(completions) - _MOST_COMPLETIONS:,} more completions")
 
 
+def _images(rows: Rows, views: np.ndarray, tokens: slice) -> Iterator[str]:
+    own = views[(views["start"] >= tokens.start) & (views["start"] < tokens.stop)]
+    for image in filter(len, np.split(own, np.flatnonzero(own["number"] == 0))):
+        first, tiles = image[0], f"{len(image)} views of " * (len(image) > 1)
+        source = read_source(rows.corpus.buffer("images.bin"), first)
+        yield (
+            f"image {source}: {first['width']} × {first['height']} pixels, "
+            f"{amount(int(tokens_of(image).sum()), 'token')} ({tiles}{first['rows']} rows × {first['columns']} columns)"
+        )
+
+
 def _sizes(rows: Rows) -> Iterator[str]:
     chosen = np.union1d(rows.spans.owner, rows.overlong.which)
     index = rows.index[chosen]
-    index["length"] = rows.uncut_lengths[chosen]
+    index["length"] = rows.fitting.lengths[chosen]
     filled = np.add.reduceat(rows.spans.length[rows.members], rows.bounds[:-1]) / rows.seq_len
     yield f"           rows are {filled.min():.0%} to {filled.max():.0%} full, with a median of {np.median(filled):.0%}"
     for entry in index[index["length"] > rows.seq_len][:3]:
-        where = place(rows.corpus.files[entry["file"]], entry["line"])
-        yield f"           overlong: {where} has {entry['length']:,} tokens"
+        yield f"           overlong: {rows.corpus.place(entry)} has {entry['length']:,} tokens"
     octaves = np.frexp(np.maximum(index["length"] - 1, 0))[1]
     counts, tokens = np.bincount(octaves), np.bincount(octaves, index["length"])
     yield f"{'tokens up to':>14} {rows.unit + 's':>10} {'of all tokens':>14}"
@@ -117,14 +117,11 @@ def _sizes(rows: Rows) -> Iterator[str]:
         yield f"{2**octave:14,} {counts[octave]:10,} {tokens[octave] / tokens.sum():14.0%}  {bar}"
 
 
-def _sample(rows: Rows, count: int, line: int | None) -> Iterator[np.ndarray]:
-    """For each document shown, its pieces. They are spread over the files, so that each source is likely to show."""
-    owners = np.unique(rows.spans.owner)
-    if line is not None:
-        owners = owners[rows.index["line"][owners] == line]
-    for owner in owners[np.linspace(0, len(owners) - 1, np.clip(count, 0, len(owners))).round().astype(int)]:
-        spans = np.flatnonzero(rows.spans.owner == owner)
-        yield spans[np.unique(rows.spans.part[spans], return_index=True)[1]]  # a weighted source is repeated
+def _sample(rows: Rows, count: int, line: int | None) -> np.ndarray:
+    """Spread over the files, so that each source is likely to show."""
+    distinct = np.unique(rows.spans.start, return_index=True)[1]
+    distinct = distinct[rows.index["line"][rows.spans.owner[distinct]] == line] if line else distinct
+    return distinct[np.linspace(0, len(distinct) - 1, np.clip(count, 0, len(distinct))).round().astype(int)]
 
 
 def _marked(tokens: np.ndarray, how: _Shown, predicted_from: int = 1) -> Iterator[tuple[str, str]]:

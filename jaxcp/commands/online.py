@@ -1,12 +1,10 @@
 """A run that a program steps by hand, with the weights staying on the devices in between."""
 
 import os
-import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,14 +12,12 @@ import numpy as np
 
 from jaxcp.checkpoints.location import local_path
 from jaxcp.checkpoints.sampler_folder import require_replaceable, write_for_sampler
-from jaxcp.commands.job import Job
-from jaxcp.commands.reference import compute_reference, with_reference_files
-from jaxcp.commands.train import Run, TrainResult
-from jaxcp.data.tokenized import IGNORE
+from jaxcp.commands.loop import Loop, TrainResult
+from jaxcp.commands.reference import with_reference
+from jaxcp.commands.run import Split
 from jaxcp.errors import ClusterError, UserError
 from jaxcp.formatting import amount
-from jaxcp.models.decoder import Decoder
-from jaxcp.models.weights import with_weights
+from jaxcp.training.evaluation import scores_by_part, scores_of
 from jaxcp.training.metrics import Line, users_metrics
 
 Records = Iterable[Any]
@@ -36,19 +32,18 @@ class OnlineRun:
 
     result: TrainResult | None = None  # once it is closed, if it has taken a step
 
-    def __init__(self, resources: ExitStack, run: Run) -> None:
-        self._resources, self._run, self.closed = resources, run, False
-        job = run.job
-        job.process.signals.deferred = True  # there is now work to save, so a signal waits for the end of a step
-        self._reader = job.reader
+    def __init__(self, resources: ExitStack, loop: Loop) -> None:
+        self._resources, self._loop, self._run, self.closed = resources, loop, loop.run, False
+        self._run.dist.signals.deferred = True  # there is now work to save, so a signal waits for the end of a step
+        self._compile_forward = cache(partial(loop.run.compile_forward, loop.run.engine.bytes_per_device["optimizer"]))
         with self._closing_on(BaseException):
-            self.finished = run.loop.begin()  # whether it has taken its last step
+            self.finished = loop.begin()  # whether it has taken its last step
         self._step_began = time.perf_counter()
 
     @property
     def global_step(self) -> int:
         """The steps taken, with those before the checkpoint that it continues from."""
-        return self._run.loop.metrics.step
+        return self._loop.metrics.step
 
     def step(self, records: Records, metrics: Mapping[str, Any] | None = None) -> Line:
         """One optimizer step on these records. Returns its loss and metrics. A mistake in them changes nothing.
@@ -58,41 +53,41 @@ class OnlineRun:
         """
         if self.finished:
             raise UserError(f"The run has finished, at step {self.global_step}. A larger train.max_steps extends it.")
-        loop, setup = self._run.loop, self._run.job.setup
-        with self._job_with(records, scoring=False) as job:
-            with job.process.cluster.together():
-                more = users_metrics({} if metrics is None else metrics, taken=loop.program.out_info[1].metrics)
-            if (count := job.splits["train"].count) > setup.batch_size:
-                with job.process.cluster.together():
+        run, engine = self._run, self._run.engine
+        with self._calling():
+            split = self._split_of(records, scoring=False)
+            with run.dist.cluster.together():
+                more = {} if metrics is None else users_metrics(metrics, taken=engine.step_program.out_info[1].metrics)
+                if split.count > engine.batch_size:
                     raise UserError(
-                        f"The records fill {amount(count, 'row')} of {job.config.data.seq_len}, and a step has "
-                        f"{setup.batch_size}. Give fewer, or raise train.global_batch_size."
+                        f"The records fill {amount(split.count, 'row')} of {run.config.data.seq_len}, and a step has "
+                        f"{engine.batch_size}. Give fewer, or raise train.global_batch_size."
                     )
-            if job.config.objective.uses_reference:
-                compute_reference(job, self._run.scorer, self._reference)
-            with job.feed("train", setup.train_batch).stream(range(1)) as batches:
-                batch = next(batches)
+            if run.config.objective.uses_reference:
+                split = with_reference(run, split, engine.reference, {}, np.arange(split.count))
+            with (loader := run.loader(split, engine.train_batch)).stream(range(1)) as batches:
+                batch, more = next(batches), run.statistics(loader, 0) | more
         with self._closing_on(BaseException):
-            line = loop.step(batch, self._step_began, more)
-            self.finished = loop.between_steps()
+            line = self._loop.step(batch, self._step_began, more)
+            self.finished = self._loop.between_steps()
         self._step_began = time.perf_counter()
         return line
 
     def logprobs(self, records: Records) -> list[list[np.ndarray]]:
         """Under the present weights: for each record, for each of its completions, those of its labels."""
-        with self._job_with(records, scoring=True) as job:
-            scorer, rows, found = self._run.scorer(), job.splits["train"].rows, {}
-            feed = job.feed("train", scorer.batch)
-            with closing(scorer.scores(self._model, feed)) as batches:
+        run, found = self._run, {}
+        with self._calling():
+            split = self._split_of(records, scoring=True)
+            self._compile_forward()
+            rows, loader = split.rows, run.loader(split, run.engine.eval_batch)
+            with closing(scores_of(run.engine, loader)) as batches:
                 for number, (scores, _) in enumerate(batches):
-                    for place, row in enumerate(feed.row_numbers(number)):
-                        for part in rows.parts(row) if rows is not None and row >= 0 else ():
-                            labelled = scores.targets[place, part.tokens] != IGNORE
-                            found[part.document, part.completion] = scores.logprobs[place, part.tokens][labelled]
-            by_record: dict[int, list[np.ndarray]] = {}
-            for (document, _), values in sorted(found.items(), key=lambda item: item[0]):
-                assert rows is not None
-                by_record.setdefault(rows.origin(document)[1], []).append(values)
+                    for part, own in scores_by_part(rows, number, scores) if rows else ():
+                        found[part.span, part.completion] = own.logprobs
+        by_record: dict[int, list[np.ndarray]] = {}
+        for span, completion in sorted(found):
+            assert rows is not None
+            by_record.setdefault(rows.origin(span)[1], []).append(found[span, completion])
         return [by_record.get(line, []) for line in range(1, max(by_record, default=0) + 1)]
 
     def save_model(self, folder: str | os.PathLike[str], merge: bool = False) -> Path:
@@ -101,18 +96,18 @@ class OnlineRun:
         Under LoRA that is the adapter, or with `merge` the whole model.
         """
         with self._calling():
-            run, path = self._run, local_path("folder", folder)
-            sources = [files.folder for files in (run.job.pretrained, run.job.adapter) if files]
-            run.job.process.on_first(partial(require_replaceable, path, [*sources, run.saver.folder.model]))
-            write = partial(write_for_sampler, path, run.saver.saved_model, merge=merge, step=self.global_step)
-            run.saver.with_tensors(self._model, path, write)
+            run, saver, path = self._run, self._loop.saver, local_path("folder", folder)
+            sources = [files.folder for files in (run.pretrained, run.adapter) if files]
+            run.dist.on_first(partial(require_replaceable, path, [*sources, saver.folder.model]))
+            write = partial(write_for_sampler, path, run.saved_model, merge=merge, step=self.global_step)
+            saver.with_tensors(run.engine.state.model, path, write)
         return path
 
     def save_checkpoint(self) -> Path:
         """Write one now, and wait for it. The same program, started again, continues from the newest."""
-        saver = self._run.saver
+        saver = self._loop.saver
         with self._calling():
-            self._run.loop.save("due")
+            self._loop.save("due")
             saver.raise_failure()
         if saver.newest is None or saver.newest_step != self.global_step:
             why = "the processes share no output_dir" if self.global_step else "no step has been taken"
@@ -122,16 +117,16 @@ class OnlineRun:
     def close(self) -> None:
         if self.closed:
             return
-        self.closed, loop = True, self._run.loop
+        self.closed, loop = True, self._loop
         with self._resources:
-            loop.cluster.gather(None)  # as in `_calling`
+            self._run.dist.cluster.gather(None)  # as in `_calling`
             if not self.global_step:
                 return
             if not self.finished:
                 loop.callbacks.control.should_training_stop = True
                 self.finished = loop.between_steps()
             loop.finish()
-        self.result = self._run.result()
+        self.result = loop.result()
 
     def __enter__(self) -> Self:
         return self
@@ -143,13 +138,15 @@ class OnlineRun:
             self.closed = True
             self._resources.__exit__(*failure)
 
-    @property
-    def _model(self) -> Decoder:
-        return self._run.loop.state.model
-
-    def _reference(self) -> Decoder:
-        assert self._run.first_weights is not None
-        return with_weights(self._model, self._run.first_weights)
+    def _split_of(self, records: Records, scoring: bool) -> Split:
+        split, room = self._run.split_of(records, scoring), self._run.engine.source.image_tokens
+        if split.image_tokens > room:
+            with self._run.dist.cluster.together():
+                raise UserError(
+                    f"A row of the records has {split.image_tokens:,} image tokens, and the run has room for "
+                    f"{room:,}. An online run needs data.image_tokens to be that large."
+                )
+        return split
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
@@ -157,22 +154,8 @@ class OnlineRun:
         if self.closed:
             raise UserError("This run is closed. Call Trainer.online() again to continue from its checkpoint.")
         with self._closing_on(ClusterError):
-            self._run.loop.cluster.gather(None)
+            self._run.dist.cluster.gather(None)
             yield
-
-    @contextmanager
-    def _job_with(self, records: Records, scoring: bool) -> Iterator[Job]:
-        """The job, with these records as its training data."""
-        job = self._run.job
-        with self._calling(), tempfile.TemporaryDirectory(prefix="jaxcp-") as scratch:
-            job = replace(job, splits=self._reader.of_records(job.process, records, Path(scratch), scoring))
-            if (most := job.splits["train"].image_tokens) > job.setup.source.image_tokens:
-                with job.process.cluster.together():
-                    raise UserError(
-                        f"A row of the records has {most:,} image tokens, and the run has room for "
-                        f"{job.setup.source.image_tokens:,}. An online run needs data.image_tokens to be that large."
-                    )
-            yield job if scoring else with_reference_files(job, Path(scratch))
 
     @contextmanager
     def _closing_on(self, kind: type[BaseException]) -> Iterator[None]:

@@ -1,21 +1,20 @@
 """The promise, checked: a config's real step on its mesh, against the same steps on one device."""
 
 import math
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 from jax.sharding import Mesh
 
-from jaxcp.commands.job import Job, open_job
-from jaxcp.commands.process import joined
-from jaxcp.commands.reference import compute_reference, rows_of_steps, with_reference_files
+from jaxcp.commands.distributed import joined
+from jaxcp.commands.reference import with_references
+from jaxcp.commands.run import Run, agreed_splits, open_run
 from jaxcp.config.schema import Config
-from jaxcp.data.completions.rows import SHORTEN
+from jaxcp.data.fitting import SHORTEN
 from jaxcp.errors import UserError
 from jaxcp.formatting import amount
 from jaxcp.models.weights import gathered_tensors
@@ -23,9 +22,9 @@ from jaxcp.reporting.console import Console
 from jaxcp.reporting.summary import introduce
 from jaxcp.runtime.memory import Need, device_capacity
 from jaxcp.runtime.mesh import arrange
-from jaxcp.training.optimizer import moments
+from jaxcp.training.build import make_engine
+from jaxcp.training.engine import Engine
 from jaxcp.training.schedule import Schedule
-from jaxcp.training.setup import Setup, set_up
 
 # Relative. float32's rounding stays far below these; bfloat16's comes near them where a step has few labels.
 TOLERANCES = {
@@ -63,7 +62,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class _Trace:
+class Trace:
     steps: list[dict[str, float]]
     gradients: dict[str, np.ndarray]  # Adam's running mean of them, which every step has entered
 
@@ -71,96 +70,86 @@ class _Trace:
 def run_verification(config: Config, steps: int) -> Verdict:
     if steps < 1:
         raise UserError(f"--steps is {steps}. Give 1 or more.")
-    with joined(config) as process:
-        mesh, console = process.mesh(config.mesh), process.console
+    with joined(config) as dist:
+        mesh, console = dist.mesh(config.mesh), dist.console
         if not config.train.average_tokens_across_devices:
             console.warn("train.average_tokens_across_devices=false makes dp matter by design. Verifying with true.")
             config = config.changed(train={"average_tokens_across_devices": True})
-        job = open_job(config, mesh, process, splits=("train",))
-        introduce(console, job.setup, job.rows)
-        sharded, alone = _cut_to_fit(job, arrange(jax.local_devices(), 1, 1, 1))
+        run = open_run(config, mesh, dist, splits=("train",))
+        introduce(console, run.engine, run.rows)
+        sharded, alone = _cut_to_fit(run, arrange(jax.local_devices(), 1, 1, 1))
         if sharded.config.data.seq_len != config.data.seq_len:
-            job = replace(job, splits=replace(job, setup=sharded).reader.on_every_process(process, ("train",)))
-        traces = [_trace(replace(job, setup=setup), steps) for setup in (sharded, alone)]
+            reader = replace(run.reader, config=sharded.config)
+            run = replace(run, splits=agreed_splits(dist, reader, partial(reader.read, ("train",))))
+        traces = [trace(replace(run, engine=engine), steps) for engine in (sharded, alone)]
     # Another objective's loss is made of differences between log-probabilities, and may be near 0.
     least_loss = 0 if config.objective.type == "sft" else 1
-    differences = list(_compare(traces[0], traces[1], TOLERANCES[alone.config.model.dtype], least_loss))
+    differences = list(differences_between(traces[0], traces[1], TOLERANCES[alone.config.model.dtype], least_loss))
     verdict = Verdict(differences, len(alone.spec.layers), alone.config.data.seq_len)
     _describe(console, verdict, alone.config.model.dtype)
     return verdict
 
 
-def _cut_to_fit(job: Job, one: Mesh) -> tuple[Setup, Setup]:
+def _cut_to_fit(run: Run, one: Mesh) -> tuple[Engine, Engine]:
     """Both sides, with as much of the model as one device holds. Depth goes first, since length is what `cp` splits."""
-    asked, process = job.setup, job.process
+    asked, dist = run.engine, run.dist
     config, source = asked.config, asked.source
     simplest = {"gradient_accumulation_steps": asked.batch_size, "gradient_checkpointing": True}
     kinds = [layer.without_window() for layer in source.spec.layers]
     fewest = max(_FEWEST_LAYERS, *(kinds.index(kind) + 1 for kind in set(kinds)))  # one of each kind stays
     while True:
-        with process.preparing("compiling", "both sides, to see whether they fit"):
+        with dist.preparing("compiling", "both sides, to see whether they fit"):
             whole = config.changed(train=simplest, mesh={"cp": 1, "tp": 1, "fsdp": False, "ulysses": None})
-            alone = set_up(whole, source, one, asked.trials)
-            sharded = set_up(config, source, asked.mesh, asked.trials)
+            alone = make_engine(whole, source, one, asked.trials)
+            sharded = make_engine(config, source, asked.mesh, asked.trials)
             too_large = not _fits(alone) or not _fits(sharded)
-        if not process.cluster.highest(too_large)[0]:
+        if not dist.cluster.highest(too_large)[0]:
             break
         if len(source.spec.layers) > fewest:
             source = replace(source, spec=source.spec.first_layers(max(len(source.spec.layers) // 2, fewest)))
         elif config.data.seq_len >= 2 * _SHORTEST_ROW:
-            overlong = "split" if config.objective.type == "sft" else SHORTEN
-            config = config.changed(data={"seq_len": config.data.seq_len // 2, "overlong": overlong})
+            config = config.changed(data={"seq_len": config.data.seq_len // 2, "overlong": SHORTEN})
             source = replace(source, image_tokens=source.image_tokens and config.data.seq_len)  # rows are packed anew
         else:
-            with process.cluster.together():
+            with dist.cluster.together():
                 raise UserError(f"One device can't hold even {fewest} layers of this model, on the shortest rows.")
     if (source.spec, config.data) != (asked.spec, asked.config.data):
-        process.say(
+        dist.console.say(
             f"cut        to {amount(len(source.spec.layers), 'layer')} and rows of {config.data.seq_len:,}, "
             "on both sides: the whole run doesn't fit one device"
         )
     return sharded, alone
 
 
-def _fits(setup: Setup) -> bool:
-    capacity = device_capacity(setup.mesh) or math.inf
-    if (
-        setup.weight_bytes_per_device + setup.gradient_bytes_per_device + setup.optimizer_bytes_per_device > capacity
-    ):  # no need to compile
+def _fits(engine: Engine) -> bool:
+    capacity = device_capacity(engine.mesh)
+    if sum(engine.bytes_per_device.values()) > (capacity or math.inf):  # no need to compile
         return False
-    return Need.of(setup.fitted(device_capacity(setup.mesh), tune=False)[1]).device <= capacity
+    return Need.of(replace(engine).compile_step(capacity, tune=False)).device <= (capacity or math.inf)
 
 
-def _trace(job: Job, steps: int) -> _Trace:
+def trace(run: Run, steps: int) -> Trace:
     """Each side computes its own reference, if the objective has one."""
-    with tempfile.TemporaryDirectory(prefix="jaxcp-") as scratch:
-        job = with_reference_files(job, Path(scratch))
-        if job.config.objective.uses_reference:
-            rows = rows_of_steps(job.training_feed(), steps)
-            compute_reference(job, partial(job.compile_scorer, beside=0), job.first_weights, rows)
-        return _take_steps(job, steps)
-
-
-def _take_steps(job: Job, steps: int) -> _Trace:
-    process, setup = job.process, job.setup
-    where = f"on {amount(setup.mesh.size, 'device')}"
-    program = job.compile_step(f"the step {where}")
-    feed, found = job.training_feed(), []
-    schedule = Schedule(job.config.train, feed.batches_per_epoch)
-    # A new adapter's B is 0, which would hide all of A's gradient.
-    state = setup.optimizer.start(job.first_weights(zeros=not job.config.model.lora))
-    with feed.stream(range(min(steps, schedule.steps))) as batches:
+    run = with_references(replace(run, engine=replace(run.engine)), run.initial_weights, steps, cached=False)
+    engine, console, where = run.engine, run.dist.console, f"on {amount(run.engine.mesh.size, 'device')}"
+    run.compile_step(f"the step {where}")
+    loader, found = run.training_loader(), []
+    schedule = Schedule(run.config.train, loader.batches_per_epoch)
+    engine.start(run.initial_weights(zeros=not run.config.model.lora))  # a B of 0 would hide all of A's gradient
+    with loader.stream(range(min(steps, schedule.steps))) as batches:
         for number, batch in enumerate(batches, 1):
-            with process.working("running", f"step {number} {where}"):
-                state, (loss, norm, work, _) = program(state, batch, np.float32(schedule.learning_rate(number)))
-                found.append({"loss": float(loss), "grad_norm": float(norm), "tokens": int(work.tokens)})
-            with process.preparing():  # where a signal ends it
-                process.say(f"step {number} {where}: loss {loss:.6f}")
-    with process.working("gathering", "the gradients"):
-        return _Trace(found, dict(gathered_tensors(moments(state.opt_state)["mu"])))
+            with console.working("running", f"step {number} {where}"):
+                loss, norm, work, _ = engine.step(batch, schedule.learning_rate(number))
+                found.append({"loss": float(loss), "grad_norm": float(norm), "tokens": work.tokens})
+            with run.dist.preparing():  # where a signal ends it
+                console.say(f"step {number} {where}: loss {loss:.6f}")
+    with console.working("gathering", "the gradients"):
+        return Trace(found, dict(gathered_tensors(optax.tree.get(engine.state.opt_state, "mu"))))
 
 
-def _compare(mesh: _Trace, one: _Trace, tolerances: dict[str, float], least_loss: float) -> Iterator[Difference]:
+def differences_between(
+    mesh: Trace, one: Trace, tolerances: dict[str, float], least_loss: float
+) -> Iterator[Difference]:
     for number, (ours, theirs) in enumerate(zip(mesh.steps, one.steps, strict=True), 1):
         for key, value in ours.items():
             error = abs(value - theirs[key]) / (max(abs(theirs[key]), least_loss if key == "loss" else 0) or 1)

@@ -83,6 +83,11 @@ class ObjectiveConfig(Section):
         return self.type == "dpo" or self.reference or (self.type == "grpo" and bool(self.beta))
 
     @property
+    def completion_names(self) -> tuple[str, ...]:
+        """Empty where they go by number."""
+        return ("chosen", "rejected") if self.type == "dpo" else ()
+
+    @property
     def data_columns(self) -> tuple[str, ...]:
         """Those that the loss reads."""
         return ("advantages", "logprobs") if self.type == "grpo" else tuple(dict.fromkeys(self.columns))

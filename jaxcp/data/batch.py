@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
+from jaxcp.config.objective import ObjectiveConfig
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.runtime.sharding import partition_spec
 
@@ -63,6 +64,11 @@ class Batch(NamedTuple):
 
 
 PADDING = Batch(np.int32(0), np.int32(IGNORE), np.float32(0), np.int32(0), np.int32(0))
+
+
+def batch_columns(objective: ObjectiveConfig) -> tuple[str, ...] | None:
+    """None if its batches have no records."""
+    return None if objective.type == "sft" else (*objective.data_columns, *[REFERENCE] * objective.uses_reference)
 
 
 def empty_batch(shape: tuple[int, ...], columns: Collection[str] | None = None) -> Batch:

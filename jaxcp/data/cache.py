@@ -1,4 +1,4 @@
-"""Tokenized documents on disk.
+"""Tokenized documents, on disk or in memory.
 
 A corpus is a folder, named by a digest of what it was made from, with these files:
 
@@ -14,34 +14,38 @@ Three more hold its images: see `jaxcp.data.images.store`.
 """
 
 import hashlib
+import io
 import json
 import shutil
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
 import filelock
 import numpy as np
 
+from jaxcp.data.files.sources import place
 from jaxcp.data.findings import Finding, Findings
 from jaxcp.data.images.sources import Stamp
-from jaxcp.data.images.store import VIEW, ImageWriter, changes
+from jaxcp.data.images.store import VIEW, changes, write_images
 from jaxcp.data.images.tokens import RecordImages
 from jaxcp.data.tokenized import IGNORE, Document
 from jaxcp.runtime.cache import CORPUS_FILES, hold, size_limit, trim, unwritable
 
-FORMAT = 10  # part of the folder's name: raise it when the same files would give other bytes here
+FORMAT = 11  # part of the folder's name: raise it when the same files would give other bytes here
 
 _ENTRY = np.dtype(
     [
         *(("length", "<i4"), ("targets", "<i4"), ("file", "<i4"), ("line", "<i8"), ("joined", "?"), ("prompted", "?")),
-        *(("reward", "<f8"), ("cut_off", "<f4")),
+        *(("is_completion", "?"), ("reward", "<f8"), ("cut_off", "<f4")),
     ]
 )
-_PACK_ENTRY = struct.Struct("<iiiq??df").pack
+_PACK_ENTRY = struct.Struct("<iiiq???df").pack
 _BLOCK = 2**20  # tokens
 
 
@@ -58,39 +62,46 @@ class TokenizedRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class Corpus:
-    folder: Path
-    files: list[Path]
+    files: list[Path]  # that it was read from
+    folder: Path | dict[str, bytes]  # or, if it is in memory, what each of its files would hold
+
+    def buffer(self, name: str) -> Any:
+        """A new mapping. The pages read through it leave the process when it is dropped, so don't keep it."""
+        if isinstance(self.folder, dict):
+            return self.folder[name]
+        return np.memmap(path, mode="r").data if (path := self.folder / name).stat().st_size else b""
 
     def documents(self) -> np.ndarray:
         """The index. `targets` counts trained labels. `joined` is set where a document continues the same record."""
-        return np.fromfile(self.folder / "documents.bin", _ENTRY)
+        return np.frombuffer(self.buffer("documents.bin"), _ENTRY).copy()
+
+    def place(self, entry: np.void) -> str:
+        """Where one of `documents` came from, for a message."""
+        return place(self.files[entry["file"]], entry["line"])
 
     def tokens(self) -> np.ndarray:
-        """A new mapping. The pages read through it leave the process when it is dropped, so don't keep it."""
-        return np.memmap(self.folder / "tokens.bin", "<i4", "r").reshape(-1, 2)
+        return np.frombuffer(self.buffer("tokens.bin"), "<i4").reshape(-1, 2)
 
     def weights(self) -> np.ndarray | None:
-        """A new mapping, like `tokens`, in which 0 stands for 1. None if every weight is 1."""
-        path = self.folder / "weights.bin"
-        return np.memmap(path, "<f4", "r") if path.stat().st_size else None
+        """0 stands for 1. None if every weight is 1."""
+        return np.frombuffer(content, "<f4") if len(content := self.buffer("weights.bin")) else None
 
     def columns(self, count: int) -> np.ndarray:
-        """A new mapping, like `tokens`."""
-        return np.memmap(self.folder / "columns.bin", "<f4", "r").reshape(-1, count) if count else np.zeros((0, 0))
+        return np.frombuffer(self.buffer("columns.bin"), "<f4").reshape(-1, count) if count else np.zeros((0, 0))
 
     def views(self) -> np.ndarray:
-        return np.fromfile(self.folder / "views.bin", VIEW)
+        return np.frombuffer(self.buffer("views.bin"), VIEW).copy()
 
     def count_labels(self, token: int) -> int:
         starts = range(0, len(self.tokens()), _BLOCK)
         return sum(int(np.count_nonzero(self.tokens()[start : start + _BLOCK, 1] == token)) for start in starts)
 
     def findings(self) -> Findings:
-        return Findings(**json.loads((self.folder / "notes.json").read_bytes()))
+        return Findings(**json.loads(bytes(self.buffer("notes.json"))))
 
     def digest(self) -> str:
         """Of the tokens, labels and weights, however their files were spelled."""
-        return (self.folder / "digest").read_text()
+        return bytes(self.buffer("digest")).decode()
 
 
 def open_corpus(folder: Path, files: list[Path], records: Callable[[], Iterable[TokenizedRecord]]) -> Corpus:
@@ -110,13 +121,12 @@ def open_corpus(folder: Path, files: list[Path], records: Callable[[], Iterable[
         except OSError as error:
             raise unwritable(folder.parent, error) from None
     trim(folder.parent, limit)
-    return Corpus(folder, files)
+    return Corpus(files, folder)
 
 
-def write_corpus(folder: Path, files: list[Path], records: Iterable[TokenizedRecord]) -> Corpus:
-    """One that is used once, outside the cache."""
-    _write(folder, records)
-    return Corpus(folder, files)
+def corpus_in_memory(files: list[Path], records: Iterable[TokenizedRecord]) -> Corpus:
+    _write(written := defaultdict[str, io.BytesIO](io.BytesIO), records)
+    return Corpus(files, {name: written[name].getvalue() for name in CORPUS_FILES})
 
 
 def _is_whole(folder: Path) -> bool:
@@ -141,7 +151,10 @@ def _build(folder: Path, records: Iterable[TokenizedRecord]) -> None:
     """Files are replaced one by one, so that a run which is reading a damaged corpus never finds one missing."""
     scratch = folder.with_suffix(".partial")
     try:
-        _write(scratch, records)
+        scratch.mkdir(exist_ok=True)
+        with ExitStack() as files:
+            _write({name: files.enter_context((scratch / name).open("wb")) for name in CORPUS_FILES}, records)
+        (scratch / "checksums").write_bytes(_checksums(scratch))
         folder.mkdir(exist_ok=True)
         for name in CORPUS_FILES:
             (scratch / name).replace(folder / name)
@@ -149,39 +162,32 @@ def _build(folder: Path, records: Iterable[TokenizedRecord]) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _write(folder: Path, records: Iterable[TokenizedRecord]) -> None:
-    folder.mkdir(exist_ok=True)
+def _write(files: Mapping[str, IO[bytes]], records: Iterable[TokenizedRecord]) -> None:
+    tokens, weights, columns, index = (files[f"{name}.bin"] for name in ("tokens", "weights", "columns", "documents"))
     digest, findings = hashlib.sha256(), Findings()
-    with (
-        (folder / "tokens.bin").open("wb") as tokens,
-        (folder / "weights.bin").open("wb") as weights,
-        (folder / "columns.bin").open("wb") as columns,
-        (folder / "documents.bin").open("wb") as index,
-        ImageWriter(folder) as image_files,
-    ):
-        for file, line, documents, prompted, found, bad, images, stamps in records:
-            image_files.stamp(stamps)
-            if images:
-                digest.update(image_files.add(images[0], tokens.tell() // 8 + images[1]))
-            findings.add(found, file, line)
-            if bad:
-                findings.add_bad(file, line, bad)
-            for n, document in enumerate(documents):
-                pairs = np.array([document.ids, document.labels], "<i4").tobytes("F")
-                digest.update(pairs)
-                if document.weights is not None:
-                    weights.seek(tokens.tell() // 2)  # what is passed over reads as 0, and takes no room
-                    weights.write(own := document.weights.astype("<f4").tobytes())
-                    digest.update(own)
-                if document.columns is not None:  # a record's last document has them, so the file is long enough
-                    columns.seek(tokens.tell() // 2 * document.columns.shape[1])
-                    columns.write(own := document.columns.astype("<f4").tobytes())
-                    digest.update(own)
-                tokens.write(pairs)
-                targets = np.count_nonzero(document.labels[1:] != IGNORE)
-                index.write(_PACK_ENTRY(len(document.ids), targets, file, line, n > 0, prompted, *document.outcome))
-        if weights.tell():
-            weights.truncate(tokens.tell() // 2)
-    (folder / "notes.json").write_text(json.dumps(asdict(findings)))
-    (folder / "digest").write_text(digest.hexdigest())
-    (folder / "checksums").write_bytes(_checksums(folder))
+    for file, line, documents, prompted, found, bad, images, stamps in records:
+        files["stamps.json"].writelines(json.dumps(stamp).encode() + b"\n" for stamp in stamps)
+        if images:
+            digest.update(write_images(files, images[0], tokens.tell() // 8 + images[1]))
+        findings.add(found, file, line)
+        if bad:
+            findings.add_bad(file, line, bad)
+        for n, document in enumerate(documents):
+            pairs = np.array([document.ids, document.labels], "<i4").tobytes("F")
+            digest.update(pairs)
+            if document.weights is not None:
+                weights.seek(tokens.tell() // 2)  # what is passed over reads as 0, and takes no room
+                weights.write(own := document.weights.astype("<f4").tobytes())
+                digest.update(own)
+            if document.columns is not None:  # a record's last document has them, so the file is long enough
+                columns.seek(tokens.tell() // 2 * document.columns.shape[1])
+                columns.write(own := document.columns.astype("<f4").tobytes())
+                digest.update(own)
+            tokens.write(pairs)
+            sizes, flags = (len(document.ids), np.count_nonzero(document.labels[1:] != IGNORE)), (n > 0, prompted)
+            index.write(_PACK_ENTRY(*sizes, file, line, *flags, document.is_completion, *document.outcome))
+    if 0 < weights.tell() < tokens.tell() // 2:
+        weights.seek(tokens.tell() // 2 - 1)
+        weights.write(b"\0")
+    files["notes.json"].write(json.dumps(asdict(findings)).encode())
+    files["digest"].write(digest.hexdigest().encode())

@@ -1,18 +1,21 @@
-"""Reading, checking and tokenizing files, once."""
+"""From records to a corpus: each is read, checked, rendered by the chat template and tokenized."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcp.data.cache import FORMAT, Corpus, TokenizedRecord, open_corpus, write_corpus
+from jaxcp.data.cache import FORMAT, Corpus, TokenizedRecord, corpus_in_memory, open_corpus
 from jaxcp.data.chat.conversations import Chat
 from jaxcp.data.chat.template import Marked, Template
 from jaxcp.data.completions.rollouts import Rollouts
+from jaxcp.data.files.in_memory import as_json
 from jaxcp.data.files.records import Reader
 from jaxcp.data.files.sources import place, suffix
 from jaxcp.data.findings import Finding, Kind
@@ -43,32 +46,44 @@ class _Parsed(NamedTuple):
     bad: str | None = None  # why it is skipped
 
 
-def load_corpus(
-    files: list[Path],
-    tokenizer: Encoder | None,
-    vocab: int,
-    progress: OnProgress,
-    columns: Sequence[Columns] = (),
-    skip_bad: bool = False,
-    scratch: Path | None = None,
-    processor: Processor | None = None,
-) -> Corpus:
-    """`columns` says how to read each file. `progress` is not called if the corpus is already in the cache.
+@dataclass(frozen=True)
+class Tokenizing:
+    tokenizer: Encoder | None
+    vocab: int
+    processor: Processor | None = None
 
-    With a `scratch` folder, the corpus is written there, and the cache is left alone.
-    """
-    columns = columns or [Columns()] * len(files)
-    folders = [Path.cwd() if RECORDS_FILE.fullmatch(path.name) else path.absolute().parent for path in files]
-    builder = _Builder(files, columns, tokenizer, vocab, progress, skip_bad, processor, folders)
-    if scratch is not None:
-        return write_corpus(scratch, files, builder.records())
-    digest = hashlib.sha256(f"{FORMAT} {vocab} {columns} {skip_bad} {tokenizer and tokenizer.fingerprint()}".encode())
-    if processor is not None:
-        digest.update(repr((processor.fingerprint(), folders)).encode())
-    for path in files:
-        digest.update(suffix(path).encode() + _file_digest(path))
-    folder = token_folder() / f"jaxcp-{digest.hexdigest()[:32]}"
-    return open_corpus(folder, files, builder.records)
+    @cached_property
+    def template(self) -> Template | None:
+        return Template(self.tokenizer, expects_images(self.processor)) if self.tokenizer else None
+
+    def of_files(
+        self,
+        files: list[Path],
+        columns: Sequence[Columns] = (),
+        skip_bad: bool = False,
+        progress: OnProgress | None = None,
+    ) -> Corpus:
+        """`columns` says how to read each file. `progress` is not called if the corpus is already in the cache."""
+        columns = columns or [Columns()] * len(files)
+        folders = [Path.cwd() if RECORDS_FILE.fullmatch(path.name) else path.absolute().parent for path in files]
+        about = f"{FORMAT} {self.vocab} {columns} {skip_bad} {self.tokenizer and self.tokenizer.fingerprint()}"
+        digest = hashlib.sha256(about.encode())
+        if self.processor is not None:
+            digest.update(repr((self.processor.fingerprint(), folders)).encode())
+        for path in files:
+            digest.update(suffix(path).encode() + _file_digest(path))
+        builder = _Builder(self.tokenizer, self.vocab, self.processor, self.template, files, columns, folders, skip_bad)
+        folder = token_folder() / f"jaxcp-{digest.hexdigest()[:32]}"
+        return open_corpus(folder, files, lambda: builder.in_batches(progress or (lambda *_: None)))
+
+    def of_records(self, records: Iterable[Any], columns: Columns, skip_bad: bool) -> Corpus:
+        """Those of one step, which skip the cache."""
+        name = [Path("records")]
+        builder = _Builder(
+            self.tokenizer, self.vocab, self.processor, self.template, name, [columns], [Path.cwd()], skip_bad
+        )
+        parsed = [builder.parsed(0, line, json.loads(text)) for line, text in enumerate(as_json("records", records), 1)]
+        return corpus_in_memory(name, builder.tokenized(parsed))
 
 
 def _file_digest(path: Path) -> bytes:
@@ -86,43 +101,45 @@ def _file_digest(path: Path) -> bytes:
 
 @dataclass(frozen=True)
 class _Builder:
-    files: list[Path]
-    columns: Sequence[Columns]
     tokenizer: Encoder | None
     vocab: int
-    progress: OnProgress
-    skip_bad: bool
     processor: Processor | None
+    template: Template | None
+    files: list[Path]
+    columns: Sequence[Columns]
     folders: list[Path]  # from which each file's relative paths start
+    skip_bad: bool
 
-    def records(self) -> Iterator[TokenizedRecord]:
+    def in_batches(self, progress: OnProgress) -> Iterator[TokenizedRecord]:
         """While a thread tokenizes one batch, this one stores the last and reads the next."""
         with ThreadPoolExecutor(1) as worker:
             pending = worker.submit(list[TokenizedRecord])
-            for batch in self._batches():
-                last, pending = pending, worker.submit(self._tokenized, batch)
+            for batch in self._batches(progress):
+                last, pending = pending, worker.submit(self.tokenized, batch)
                 yield from last.result()
             yield from pending.result()
 
-    def _batches(self) -> Iterator[list[_Parsed]]:
-        template = Template(self.tokenizer, expects_images(self.processor)) if self.tokenizer else None
+    def _batches(self, progress: OnProgress) -> Iterator[list[_Parsed]]:
         sizes = np.array([path.stat().st_size for path in self.files])
         batch: list[_Parsed] = []
         held = count = 0
         for file, path in enumerate(self.files):
             reader = Reader(path, self.columns[file].wants)
             for line, record in reader.records():
-                try:
-                    batch.append(self._parse(file, line, record, template))
-                except UserError as error:
-                    batch.append(self._skipped(file, line, error))
+                batch.append(self.parsed(file, line, record))
                 held, count = held + 64 + _size(batch[-1]), count + 1
                 if held >= _BATCH:
-                    self.progress((sizes[:file].sum() + reader.done() * sizes[file]) / sizes.sum(), count)
+                    progress((sizes[:file].sum() + reader.done() * sizes[file]) / sizes.sum(), count)
                     yield batch
                     batch, held = [], 0
-        self.progress(1, count)
+        progress(1, count)
         yield batch
+
+    def parsed(self, file: int, line: int, record: object) -> _Parsed:
+        try:
+            return self._parse(file, line, record, self.template)
+        except UserError as error:
+            return self._skipped(file, line, error)
 
     def _parse(self, file: int, line: int, record: object, template: Template | None) -> _Parsed:
         columns, folder = self.columns[file], self.folders[file]
@@ -147,7 +164,7 @@ class _Builder:
         findings = tuple(dict.fromkeys((*findings, *found)))
         return _Parsed(file, line, images, texts, (), findings, weight, finish)
 
-    def _tokenized(self, batch: list[_Parsed]) -> list[TokenizedRecord]:
+    def tokenized(self, batch: list[_Parsed]) -> list[TokenizedRecord]:
         if any(item.images.sources for item in batch):
             with ThreadPoolExecutor() as decoders:
                 batch = list(decoders.map(self._with_images, batch))

@@ -40,6 +40,8 @@ _FORMAT_COLUMNS = {column for name in FORMATS for column in (*FORMATS[name], *_O
 _NESTED = _FORMAT_COLUMNS - _TEXTUAL
 _IMAGES = ("images", "image")
 _WEIGHT = "weight column"  # under this name the parser holds `data.weight_column`
+_HAS_IMAGES = "has images"  # and under this one that the record has some
+_CHAT_MARKERS = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>")
 _PYTHON_MESSAGES = re.compile(r"\s*\[\{'(role': '|from': '(human|gpt|system)|content': .*?'role': ')", re.DOTALL)
 
 
@@ -73,6 +75,7 @@ class Columns:
     ignored: tuple[str, ...] = ()  # columns, and keys of messages, in lower case
     sees: bool = False  # whether the model takes images
     expects_images: bool = False  # whether every sign of an image must have one. Otherwise it may be text
+    names: tuple[str, ...] = ()  # of the columns that the loss reads
 
     has_completions: ClassVar[bool] = False  # whether a record's documents are a prompt and its completions
 
@@ -86,7 +89,7 @@ class Columns:
 
     @property
     def read_by_the_loss(self) -> list[str]:
-        return []
+        return list(map(normalized, self.names))
 
     def wants(self, column: str) -> bool:
         return _name_of(self, column) is not None
@@ -116,7 +119,7 @@ class Columns:
         images = self._take_images(columns) if self.sees else None
         read.update(verdicts, _IMAGES if images is not None else ())
         keys = tuple(key for key in record if _name_of(self, key) not in read) if read else tuple(record)
-        parsed = self.read(keys, columns, vocab)
+        parsed = self.read(keys, columns | {_HAS_IMAGES: True} if images else columns, vocab)
         return parsed if images is None else parsed._replace(images=images)
 
     def _take_images(self, columns: dict[str, Any]) -> list[Any] | None:
@@ -136,7 +139,7 @@ class Columns:
         found = _formats("text" if self.text else self.format, tuple(columns))
         if len(found) > 1:  # a table that mixes formats has empty cells for the others
             found = tuple(kind for kind in found if any(columns[name] != "" for name in FORMATS[kind])) or found
-        if found == ("alpaca", "text") and str(columns["output"]).strip() in str(columns["text"]):
+        if found == ("alpaca", "text") and _is_rendering(columns):
             found = ("text",)  # Alpaca's own files have each record rendered, which is what TRL trains
         if not GUARDED.isdisjoint(columns):
             prompted = not found or found[0] != "text"
@@ -240,15 +243,27 @@ def _content(kind: str, columns: dict[str, Any], ignored: tuple[str, ...]) -> Te
             return from_alpaca(columns, columns["output"])
         case "completion":
             sides = {name: messages_or_text(name, columns[name]) for name in FORMATS[kind]}
-            if needs_a_template(columns) or any(isinstance(side, list) for side in sides.values()):
+            if any(isinstance(side, list) for side in sides.values()) or needs_a_template(columns, sides["prompt"]):
                 return from_completion(columns | sides, ignored)
             return Completion(check_text(sides["prompt"] + sides["completion"]), len(sides["prompt"]))
     return from_messages(columns, FORMATS[kind][0], ignored)
 
 
-def needs_a_template(columns: dict[str, Any]) -> bool:
-    """Whether the record says more than plain strings can."""
-    return any(columns.get(name) for name in (*OF_CHATS, "history"))
+def needs_a_template(columns: dict[str, Any], prompt: str) -> bool:
+    """Whether the record says more than plain strings can, and its `prompt` has not been through a template yet."""
+    system = str(columns.get("system", "")).strip()
+    if not _CHAT_MARKERS.search(prompt):
+        return system not in prompt or any(columns.get(name) for name in (*OF_CHATS[1:], "history", _HAS_IMAGES))
+    if system not in prompt:
+        raise SettingError(
+            "the prompt has been through a chat template, and lacks the system message beside it. Give the prompt as "
+            "messages, or set data.ignore_columns=[system]."
+        )
+    return False
+
+
+def _is_rendering(columns: dict[str, Any]) -> bool:
+    return all(str(columns[name]).strip() in str(columns["text"]) for name in FORMATS["alpaca"])
 
 
 def messages_or_text(name: str, value: Any) -> Any:

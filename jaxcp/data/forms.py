@@ -21,36 +21,53 @@ def _is_item(value: Any) -> bool:
     return isinstance(value, dict) and not value.keys().isdisjoint(("role", "type", "from"))
 
 
-def _response(record: Record) -> Record | None:
+def _is_alone(record: Record) -> bool:
+    """Whether the record has none of the usual formats, beside which the columns of a form mean something else."""
+    return record.keys().isdisjoint(("instruction", "prompt", "messages", "conversations", "input_ids"))
+
+
+def _response(answer: str) -> Form:
     """A request to OpenAI's Responses API, with its answer."""
-    if "instruction" in record or not _is_items(record["output"]):
-        return None
-    return {"prompt": record["input"], "completion": unpacked(record["output"])}
+
+    def convert(record: Record) -> Record | None:
+        fits = _is_alone(record) and (_is_items(record["input"]) or _is_items(record[answer]))
+        return {"prompt": record["input"], "completion": record[answer]} if fits else None
+
+    return ("input", answer), convert
 
 
 def _request(record: Record) -> Record | None:
     """The same alone, whose items are an agent's whole run."""
-    return {"messages": unpacked(record["input"])} if _is_items(record["input"]) else None
+    fits = _is_alone(record) and _is_items(record["input"]) and "role" in str(record["input"])
+    return {"messages": unpacked(record["input"])} if fits else None
 
 
 def _instructions(record: Record) -> Record | None:
-    is_of_responses = any(_is_items(record.get(name)) for name in ("input", "output"))
+    is_typed = _is_items(record.get("messages")) and any("type" in item for item in record["messages"])
+    is_of_responses = is_typed or any(_is_items(record.get(name)) for name in ("input", "output"))
     return {"system": record["instructions"]} if is_of_responses else None
+
+
+def _conversation(record: Record) -> Record | None:
+    return {"messages": unpacked(record["conversation"])} if _is_items(record["conversation"]) else None
 
 
 def _unanswered(reply: str) -> Form:
     def convert(record: Record) -> Record | None:
-        last = record["messages"][-1] if _is_items(record["messages"]) else {}
+        last, said = record["messages"][-1] if _is_items(record["messages"]) else {}, record[reply]
         is_open = str(last.get("role", last.get("from"))).lower() in ("user", "human", "tool")
-        return {"prompt": record["messages"], "completion": record[reply]} if is_open and record[reply] else None
+        return (
+            {"prompt": record["messages"], "completion": [said] if isinstance(said, dict) else said}
+            if is_open and said
+            else None
+        )
 
     return ("messages", reply), convert
 
 
 def _query(record: Record) -> Record | None:
     """ms-swift's, which is Alpaca's under other names."""
-    is_alone = record.keys().isdisjoint(("instruction", "prompt", "text", "messages", "conversations"))
-    return {"instruction": record["query"], "output": record["response"]} if is_alone else None
+    return {"instruction": record["query"], "output": record["response"]} if _is_alone(record) else None
 
 
 def _openai_pair(record: Record) -> Record:
@@ -83,14 +100,22 @@ def _pair(chosen: str, rejected: str) -> Form:
     return (chosen, rejected), lambda record: {"chosen": record[chosen], "rejected": record[rejected]}
 
 
+SYSTEM: tuple[Form, ...] = ((("system_prompt",), lambda record: {"system": record["system_prompt"]}),)
 CONVERSATIONS: tuple[Form, ...] = (
+    *SYSTEM,
     (("instructions",), _instructions),
-    (("input", "output"), _response),
+    *map(_response, ("output", "output_text")),
     (("input",), _request),
+    (("conversation",), _conversation),
     (("query", "response"), _query),
+    (
+        ("prompt", "response"),
+        lambda x: None if "messages" in x else {"prompt": x["prompt"], "completion": x["response"]},
+    ),
     *map(_unanswered, ("completion", "output", "response")),
 )
 PAIRS: tuple[Form, ...] = (
+    *SYSTEM,
     (("input", "preferred_output", "non_preferred_output"), _openai_pair),
     (("messages", "rejected_response"), _rejected_response),
     _pair("chosen_messages", "rejected_messages"),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxcp.data.overlong import Spans
+from jaxcp.data.fitting import Spans
 from jaxcp.errors import UserError
 
 MAX_DOCUMENTS = 2**26  # that repeating may add to an epoch

@@ -22,6 +22,8 @@ _OTHER_OBJECTIVES = {
     **dict.fromkeys(("rewards", "advantages", "advantage"), "reinforcement learning (objective.type=grpo)"),
 }
 GUARDED = frozenset(("chosen", *WEIGHTS, *_OTHER_SENSES, *_BESIDE_A_PROMPT, *_OTHER_OBJECTIVES))
+_LABELS = ("labels", "completion_mask", "assistant_masks", "loss_mask")
+_IMAGE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$|^(data:image/|iVBORw0K|/9j/)", re.I)
 
 
 def _beside_a_prompt(_: str, columns: dict[str, Any]) -> bool:
@@ -40,8 +42,17 @@ def _are_others(name: str, columns: dict[str, Any]) -> bool:
 
 
 def _are_the_only_ones(name: str, columns: dict[str, Any]) -> bool:
-    has_own = not columns.keys().isdisjoint(("image", "images")) or "'image" in str(columns.get("messages"))
-    return _beside_a_prompt(name, columns) and not has_own
+    has_own = (
+        unpacked(columns.get("image")) or unpacked(columns.get("images")) or "'image" in str(columns.get("messages"))
+    )
+    return _beside_a_prompt(name, columns) and not (has_own and name.startswith("image"))
+
+
+def _are_other_images(name: str, columns: dict[str, Any]) -> bool:
+    first = listed(unpacked(columns[name]))[0]
+    is_image = "bytes" in first if isinstance(first, dict) else isinstance(first, bytes) or _IMAGE.search(str(first))
+    own = [image for key in ("image", "images") for image in listed(unpacked(columns.get(key)))]
+    return _beside_a_prompt(name, columns) and bool(is_image) and first not in own
 
 
 def _fill_placeholders(name: str, columns: dict[str, Any]) -> bool:
@@ -64,6 +75,14 @@ _MEANINGS: dict[str, tuple[Callable[[str, dict[str, Any]], bool], str]] = {
     ),
     r"(image|video|audio)s?_?\d+": (_are_others, "Put all the images in the column images"),
     r"(image|video|audio)_(path|file|url)s?": (_are_the_only_ones, "If the model should see it, call it images"),
+    r"(\w+_)?(image|img)s?_(?!id$|name$|filename$)\w+|\w+_(image|img)s?|imgs?": (
+        _are_other_images,
+        "Put all the images in the column images",
+    ),
+    r"history": (
+        lambda _, columns: isinstance(unpacked(columns.get("prompt", columns.get("messages"))), list),
+        "Put those turns among the messages",
+    ),
     r"(chosen|rejected)_(tool|system|prompt)s?": (_are_others, "All of a record's completions follow one prompt"),
     r"margin": (lambda _, columns: "rejected" in columns, "For a loss with a margin, use Trainer(loss=…)"),
     r"documents": (_are_for_the_template, "To hand them to the template, put them in chat_template_kwargs"),
@@ -92,7 +111,7 @@ def refuse_other_meanings(columns: dict[str, Any], allowed: Collection[str] = ()
     """`allowed` are those that the loss reads."""
     for name in filter(CHANGES_MEANING.fullmatch, columns):
         applies, remedy = next(found for names, found in _MEANINGS.items() if re.fullmatch(names, name))
-        if name.endswith(("mask", "masks", "length", "len")) and "labels" in columns:
+        if name.endswith(("mask", "masks", "length", "len")) and not columns.keys().isdisjoint(_LABELS):
             continue  # the labels were made from it
         if name not in allowed and unpacked(columns[name]) not in (0, [], {}) and applies(name, columns):
             raise SettingError(f"the record has {name}, which would be ignored. {remedy}. {_let_through(name)}")

@@ -34,6 +34,7 @@ class Document:
     weights: np.ndarray | None = None  # None if every label's is 1
     columns: np.ndarray | None = None  # [token, column]: the values that a loss reads, beside the labels
     outcome: Outcome = _UNKNOWN
+    is_completion: bool = False  # whether it follows the last document before it that is none
 
     def weighted(self, weight: Weight) -> "Document":
         """A label whose weight comes to 0 is no label."""

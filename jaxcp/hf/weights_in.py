@@ -29,7 +29,7 @@ Bounds = tuple[tuple[int, int], ...]  # of a shard along a tensor's other axes, 
 class Pretrained:
     """A model's tensors, or an adapter's, checked against `model` from the files' headers."""
 
-    digest: str  # `open_job` sets it, since the processes take it together
+    digest: str  # `open_run` sets it, since the processes take it together
     _last_rearranged: tuple[str, dict[str, np.ndarray]] = "", {}
 
     def __init__(

@@ -1,6 +1,5 @@
 """The decoder: embedding, scanned stacks of layers, and a final norm. The objective applies the head."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,6 +24,23 @@ from jaxcp.models.stacks import build_stacks, patterns, run_pattern
 from jaxcp.models.vision import Tower
 from jaxcp.models.weights import ParameterFactory, Weight
 from jaxcp.runtime.sharding import Placement, constrain
+
+
+class Inputs(NamedTuple):
+    """A batch as the decoder takes it. All arrays are in the order of the shards."""
+
+    input_ids: Int[Array, "batch seq"]
+    offsets: Int[Array, "batch seq"]  # how many tokens of its document precede each token; -1 for padding
+    position_ids: Int[Array, "batch seq *axes"]
+    prompts: Ranges | None = None  # where in the row each token's shared prompt lies
+    seeds: Seeds | None = None  # for dropout
+    embeddings: Hidden | None = None  # in place of those of `input_ids`, where there are images
+    added: tuple[Hidden, ...] = ()  # to the output of each of the first layers
+
+
+class Context(NamedTuple):
+    cp: CPContext
+    execution: ExecutionConfig
 
 
 class Output(NamedTuple):
@@ -72,15 +88,10 @@ class Decoder(nnx.Module):
             return x
         return jnp.where((input_ids == self.spec.pad_id)[..., None], jax.lax.stop_gradient(x), x)
 
-    def __call__(
-        self, embeddings: Hidden, offsets: Int[Array, "batch seq"], position_ids: Int[Array, "batch seq *axes"],
-        cp: CPContext, execution: ExecutionConfig, seeds: Seeds | None = None, prompts: Ranges | None = None,
-        input_ids: Int[Array, "batch seq"] | None = None, added: Sequence[Hidden] = (),
-    ) -> Output:  # fmt: skip
-        """The last hidden states. All arrays are in the order of the shards.
-
-        With images, `embeddings` have the tower's in their places, and `added[n]` is added to the output of layer n.
-        """
+    def __call__(self, batch: Inputs, context: Context) -> Output:
+        """The last hidden states."""
+        (cp, execution), (input_ids, offsets, position_ids, prompts, seeds, embeddings, added) = context, batch
+        embeddings = self.embed(input_ids) if embeddings is None else embeddings
         row = row_context(self.spec, cp, offsets, position_ids)
         row = replace(
             row, recurrence=execution.recurrence, sparse=execution.sparse, prompts=prompts, input_ids=input_ids

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from jaxcp.config.objective import ObjectiveConfig
-from jaxcp.data.batch import REFERENCE
+from jaxcp.data.batch import batch_columns
 from jaxcp.errors import UserError
 from jaxcp.objectives.dpo import dpo_loss
 from jaxcp.objectives.function import FunctionObjective, LossFunction
@@ -15,13 +15,9 @@ from jaxcp.objectives.sft import SFT
 
 
 def make_objective(config: ObjectiveConfig, average_across_devices: bool) -> Objective:
-    if config.type == "sft":
+    if (columns := batch_columns(config)) is None:
         return SFT(average_across_devices)
-    return FunctionObjective(_function(config.resolved()), batch_columns(config), config.temperature)
-
-
-def batch_columns(config: ObjectiveConfig) -> tuple[str, ...]:
-    return (*config.data_columns, REFERENCE) if config.uses_reference else config.data_columns
+    return FunctionObjective(_function(config.resolved()), columns, config.temperature)
 
 
 def negative_logprobs(labels: Labels) -> Mean:

@@ -10,7 +10,7 @@ from jaxcp.reporting.console import Console
 from jaxcp.training.callbacks import Callback
 from jaxcp.training.metrics import Line, Metrics, eval_sets, objective_metrics
 
-_DETAILS = re.compile(r".*/(chosen|rejected|low_mean|high_mean)")
+_DETAILS = re.compile(r".*/(chosen|rejected|low_mean|high_mean|min_length|max_length)|reward_std|frac_.*")
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterator
 import jax
 
 from jaxcp.config.objective import ObjectiveConfig
-from jaxcp.data.findings import Kind
-from jaxcp.data.images.store import tokens_of
+from jaxcp.data.report import describe_rows
 from jaxcp.data.rows import Rows
 from jaxcp.formatting import amount
 from jaxcp.hf.rope import extended, full_attention_settings
@@ -17,24 +16,25 @@ from jaxcp.models.spec import ModelSpec, is_sparse
 from jaxcp.models.weights import named_weights
 from jaxcp.reporting.console import Console
 from jaxcp.runtime.mesh import any_device
+from jaxcp.training.engine import Engine
+from jaxcp.training.kernels import kernels_by_problem
 from jaxcp.training.schedule import Schedule
-from jaxcp.training.setup import Setup
 
 
-def introduce(console: Console, setup: Setup, splits: dict[str, Rows], schedule: Schedule | None = None) -> None:
-    steps = [describe_schedule(setup, schedule, "train" in splits)] if schedule else []
-    data = [line for split, rows in splits.items() for line in describe_rows(split, rows, setup.config.data.overlong)]
-    for line in (*describe_setup(setup), *data, *steps):
+def introduce(console: Console, engine: Engine, splits: dict[str, Rows], schedule: Schedule | None = None) -> None:
+    steps = [describe_schedule(engine, schedule, "train" in splits)] if schedule else []
+    data = [line for split, rows in splits.items() for line in describe_rows(split, rows)]
+    for line in (*describe_engine(engine), *data, *steps):
         console.say(line)
-    for warning in warnings(setup):
+    for warning in warnings(engine):
         console.warn(warning)
 
 
-def describe_setup(setup: Setup) -> Iterator[str]:
-    source, config, mesh = setup.source, setup.config, setup.mesh
+def describe_engine(engine: Engine) -> Iterator[str]:
+    source, config, mesh = engine.source, engine.config, engine.mesh
     yield (
         f"model      {source.name or 'from scratch'}: {source.fields['model_type']}, "
-        f"{amount(len(source.spec.layers), 'layer')}, {amount(setup.parameters, 'parameter')}, {config.model.dtype}"
+        f"{amount(len(source.spec.layers), 'layer')}, {amount(engine.parameters, 'parameter')}, {config.model.dtype}"
     )
     if lora := config.model.lora:
         targets = lora.target_modules
@@ -42,21 +42,21 @@ def describe_setup(setup: Setup) -> Iterator[str]:
             targets = sorted({module.rpartition(".")[2] for module in targets.split("|")})
         yield (
             f"lora       rank {lora.r}, alpha {lora.alpha:g}, on {', '.join(targets[:12])}: "
-            f"{amount(setup.trained_parameters, 'parameter')} trained"
+            f"{amount(engine.trained_parameters, 'parameter')} trained"
         )
         if lora.modules_to_save:
             yield f"           {', '.join(lora.modules_to_save)} are trained whole{', and untied' * source.untied}"
-        if rows := setup.abstract_model.embedding_rows or setup.abstract_model.head_rows:
+        if rows := engine.abstract_model.embedding_rows or engine.abstract_model.head_rows:
             ids = ", ".join(map(str, rows.ids[:12])) + ", …" * (len(rows.ids) > 12)
             why = ", since they are new or the model doesn't stop at them yet" * (rows.ids == source.untrained_tokens)
             yield f"           the rows of {amount(len(rows.ids), 'token')} ({ids}) are trained too{why}"
-    elif setup.trained_parameters < setup.parameters and config.model.freeze:
-        yield f"frozen     {', '.join(config.model.freeze)}: {amount(setup.trained_parameters, 'parameter')} trained"
-    yield from describe_tower(setup)
+    elif engine.trained_parameters < engine.parameters and config.model.freeze:
+        yield f"frozen     {', '.join(config.model.freeze)}: {amount(engine.trained_parameters, 'parameter')} trained"
+    yield from describe_tower(engine)
     if source.stored_vocab < source.spec.vocab:
         yield f"tokens     the vocabulary grows from {source.stored_vocab:,} to {source.spec.vocab:,}"
     yield from describe_objective(config.objective, source.spec)
-    if lora and lora.dropout and not setup.step.has_dropout:
+    if lora and lora.dropout and not engine.functions.has_dropout:
         yield "           dropout is off, by objective.disable_dropout"
     device = any_device(mesh)
     if device.platform != "cpu":
@@ -68,18 +68,18 @@ def describe_setup(setup: Setup) -> Iterator[str]:
     processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     experts = f" {'and' if fsdp else 'with'} expert parallelism" * config.mesh.expert_parallel
     yield f"mesh       {sizes}{fsdp}{experts} on {devices}{processes}"
-    yield from describe_kernels(setup)
+    yield from describe_kernels(engine)
 
 
-def describe_tower(setup: Setup) -> Iterator[str]:
-    if (tower := setup.abstract_model.tower) is None or (patches := setup.step.patches) is None:
+def describe_tower(engine: Engine) -> Iterator[str]:
+    if (tower := engine.abstract_model.tower) is None or (patches := engine.functions.patches) is None:
         return
     frozen = [weight.spec.frozen for weight in named_weights(tower).values()]
-    trained = "adapted" if setup.config.model.lora else "partly frozen" if any(frozen) else "trained"
+    trained = "adapted" if engine.config.model.lora else "partly frozen" if any(frozen) else "trained"
     state = "frozen" if all(frozen) else trained
     yield (
         f"tower      {amount(len(tower.spec.layers), 'layer')}, {state}, {patches.kernel.name} kernel, room for "
-        f"{amount(setup.source.image_tokens, 'image token')} in a row, {patches.local_len:,} patches on a device"
+        f"{amount(engine.source.image_tokens, 'image token')} in a row, {patches.local_len:,} patches on a device"
     )
 
 
@@ -94,26 +94,28 @@ def describe_objective(config: ObjectiveConfig, model: ModelSpec) -> Iterator[st
     yield f"           a prompt {how}"
 
 
-def describe_kernels(setup: Setup) -> Iterator[str]:
-    cp, execution, best = setup.cp, setup.execution, setup.cp.kernel.name
+def describe_kernels(engine: Engine) -> Iterator[str]:
+    cp, execution, best = engine.cp, engine.execution, engine.cp.kernel.name
     style = (
         f"hybrid (Ulysses in groups of {cp.ulysses}, a ring of {cp.ring_ranks})" if cp.style == "hybrid" else cp.style
     )
     others = [
         f" ({kernel.name} for {f'windows of {problem.window:,}' if problem.window else 'some layers'})"
-        for problem, kernel in setup.attention_kernels.items()
+        for problem, kernel in kernels_by_problem(
+            engine.spec, cp, engine.rows_per_device, engine.config.model.dtype
+        ).items()
         if kernel.name != best
     ]
     share = amount(cp.local_len, "token")
-    if any(map(is_sparse, setup.spec.attentions)):  # then all layers are
+    if any(map(is_sparse, engine.spec.attentions)):  # then all layers are
         yield f"attention  sparse, {execution.sparse.name} kernel, {share} of each row on a device"
-        if (asked := setup.config.model.attention) != "auto":
+        if (asked := engine.config.model.attention) != "auto":
             yield f"           model.attention={asked} changes nothing: model.layer_kernels chooses this kernel"
         if cp.style != "ring" and cp.layout.ranks > 1:
             yield f"           mesh.cp_style={cp.style} changes nothing: sparse attention gathers its shared keys"
     else:
         yield f"attention  {style}, {best} kernel{''.join(others)}, {share} of each row on a device"
-    trials = setup.trials["attention"]
+    trials = engine.trials["attention"]
     if times := [f"{trial.kernel} {_milliseconds(trial.seconds)}" for trial in trials if trial.seconds is not None]:
         yield f"           one call forward and backward: {', '.join(times)}"
     yield from (
@@ -122,7 +124,7 @@ def describe_kernels(setup: Setup) -> Iterator[str]:
         if trial.unsupported_reason
     )
     for kind, kernel in (("experts", execution.experts), ("recurrence", execution.recurrence)):
-        if setup.trials[kind]:
+        if engine.trials[kind]:
             yield f"{kind:<11}{kernel.name} kernel"
 
 
@@ -138,63 +140,30 @@ def describe_pass_through(names: Collection[str]) -> str:
     )
 
 
-def describe_rows(split: str, rows: Rows, policy: str) -> Iterator[str]:
-    files = f" from {len(rows.corpus.files):,} files" if len(rows.corpus.files) > 1 else ""
-    yield (
-        f"{split:<10} {amount(int(rows.numbers[-1]) + 1, rows.unit)}{files} in {amount(len(rows), 'row')} "
-        f"of {rows.seq_len:,}, {rows.tokens / (len(rows) * rows.seq_len):.0%} full, {amount(rows.labels, 'label')}"
-    )
-    yield from (f"           {line}" for line in (*describe_ignored_columns(rows), *describe_overlong(rows, policy)))
-    if len(views := rows.corpus.views()):
-        images, tokens = int((views["number"] == 0).sum()), int(tokens_of(views).sum())
-        yield f"           its files have {amount(images, 'image')} of {amount(tokens, 'token')}"
-    if unlabelled := int((rows.spans.targets == 0).sum()):
-        yield f"           {amount(unlabelled, rows.unit)} without a label"
-    if rows.overlong.unlabelled:
-        yield f"           {amount(rows.overlong.unlabelled, rows.unit)} left out, with no label to train"
-
-
-def describe_ignored_columns(rows: Rows) -> Iterator[str]:
-    if ignored := list(rows.corpus.findings().of(Kind.IGNORED_COLUMN)):
-        yield f"columns that are ignored: {', '.join(ignored[:30])}{', …' * (len(ignored) > 30)}"
-
-
-def describe_overlong(rows: Rows, policy: str) -> Iterator[str]:
-    if (long := rows.overlong).documents:
-        divided = "split" if rows.unit == "document" else "parted over rows"
-        done = {"cut": long.cut, "left out": long.dropped, divided: long.documents - long.cut - long.dropped}
-        done["of their rollouts left out"] = long.rollouts_dropped
-        yield (
-            f"data.overlong={policy} touched {amount(long.documents, rows.unit)} with "
-            f"{amount(long.labels, 'label')}, and removed {long.labels_lost:,} of those labels: "
-            + ", ".join(f"{count:,} {verb}" for verb, count in done.items() if count)
-        )
-
-
-def describe_schedule(setup: Setup, schedule: Schedule, has_data: bool) -> str:
-    microbatches = setup.config.train.gradient_accumulation_steps
+def describe_schedule(engine: Engine, schedule: Schedule, has_data: bool) -> str:
+    microbatches = engine.config.train.gradient_accumulation_steps
     return (
-        f"steps      {schedule.steps:,} of {amount(setup.batch_size, 'row')}"
+        f"steps      {schedule.steps:,} of {amount(engine.batch_size, 'row')}"
         f"{f' in {microbatches} microbatches' if microbatches > 1 else ''}"
         + (f", {schedule.steps / schedule.steps_per_epoch:.3g} × the data" if has_data else "")
     )
 
 
-def warnings(setup: Setup) -> Iterator[str]:
-    seq_len, positions = setup.config.data.seq_len, setup.spec.max_positions
+def warnings(engine: Engine) -> Iterator[str]:
+    seq_len, positions = engine.config.data.seq_len, engine.spec.max_positions
     beyond = f"data.seq_len={seq_len} is beyond the model's max_position_embeddings={positions}"
     remedy = f"For documents that long, set model.config.max_position_embeddings={seq_len}"
-    defaults = setup.source.family.rope
+    defaults = engine.source.family.rope
     if seq_len > positions and defaults is None:
         yield f"{beyond}. {remedy}; it has no RoPE to scale."
     elif seq_len > positions and defaults and defaults.longrope_from:
         yield f"{beyond}. {remedy}. Only LongRoPE scales this family, with factors that are found for each model."
     elif seq_len > positions:
-        rope = full_attention_settings(setup.source.language_fields)
+        rope = full_attention_settings(engine.source.language_fields)
         scaling = json.dumps(extended(rope, positions, seq_len)).replace('"', "")
         yield (
             f"{beyond}, with RoPE of the type {rope['rope_type']}. {remedy} and "
             f"scale RoPE, such as with model.config.rope_scaling='{scaling}'."
         )
-    if any_device(setup.mesh).platform != "cpu" and (idle := jax.device_count() - setup.mesh.size) > 0:
+    if any_device(engine.mesh).platform != "cpu" and (idle := jax.device_count() - engine.mesh.size) > 0:
         yield f"The mesh leaves {amount(idle, 'accelerator')} idle."

@@ -1,19 +1,20 @@
 """Scoring `data.eval`. The devices score each label, and the host adds up in float64."""
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
-import jax
 import numpy as np
 
-from jaxcp.data.batch import Batch
-from jaxcp.data.feed import Feed
+from jaxcp.data.loader import DataLoader
+from jaxcp.data.rows import Part, Rows
+from jaxcp.data.tokenized import IGNORE
 from jaxcp.errors import NonFiniteError
 from jaxcp.models.decoder import Decoder
 from jaxcp.objectives.objective import Sums
+from jaxcp.training.engine import Engine
 from jaxcp.training.metrics import Line
-from jaxcp.training.step import Scores, Step
+from jaxcp.training.step import Scores
 
 _OCTAVES = 25  # of positions, up to the longest row
 
@@ -79,42 +80,41 @@ class Tallies:
         return {key: value for line in lines for key, value in line.items()}
 
 
-class Scorer:
-    """The compiled forward pass."""
+def scores_of(
+    engine: Engine, loader: DataLoader, model: Decoder | None = None
+) -> Generator[tuple[Scores, Sums], None, None]:
+    """For each batch of an epoch."""
+    with loader.stream(range(loader.batches_per_epoch)) as batches:
+        yield from (engine.forward(batch, model) for batch in batches)
 
-    def __init__(self, step: Step, abstract_model: Decoder, batch: Batch) -> None:
-        self.batch, self._layout = batch, step.cp.layout
-        self.program = jax.jit(step.evaluate).lower(abstract_model, batch).compile()
 
-    def scores(self, model: Decoder, feed: Feed) -> Generator[tuple[Scores, Sums], None, None]:
-        """For each batch, on the host and in the order of the text."""
-        with feed.stream(range(feed.batches_per_epoch)) as batches:
-            for batch in batches:
-                scores, sums = jax.device_get(self.program(model, batch))
-                yield jax.tree.map(self._in_text_order, scores), sums
-
-    def _in_text_order(self, x: np.ndarray) -> np.ndarray:
-        return self._layout.in_text_order(x)[:, : self._layout.seq_len]
+def scores_by_part(rows: Rows, number: int, scores: Scores) -> Iterator[tuple[Part, Scores]]:
+    """For each sequence in the batch of this number, the scores of its labels."""
+    size = len(scores.targets)
+    for place, row in enumerate(range(len(rows))[number * size :][:size]):
+        for part in rows.parts(row):
+            labelled = scores.targets[place, part.tokens] != IGNORE
+            yield part, Scores(*(x[place, part.tokens][labelled] for x in scores))
 
 
 class Evaluation:
-    def __init__(self, scorer: Scorer, feeds: dict[str, Feed]) -> None:
-        """`feeds` has one for each set, by its name. That of a lone set is empty."""
-        self._scorer, self._feeds = scorer, feeds
-        self.row_count = sum(feed.row_count for feed in feeds.values())
-        self.batches = sum(feed.batches_per_epoch for feed in feeds.values())
+    def __init__(self, engine: Engine, loaders: dict[str, DataLoader]) -> None:
+        """`loaders` has one for each set, by its name. That of a lone set is empty."""
+        self._engine, self._loaders = engine, loaders
+        self.row_count = sum(loader.row_count for loader in loaders.values())
+        self.batches = sum(loader.batches_per_epoch for loader in loaders.values())
 
-    def scores(self, model: Decoder) -> Generator[tuple[str, int, Scores, Sums], None, None]:
-        """Each batch's set, its number in that, and what the scorer gives for it."""
-        for name, feed in self._feeds.items():
-            with closing(self._scorer.scores(model, feed)) as batches:
+    def scores(self) -> Generator[tuple[str, int, Scores, Sums], None, None]:
+        """Each batch's set, its number in that, and what the engine gives for it."""
+        for name, loader in self._loaders.items():
+            with closing(scores_of(self._engine, loader)) as batches:
                 for number, (scores, sums) in enumerate(batches):
                     yield name, number, scores, sums
 
-    def metrics(self, model: Decoder, step: int, interrupted: Callable[[], object]) -> Line | None:
+    def metrics(self, step: int, interrupted: Callable[[], object]) -> Line | None:
         """None if `interrupted` came true first."""
         tallies = Tallies()
-        with closing(self.scores(model)) as batches:
+        with closing(self.scores()) as batches:
             for _ in range(self.batches):
                 if interrupted():
                     return None

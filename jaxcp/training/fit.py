@@ -14,18 +14,18 @@ from jaxcp.runtime.cluster import Cluster
 from jaxcp.runtime.host import host_capacity
 from jaxcp.runtime.memory import HostNeed, Need, default_pool_limit, device_capacity, pool_limit
 from jaxcp.runtime.mesh import any_device
-from jaxcp.training.setup import Setup
+from jaxcp.training.engine import Engine
 
 _ADVICE = "Run `jaxcp plan` with the same arguments: it shows what takes the memory, and finds settings that fit."
 
 
-def host_need(need: Need, setup: Setup, devices_on_host: int, host_memory: int) -> HostNeed:
+def host_need(need: Need, engine: Engine, devices_on_host: int, host_memory: int) -> HostNeed:
     """What training takes of a host of this size. `plan` and `train` both go by it."""
     weights = tuple(
         (x.dtype.itemsize * x.size, x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)))
-        for x in jax.tree.leaves(trainable(setup.abstract_model))
+        for x in jax.tree.leaves(trainable(engine.abstract_model))
     )
-    this_machine = host_memory == host_capacity() and any_device(setup.mesh) in jax.devices()
+    this_machine = host_memory == host_capacity() and any_device(engine.mesh) in jax.devices()
     limit = pool_limit(devices_on_host) if this_machine else default_pool_limit(host_memory, devices_on_host)
     return HostNeed(host_memory, devices_on_host, limit, need.host, weights)
 
@@ -37,11 +37,11 @@ def require_fit(program: jax.stages.Compiled, mesh: Mesh, what: str, beside: int
         raise UserError(f"{what} {why}. {_ADVICE}")
 
 
-def require_host_fit(step: jax.stages.Compiled, setup: Setup, cluster: Cluster) -> bool:
+def require_host_fit(engine: Engine, cluster: Cluster) -> bool:
     """Refuse a run that this host can't hold. Returns whether it also has room to copy a whole checkpoint at once."""
-    need, devices = Need.of(step), setup.mesh.devices.flatten()
+    need, devices = Need.of(engine.step_program), engine.mesh.devices.flatten()
     on_host = sum(device.process_index in cluster.neighbours for device in devices)
-    host = replace(host_need(need, setup, on_host, host_capacity()), processes=len(cluster.neighbours))
+    host = replace(host_need(need, engine, on_host, host_capacity()), processes=len(cluster.neighbours))
     if why := host.shortfall():
         raise UserError(f"A training step {why}. {_ADVICE}")
     if devices[0].platform == "cpu":  # the devices' memory is the host's, and nothing is pinned on the way

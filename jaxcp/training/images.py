@@ -1,23 +1,16 @@
 """The step's images: from a batch's pixels to the embeddings of its image tokens."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.patches import to_tokens
 from jaxcp.data.batch import Images
+from jaxcp.models.decoder import Decoder, Inputs
 from jaxcp.models.decoder_layer import ExecutionConfig
 from jaxcp.models.dropout import patch_seeds
 from jaxcp.models.layers import Hidden
 from jaxcp.models.vision import Patches, Tower
-
-
-class DecoderInputs(NamedTuple):
-    embeddings: Hidden
-    position_ids: Int[Array, "batch seq *axes"]
-    added: tuple[Hidden, ...] = ()  # after each of the first layers
 
 
 def encode(
@@ -30,14 +23,13 @@ def encode(
 
 
 def with_images(
-    text: DecoderInputs, tower: Tower, images: Images, features: list[Hidden], cp: CPContext, patches: CPContext
-) -> DecoderInputs:
+    text: Inputs, model: Decoder, images: Images, features: list[Hidden], cp: CPContext, patches: CPContext
+) -> Inputs:
     slots = cp.shard_replicated(images.slots, -1)
     delivered = to_tokens(patches, jnp.concatenate(features, axis=2), slots)
     own, *added = jnp.split(delivered, len(features), axis=2)
-    positions = text.position_ids
-    if tower.spec.sections:
-        positions = jnp.moveaxis(cp.shard_replicated(jnp.moveaxis(images.positions, 2, 0), 0), 0, 2)
-    return DecoderInputs(
-        jnp.where(slots[..., None] < 0, text.embeddings.astype(own.dtype), own), positions, tuple(added)
-    )
+    if model.spec.tower and model.spec.tower.sections:
+        by_axis = cp.shard_replicated(jnp.moveaxis(images.positions, 2, 0), 0)
+        text = text._replace(position_ids=jnp.moveaxis(by_axis, 0, 2))
+    embeddings = jnp.where(slots[..., None] < 0, model.embed(text.input_ids).astype(own.dtype), own)
+    return text._replace(embeddings=embeddings, added=tuple(added))

@@ -1,23 +1,28 @@
-"""The optimizer: an optax chain of clipping and AdamW, with `Trainer`'s rule for weight decay."""
+"""The optimizer: an optax chain of clipping and AdamW, with `Trainer`'s rule for weight decay.
+
+Nothing else here is particular to AdamW. The chain is given whole weights, however they are sharded, and its state may
+hold arrays of any shape.
+"""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.tree_util import GetAttrKey, KeyPath, keystr
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from jaxcp.config.training import TrainConfig
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.weights import Weights, map_weights, trainable, with_weights
+from jaxcp.models.weights import ParameterSpec, Weight, Weights, map_weights, trainable, with_weights
 from jaxcp.runtime.mesh import any_device
 
+WEIGHTS = "weights"
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm\d*($|\.)")
 
 
@@ -26,23 +31,54 @@ class TrainState(NamedTuple):
     opt_state: optax.OptState
 
 
-def decays(name: str) -> bool:
-    """Decay goes by a tensor's Hugging Face name, not by its rank."""
-    return not _NO_DECAY.search(name.lower())
+class StateArray(NamedTuple):
+    """One of the arrays that training changes."""
+
+    part: str  # `WEIGHTS`, or optax's name for that part of its state, such as `mu`
+    key: str  # the Hugging Face name of the weight's first tensor; or, if it belongs to no weight, where it lies
+    value: Any
+    spec: ParameterSpec | None  # of the weight, if it has that shape
+
+    @property
+    def name(self) -> str:
+        return f"{self.part}.{self.key}"
+
+    @property
+    def counts_steps(self) -> bool:
+        return self.part == "count"
 
 
-def moments(opt_state: optax.OptState) -> dict[str, Weights]:
-    """The parts of the state that have a value for each trainable weight, by optax's names: AdamW's `mu` and `nu`."""
-    parts = jax.tree.leaves_with_path(opt_state, is_leaf=_is_moment)
-    return {path[-1].name: part for path, part in parts if _is_moment(part)}
+def map_state(function: Callable[[StateArray], Any], state: TrainState) -> TrainState:
+    """The state with `function`'s result in place of each array that training changes."""
+
+    def of_node(path: KeyPath, node: Any) -> Any:
+        part = next((key.name for key in reversed(path) if isinstance(key, GetAttrKey)), WEIGHTS)
+        if not isinstance(node, Weight):
+            return function(StateArray(part, keystr(path, simple=True, separator="."), node, None))
+        spec = node.spec
+        return jax.tree.map(
+            lambda x: function(StateArray(part, spec.names[0], x, spec if x.shape == spec.stored_shape else None)), node
+        )
+
+    weights, opt_state = jax.tree.map_with_path(
+        of_node, (trainable(state.model), state.opt_state), is_leaf=lambda node: isinstance(node, Weight)
+    )
+    return TrainState(with_weights(state.model, weights), opt_state)
+
+
+def state_arrays(state: TrainState) -> list[StateArray]:
+    found: list[StateArray] = []
+    map_state(lambda each: found.append(each) or each.value, state)  # type: ignore[func-returns-value]
+    return found
 
 
 def steps_taken(state: TrainState) -> Array:
-    return optax.tree.get(state.opt_state, "count")
+    return optax.tree.get_all_with_path(state.opt_state, "count")[0][1]
 
 
-def _is_moment(part: object) -> bool:
-    return isinstance(part, nnx.State)
+def decays(name: str) -> bool:
+    """Decay goes by a tensor's Hugging Face name, not by its rank."""
+    return not _NO_DECAY.search(name.lower())
 
 
 @dataclass(frozen=True)
@@ -50,51 +86,40 @@ class Optimizer:
     config: TrainConfig
 
     def abstract_state(self, model: Decoder) -> TrainState:
-        """Shapes and shardings only. Moments lie where their weights do, and counters on every device."""
+        """Shapes and shardings only. What has a weight's shape lies where that does, and the rest on every device."""
 
-        def placed(part: Any) -> Any:
-            if _is_moment(part):
-                return map_weights(lambda _, spec: spec.placeholder(), part)
-            return jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=NamedSharding(model.mesh, PartitionSpec()))
+        def placed(each: StateArray) -> jax.ShapeDtypeStruct:
+            sharding = each.spec.sharding if each.spec else NamedSharding(model.mesh, PartitionSpec())
+            return jax.ShapeDtypeStruct(each.value.shape, each.value.dtype, sharding=sharding)
 
-        opt_state = jax.eval_shape(self._chain(0).init, trainable(model))
-        return TrainState(model, jax.tree.map(placed, opt_state, is_leaf=_is_moment))
+        return map_state(placed, TrainState(model, jax.eval_shape(self._chain(0).init, trainable(model))))
 
     def start(self, model: Decoder) -> TrainState:
         shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state(model).opt_state)
         return TrainState(model, jax.jit(self._chain(0).init, out_shardings=shardings)(trainable(model)))
 
-    def resume(self, model: Decoder, saved: dict[str, Weights], step: int) -> TrainState:
-        """From the `moments` of a checkpoint. The rest of the state only counts steps."""
-
-        def restored(path: Any, part: Any) -> Any:
-            if _is_moment(part):
-                return saved[path[-1].name]
-            return jax.make_array_from_callback((), part.sharding, lambda _: np.array(step, part.dtype))
-
-        abstract = self.abstract_state(model).opt_state
-        return TrainState(model, jax.tree.map_with_path(restored, abstract, is_leaf=_is_moment))
-
-    def update(self, state: TrainState, grads: Weights, learning_rate: Array, apply: Array) -> TrainState:
+    def update(self, state: TrainState, grads: Weights, learning_rate: Array, apply: ArrayLike) -> TrainState:
         """Where `apply` is false, the state comes back as it was."""
-        chain, weights, opt_state = self._chain(learning_rate), trainable(state.model), state.opt_state
-        updates, new_opt_state = chain.update(grads, opt_state, weights)
-        weights = optax.tree.where(apply, optax.apply_updates(weights, updates), weights)
+        chain, before, opt_state = self._chain(learning_rate), trainable(state.model), state.opt_state
+        updates, new_opt_state = chain.update(grads, opt_state, before)
+        weights = optax.tree.where(apply, optax.apply_updates(before, updates), before)
         if any_device(state.model.mesh).platform == "cpu":
             # There each result is a loop of its own, and all read the old moments, so XLA would copy those. Moving the
             # weights first lets it update the moments in place afterwards.
             weights, grads, opt_state = jax.lax.optimization_barrier((weights, grads, opt_state))
-            _, new_opt_state = chain.update(grads, opt_state, weights)
+            _, new_opt_state = chain.update(grads, opt_state, before)
         return TrainState(with_weights(state.model, weights), optax.tree.where(apply, new_opt_state, opt_state))
 
-    def _chain(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
+    def rule(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
         config = self.config
-        clip = optax.stateless(self._clip) if config.max_grad_norm > 0 else optax.identity()
         betas = config.adam_beta1, config.adam_beta2
-        adamw = optax.adamw(
+        return optax.adamw(
             learning_rate, *betas, config.adam_epsilon, weight_decay=config.weight_decay, mask=_decay_mask
         )
-        return optax.chain(clip, adamw)
+
+    def _chain(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
+        clip = optax.stateless(self._clip) if self.config.max_grad_norm > 0 else optax.identity()
+        return optax.chain(clip, self.rule(learning_rate))
 
     def _clip(self, grads: Any, _: Any) -> Any:
         """`optax.clip_by_global_norm`, but with the 1e-6 that torch adds to the norm."""

@@ -1,4 +1,4 @@
-"""The compiled programs: one training step, and the evaluation of one batch."""
+"""What the engine compiles: one training step, and the evaluation of one batch."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,11 +9,10 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Float, Int
 
-from jaxcp.config.training import TrainConfig
 from jaxcp.cp.context import CPContext
 from jaxcp.data.batch import PADDING, Batch, abstract_batch, abstract_images
 from jaxcp.kernels.attention.mask import Ranges, document_offsets
-from jaxcp.models.decoder import Decoder, Output
+from jaxcp.models.decoder import Context, Decoder, Inputs, Output
 from jaxcp.models.decoder_layer import ExecutionConfig
 from jaxcp.models.dropout import token_seeds
 from jaxcp.models.row import sharing_unsupported_reason
@@ -25,7 +24,7 @@ from jaxcp.runtime.flags import step_options
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import constrain, partition_spec
 from jaxcp.training.flops import Work, count_work, patch_pairs_work
-from jaxcp.training.images import DecoderInputs, encode, with_images
+from jaxcp.training.images import encode, with_images
 from jaxcp.training.optimizer import Optimizer, TrainState, steps_taken
 
 _Inputs = tuple[Batch, Array | None]  # a microbatch, and its tokens' seeds for dropout
@@ -50,7 +49,7 @@ class Scores(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class StepFunctions:
     """Batches are [microbatch, row, token] in training and [row, token] in evaluation.
 
     Their rows go over `dp`. Each row is whole, and the same on every `cp` and `tp` peer.
@@ -59,7 +58,7 @@ class Step:
     cp: CPContext
     execution: ExecutionConfig
     objective: Objective
-    config: TrainConfig
+    optimizer: Optimizer
     has_dropout: bool = False
     patches: CPContext | None = None  # for the vision tower, if there are images
     tower: TowerSpec | None = None
@@ -67,10 +66,6 @@ class Step:
     @property
     def mesh(self) -> Mesh:
         return self.cp.mesh
-
-    @property
-    def optimizer(self) -> Optimizer:
-        return Optimizer(self.config)
 
     def abstract_batch(self, *rows: int) -> Batch:
         sharding = NamedSharding(self.mesh, partition_spec(*(None,) * (len(rows) - 1), "batch", None))
@@ -89,12 +84,15 @@ class Step:
 
     def train(self, state: TrainState, batch: Batch, learning_rate: Scalar) -> tuple[TrainState, StepResult]:
         """Where the loss, a metric, the gradient or the rate is not finite, the state comes back as it was."""
-        seeds = token_seeds(self.config.seed, steps_taken(state), batch.shape) if self.has_dropout else None
+        grads, result = self.backward(state, batch)
+        finite = jnp.isfinite(jnp.stack([result.loss, result.grad_norm, learning_rate, *result.metrics.values()])).all()
+        return self.optimizer.update(state, grads, learning_rate, apply=finite), result
+
+    def backward(self, state: TrainState, batch: Batch) -> tuple[Weights, StepResult]:
+        seeds = token_seeds(self.optimizer.config.seed, steps_taken(state), batch.shape) if self.has_dropout else None
         losses, grads = self.gradients(state.model, batch, seeds)
-        loss, norm = losses.pop("loss"), optax.tree.norm(grads)
-        finite = jnp.isfinite(jnp.stack([loss, norm, learning_rate, *losses.values()])).all()
-        state = self.optimizer.update(state, grads, learning_rate, apply=finite)
-        return state, StepResult(loss, norm, count_work(batch, state.model.spec, patch_pairs_work(state.model)), losses)
+        work = count_work(batch, state.model.spec, patch_pairs_work(state.model))
+        return grads, StepResult(losses.pop("loss"), optax.tree.norm(grads), work, losses)
 
     def evaluate(self, model: Decoder, batch: Batch) -> tuple[Scores, Sums]:
         """Both are whole on every device. The scores are in the order of the shards."""
@@ -113,13 +111,12 @@ class Step:
             prompts = Ranges(shard(records.prompt_starts, 0), shard(records.prompt_ends, 0))
         offsets = shard(document_offsets(batch.segment_ids), fill=-1)
         images, batch = batch.images, jax.tree.map(shard, batch._replace(records=None, images=None), PADDING)
-        inputs = DecoderInputs(model.embed(batch.input_ids), batch.position_ids)
+        own_seeds = None if seeds is None else shard(seeds, fill=0)[..., None]
+        inputs = Inputs(batch.input_ids, offsets, batch.position_ids, prompts, own_seeds)
         if images is not None and model.tower is not None and self.patches is not None:
             features = encode(model.tower, images, self.patches, self.execution, seeds)
-            inputs = with_images(inputs, model.tower, images, features, self.cp, self.patches)
-        seeds = None if seeds is None else shard(seeds, fill=0)[..., None]
-        given = inputs.embeddings, offsets, inputs.position_ids, self.cp, self.execution
-        return model(*given, seeds, prompts, batch.input_ids, inputs.added), batch
+            inputs = with_images(inputs, model, images, features, self.cp, self.patches)
+        return model(inputs, Context(self.cp, self.execution)), batch
 
     def gradients(self, model: Decoder, batch: Batch, seeds: Array | None = None) -> _Found:
         """The step's loss and metrics, and the gradients of the trainable weights, summed over the microbatches."""

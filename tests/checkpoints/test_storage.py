@@ -21,7 +21,7 @@ from jaxcp.models import stacks
 from jaxcp.models.weights import gathered_tensors, trainable
 from jaxcp.predict import predict
 from jaxcp.train import main, train
-from tests.support import TINY, logged, random_documents, save_reference_model, setup_for, write_jsonl
+from tests.support import TINY, engine_for, logged, random_documents, save_reference_model, write_jsonl
 
 CONFIG = {
     "output_dir": "run",
@@ -220,7 +220,7 @@ def test_an_export_that_was_killed_can_be_tried_again(run, existed, moment):
 
 def test_a_checkpoint_is_read_by_tensor_name_whatever_the_grouping_of_layers(run, monkeypatch):
     monkeypatch.setattr(stacks, "find_runs", lambda kinds: [[range(n, n + 1)] for n in range(len(kinds))])
-    model = setup_for("mesh.cp=2 mesh.tp=2 mesh.fsdp=true").abstract_model
+    model = engine_for("mesh.cp=2 mesh.tp=2 mesh.fsdp=true").abstract_model
     stored = StoredTensors(run / "checkpoint-3", read_manifest(run / "checkpoint-3"))
 
     weights = stored.onto_mesh(trainable(model))
@@ -234,4 +234,4 @@ def test_a_checkpoint_is_read_by_tensor_name_whatever_the_grouping_of_layers(run
 def test_a_checkpoint_is_never_padded_or_cut_to_fit(run, change):
     stored = StoredTensors(run / "checkpoint-3", read_manifest(run / "checkpoint-3"))
     with pytest.raises(UserError, match="does not fit this model"):
-        stored.onto_mesh(trainable(setup_for(model={"config": TINY | change}).abstract_model))
+        stored.onto_mesh(trainable(engine_for(model={"config": TINY | change}).abstract_model))

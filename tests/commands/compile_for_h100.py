@@ -9,12 +9,12 @@ import jax.numpy as jnp
 
 from jaxcp import make_context, ring_attention
 from jaxcp.commands.plan.estimate import Target
-from jaxcp.commands.plan.traffic import computations
 from jaxcp.config.load import load_config
 from jaxcp.hf.source import open_source
 from jaxcp.runtime.gpus import GPUS, described_devices
 from jaxcp.runtime.mesh import arrange
-from jaxcp.training.setup import set_up
+from jaxcp.training.build import make_engine
+from jaxcp.training.traffic import computations
 
 EVENTS = {"collective-permute-start": "<", "collective-permute-done": ">"}
 
@@ -30,7 +30,9 @@ def event(name, operation, line):
 def recipe(path):
     """The schedule is written with < and > for a transfer's start and end, and a letter for each kernel."""
     config = load_config(path, ["model.path=null", "mesh.cp_style=ring", "train.gradient_checkpointing=true"])
-    program = set_up(config, open_source(config.model), Target(GPUS["h100"], 8, None).mesh(config.mesh)).compile()
+    program = make_engine(
+        config, open_source(config.model), Target(GPUS["h100"], 8, None).mesh(config.mesh)
+    ).compile_step()
     schedules = []
     for instructions in computations(program.as_text()).values():
         kernels = (event(name, operation, line) for name, _, operation, _, line in instructions)
@@ -45,7 +47,9 @@ def kernel_calls(gpu, head_dim, dtype, style):
         for heads in (6, 2)
     )
     both = jax.jit(jax.grad(lambda *qkv: jnp.square(ring_attention(*qkv, cp)).sum().astype(jnp.float32), (0, 1, 2)))
-    return sorted(set(re.findall(r"attention_(?:forward|\w+_gradients?)", both.lower(q, k, k).compile().as_text())))
+    return sorted(
+        set(re.findall(r"attention_(?:forward|\w+_gradients?)", both.lower(q, k, k).compile_step().as_text()))
+    )
 
 
 def kernels():

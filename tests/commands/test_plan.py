@@ -7,10 +7,10 @@ from jax.sharding import PartitionSpec
 
 from jaxcp import UserError, make_mesh
 from jaxcp.commands.plan import estimate
-from jaxcp.commands.plan.traffic import overlapped_share, traffic, transfers
 from jaxcp.config.load import load_config
 from jaxcp.plan import main, plan
 from jaxcp.training.fit import explaining_exhaustion
+from jaxcp.training.traffic import overlapped_share, traffic, transfers
 from tests.support import TINY
 
 CONFIG = {

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from jaxcp import UserError
-from jaxcp.commands.process import Process
+from jaxcp.commands.distributed import DistributedContext
 from jaxcp.runtime.cluster import Cluster
 
 # The form that GPU programs have from jax 0.12.1 on. The two gathers differ only in their peers.
@@ -40,7 +40,7 @@ def compare(ours, theirs):
     cluster.gather = gather
     for fields in (theirs, ours):
         program = SimpleNamespace(as_text=lambda fields=fields: WRAPPED.format(*fields))
-        Process(cluster, None, None).require_same_collectives(program, "the step")
+        DistributedContext(cluster, None, None).require_same_collectives(program, "the step")
 
 
 def test_processes_stop_if_they_would_start_collectives_in_different_orders_and_only_then(monkeypatch):

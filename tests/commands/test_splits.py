@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jaxcp import Trainer, UserError
-from jaxcp.commands.splits import SplitReader
 from jaxcp.config.load import load_config
+from jaxcp.data.splits import SplitReader
 from jaxcp.inspect import main
 from jaxcp.reporting.console import Console
 from tests.chats import CHATML, MISTRAL, QWEN, said, save_tokenizer
@@ -79,7 +79,7 @@ def test_inspect_shows_a_whole_record_on_request(tmp_path, capsys):
     assert main([str(tmp_path / "run.yaml"), "data.seq_len=800", "data.overlong=cut", "--whole", "--line=2"]) == 0
 
     shown = capsys.readouterr().out.partition("line 2: ")[2].partition("\n")[2]
-    assert list(map(int, re.findall(r"\d+", shown))) == ids and "cut off" in shown
+    assert list(map(int, re.findall(r"\d+", shown))) == [*ids, 799] and "keeps 799 labels" in shown
 
 
 def test_a_weight_column_reaches_the_labels_through_padding_packing_and_splitting(tmp_path):

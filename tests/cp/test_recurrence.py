@@ -8,7 +8,7 @@ import pytest
 from jaxcp.models.first_values import initialize
 from jaxcp.models.row import RowContext
 from jaxcp.models.weights import named_weights
-from tests.support import array_shapes, fill, relative_error, setup_for, tiny
+from tests.support import array_shapes, engine_for, fill, relative_error, tiny
 
 MODELS = {
     "DeltaNet": tiny("qwen3_5_text", num_hidden_layers=1, layer_types=["linear_attention"]),
@@ -62,9 +62,9 @@ def token_by_token(kind, weights, x, positions):
     return jax.vmap(lambda *row: jax.lax.scan(step, [jnp.zeros(shape) for shape in shapes], row)[1])(x, positions)
 
 
-def in_chunks(setup, weights, x, positions):
-    cp = setup.cp
-    mixer = fill(setup.abstract_model.layers[0].mixer, lambda path, spec: spec.one_layer().store(weights[path]))
+def in_chunks(engine, weights, x, positions):
+    cp = engine.cp
+    mixer = fill(engine.abstract_model.layers[0].mixer, lambda path, spec: spec.one_layer().store(weights[path]))
     dealt = cp.shard(positions, -1)
     return cp.unshard(mixer(cp.shard(x), RowContext(cp, dealt, cp.to_contiguous(dealt))))
 
@@ -92,33 +92,33 @@ def compiled_pass(mixer, *inputs):
     ids=["one device", "sharded", "shards shorter than the convolution"],
 )
 def test_a_mixer_and_its_gradients_are_those_of_a_recurrence_token_by_token(kind, mesh, rows, seq):
-    setup, random = setup_for(mesh, model={"config": MODELS[kind]}, seq_len=seq), np.random.default_rng(0)
-    shapes = {path: weight.spec.shape for path, weight in named_weights(setup.abstract_model.layers[0].mixer).items()}
+    engine, random = engine_for(mesh, model={"config": MODELS[kind]}, seq_len=seq), np.random.default_rng(0)
+    shapes = {path: weight.spec.shape for path, weight in named_weights(engine.abstract_model.layers[0].mixer).items()}
     weights = {path: 0.3 * random.standard_normal(shape, np.float32) for path, shape in shapes.items()}
     weights["log_rate"] = np.log(np.float32([0.001, 0.003, 0.01, 0.1, 1, 4]))
     x, dout = random.standard_normal((2, 2, seq, 24), np.float32)
     inputs = weights, x, positions_of(rows, seq), dout
 
-    got = compiled_pass(lambda *given: in_chunks(setup, *given), *inputs)(*inputs)
+    got = compiled_pass(lambda *given: in_chunks(engine, *given), *inputs)(*inputs)
 
     want = compiled_pass(lambda *given: token_by_token(kind, *given), *inputs)(*inputs)
-    assert setup.cp.layout.padded_len == seq or seq < 64  # or the borders would not be where they are meant to
+    assert engine.cp.layout.padded_len == seq or seq < 64  # or the borders would not be where they are meant to
     errors = jax.tree.map(relative_error, got, want)
     assert max(jax.tree.leaves(errors)) < 2e-5, errors
 
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_no_device_holds_a_whole_row(kind):
-    setup = setup_for("mesh.cp=4", model={"config": MODELS[kind]}, seq_len=4096, rows=1)
+    engine = engine_for("mesh.cp=4", model={"config": MODELS[kind]}, seq_len=4096, rows=1)
 
-    shapes = array_shapes(setup.compile())
+    shapes = array_shapes(engine.compile_step())
 
     assert [shape for shape in shapes if max(shape) >= 4096 and np.prod(shape) > 4096 and 4096 in shape] == []
     assert max(np.prod(shape) for shape in shapes) < 4096 * 72
 
 
 def test_first_values_of_rates_and_steps_lie_where_transformers_draws_them():
-    mixer = initialize(setup_for(model={"config": MODELS["Mamba"]}).abstract_model, 0).layers[0].mixer
+    mixer = initialize(engine_for(model={"config": MODELS["Mamba"]}).abstract_model, 0).layers[0].mixer
 
     np.testing.assert_allclose(np.exp(mixer.log_rate.get_value()[0]), [1, 2, 3, 4, 5, 6], rtol=1e-6)
     steps = jax.nn.softplus(mixer.step_bias.get_value())

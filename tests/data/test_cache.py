@@ -12,7 +12,7 @@ import pytest
 from jaxcp import UserError
 from jaxcp.config.schema import Source
 from jaxcp.data.completions.formats import CompletionColumns
-from jaxcp.data.corpus import load_corpus
+from jaxcp.data.corpus import Tokenizing
 from jaxcp.data.files.in_memory import write_rows
 from jaxcp.data.files.sources import find_files
 from jaxcp.data.formats import Columns
@@ -42,7 +42,7 @@ def data(tmp_path):
 
 
 def load(path, **columns):
-    return load_corpus([path], None, 99, lambda *_: None, [Columns(**columns)])
+    return Tokenizing(None, 99).of_files([path], [Columns(**columns)])
 
 
 def contents(folder):
@@ -65,7 +65,7 @@ def test_the_digest_is_that_of_the_ids_and_labels(data):
 @pytest.mark.parametrize("name", CORPUS_FILES)
 def test_a_damaged_or_missing_file_is_rebuilt(name, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [1, 2], "w": [0.3, 0.3], "v": 0.7}])
-    build = partial(load_corpus, [data], None, 99, lambda *_: None, [CompletionColumns(names=("v",), weight="w")])
+    build = partial(Tokenizing(None, 99).of_files, [data], [CompletionColumns(names=("v",), weight="w")])
     whole = contents(folder := build().folder)
     for damage in DAMAGE.values():
         (folder / name).write_bytes(damage(whole[name]))

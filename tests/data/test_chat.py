@@ -7,9 +7,9 @@ import pytest
 import transformers
 
 from jaxcp import UserError
-from jaxcp.data.corpus import load_corpus
+from jaxcp.data.corpus import Tokenizing
 from jaxcp.data.findings import Kind
-from jaxcp.data.overlong import fit_documents
+from jaxcp.data.fitting import Fitting, Rules
 from jaxcp.hf.tokenizer import Tokenizer
 from tests.chats import CHATML, LLAMA, MISTRAL, PLAIN, QWEN, SWITCHED, said, save_tokenizer
 from tests.support import write_jsonl
@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
 def corpus_of(folder, tmp_path):
     def load(template, *rows):
         tokenizer = Tokenizer("test", folder, template)
-        return load_corpus([write_jsonl(tmp_path / "rows.jsonl", rows)], tokenizer, 300, lambda *_: None)
+        return Tokenizing(tokenizer, 300).of_files([write_jsonl(tmp_path / "rows.jsonl", rows)])
 
     return load
 
@@ -137,7 +137,7 @@ def test_a_template_prints_the_date_that_it_is_given(folder, tmp_path):
     path, template = write_jsonl(tmp_path / "rows.jsonl", [{"messages": said("a", "b")}]), "{{ strftime_now('%d %b') }}"
     for date, printed in (("2026-03-01", "01 Mar"), ("2026-03-02", "02 Mar")):
         tokenizer = Tokenizer("test", folder, template + CHATML, date=date)
-        ids = load_corpus([path], tokenizer, 300, lambda *_: None).tokens()[:, 0]
+        ids = Tokenizing(tokenizer, 300).of_files([path]).tokens()[:, 0]
         assert tokenizer.decode(ids.tolist()).startswith(printed)
 
 
@@ -273,7 +273,7 @@ def test_a_conversation_is_cut_and_its_kept_part_trained_while_text_is_split(cor
         MISTRAL, {"messages": said("a", "b" * 20)}, {"messages": said("a" * 20, "b")}, {"text": "c" * 12}
     )
 
-    spans, overlong = fit_documents(corpus, 10, "auto")
+    spans, overlong = Fitting(corpus, Rules(10)).fit()
 
     assert (spans.length.tolist(), spans.targets.tolist()) == ([10, 10, 10, 4], [5, 0, 9, 3])
     assert (overlong.documents, overlong.cut) == (3, 2)

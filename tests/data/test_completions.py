@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxcp import UserError
-from jaxcp.data.completions.reference import ReferenceFile
-from jaxcp.data.completions.rows import cut_evenly
+from jaxcp.data.fitting import cut_evenly
+from jaxcp.data.reference import ReferenceFile
 from jaxcp.hf.tokenizer import Tokenizer
 from tests.chats import CHATML, said, save_tokenizer
 from tests.completions import rows_of
@@ -91,6 +91,13 @@ def test_a_completion_has_the_labels_that_sft_would_train(record, want, shown):
 def test_a_group_may_be_text(shown):
     record = {"prompt": said("?"), "completions": ["a", [GOOD], BAD], "rewards": [0, 1, 0]}
     assert shown(record, GRPO) == "user ?§ assistant ⟦a§⟧|⟦4§⟧|⟦5§⟧"
+
+
+def test_a_prompt_that_has_been_rendered_is_not_rendered_again(shown):
+    pair = {"system": "S", "prompt": "<|start|>S ?", "chosen": "a", "rejected": "b", "tools": [{"name": "f"}]}
+    assert shown(pair) == "<s>S ?⟦a</s>⟧|⟦b</s>⟧"
+    with pytest.raises(UserError, match="lacks the system message"):
+        shown(pair | {"system": "Other"})
 
 
 @pytest.mark.parametrize(
@@ -260,8 +267,8 @@ def test_completions_are_cut_to_the_greatest_length_that_fits(lengths, room):
 def test_a_reference_file_knows_which_rows_it_has_whole(tmp_path):
     file, rows = ReferenceFile(tmp_path / "reference", np.array([2, 0, 3, 1])), np.arange(4)
     for row, values in ((2, [0, 0, 0]), (0, [-1, -2])):
-        file.write(row, np.array(values))
-    assert (file.checksums(rows) > 0).tolist() == [True, False, True, False] and file.read(0).tolist() == [-1, -2]
+        file[row] = np.array(values)
+    assert (file.checksums(rows) > 0).tolist() == [True, False, True, False] and file[0].tolist() == [-1, -2]
 
     file.path.write_bytes(file.path.read_bytes()[:-1] + b"x")
 

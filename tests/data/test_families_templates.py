@@ -10,7 +10,8 @@ import pytest
 import transformers
 
 from jaxcp.commands.end_of_turn import trained_stops
-from jaxcp.data.corpus import load_corpus
+from jaxcp.data.completions.formats import CompletionColumns
+from jaxcp.data.corpus import Tokenizing
 from jaxcp.data.formats import Columns
 from jaxcp.hf.tokenizer import Tokenizer
 from tests.chats import said, save_tokenizer
@@ -34,6 +35,10 @@ CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "tide", "arg
 CALLING = [*said("Tide?"), {"role": "assistant", "content": "", "tool_calls": [CALL]}]
 RESULT = {"role": "tool", "content": "06:10", "tool_call_id": CALL["id"]}
 THOUGHT = {"role": "assistant", "content": "Soon.", "reasoning_content": "Add.", "thinking": "Add."}
+SAMPLED = {
+    "gptoss": ["<|channel|>final<|message|>Soon.", "<|channel|>commentary to=functions.tide<|message|>{}"],
+    "glm5": ["So.</think>Soon.", "So.</think>Wait.<tool_call>tide</tool_call>"],
+}
 TALKS = [said("A port?", ""), said("A port?", "Oban.", "A river?", "The Tay."), [*said("When?"), THOUGHT]]
 
 
@@ -54,11 +59,16 @@ def test_the_tokens_are_the_templates_and_every_reply_ends_where_the_saved_model
         if "distill" in family
         else None
     )
+    for sampled, stop in zip(SAMPLED.get(family, ()), stops, strict=False):
+        group = {"prompt": said("Tide?"), "completions": [sampled], "advantages": 1}
+        columns = CompletionColumns(objective="grpo")
+        assert Tokenizing(tokenizer, 999).of_records([group], columns, False).tokens()[-1, 1] == stop
+
     talks = TALKS[family.startswith("mistral") :]  # its template refuses a reply with no text
     for messages in talks + [CALLING, [*CALLING, RESULT, THOUGHT]] * (family in STOPS):
         tools = TOOLS if CALLING[1] in messages else None
         path = write_jsonl(tmp_path / "rows.jsonl", [{"messages": messages, "tools": tools}])
-        ids, labels = load_corpus([path], tokenizer, 999, lambda *_: None, [Columns()]).tokens().T.tolist()
+        ids, labels = Tokenizing(tokenizer, 999).of_files([path], [Columns()]).tokens().T.tolist()
 
         given = [as_deepseek_takes(each, family) for each in messages]
         want = reference.apply_chat_template(given, tools, chat_template=restored, return_dict=False)

@@ -286,24 +286,26 @@ def test_a_licence_or_readme_is_not_data_and_hides_no_table(names, data, tmp_pat
     assert find(tmp_path / names.split()[0]) == [tmp_path / names.split()[0]]
 
 
-@pytest.mark.parametrize("names", ["sample.json part-0.parquet", "a.txt b.csv", "1.txt 2.txt 3.txt 4.txt a.arrow"])
+@pytest.mark.parametrize(
+    "names", ["sample.json part-0.parquet", "a.txt b.csv", "1.txt 2.txt 3.txt 4.txt a.arrow", "a.json a.parquet"]
+)
 def test_no_kind_of_file_displaces_another(names, tmp_path):
-    for name in names.split():
-        (tmp_path / name).touch()
+    for size, name in enumerate(names.split()):
+        (tmp_path / name).write_bytes(bytes(100 * size))
     with pytest.raises(UserError, match="files of two kinds"):
         find(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["test-00000.jsonl", "Validation/a.jsonl", "chat_dev.jsonl"])
+@pytest.mark.parametrize("name", ["test-00000.jsonl", "Validation/a.jsonl", "dev.jsonl"])
 def test_a_folders_held_out_files_are_trained_on_only_if_they_are_named(name, tmp_path):
     (tmp_path / name).parent.mkdir(exist_ok=True)
-    for file in (name, "latest.jsonl", "a test.txt"):
+    for file in (name, "web-dev.jsonl", "test.txt"):
         (tmp_path / file).touch()
     with pytest.raises(UserError, match="named for evaluation"):
         find(tmp_path)
     assert len(find(tmp_path, key="data.eval")) == 3 and find(tmp_path / name) == [tmp_path / name]
     (tmp_path / "train.jsonl").touch()
-    assert [file.name for file in find(tmp_path)] == ["latest.jsonl", "train.jsonl"]
+    assert [file.name for file in find(tmp_path)] == ["train.jsonl", "web-dev.jsonl"]
 
 
 def test_of_a_hub_dataset_only_the_split_and_revision_asked_for_are_prepared(tmp_path, monkeypatch):

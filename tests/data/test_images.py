@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 from jaxcp import UserError
-from jaxcp.commands.splits import SplitReader
 from jaxcp.config.load import load_config
 from jaxcp.config.schema import ModelConfig
 from jaxcp.data.files.in_memory import write_rows
 from jaxcp.data.images import rows as image_rows
 from jaxcp.data.images.rows import ImageRows
+from jaxcp.data.splits import SplitReader
 from jaxcp.hf.image_processor import ImageProcessor
 from jaxcp.hf.source import open_source
 from jaxcp.hf.tokenizer import find_tokenizer
@@ -43,7 +43,7 @@ def read(models, tmp_path):
         processor = ImageProcessor.of(source.fields, source.folder, config.data.image_processor)
         tokenizer = find_tokenizer(config.model, source.folder)
         return ImageRows(
-            SplitReader.for_model(config, tokenizer, source.spec, Console(), processor).read(["train"])["train"],
+            SplitReader(config, tokenizer, source.spec.vocab, Console(), processor=processor).read(["train"])["train"],
             processor,
         )
 

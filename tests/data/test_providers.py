@@ -83,6 +83,11 @@ def test_every_spelling_gives_the_same_text_and_replies(marked, record):
     assert marked(record) == want and all(words in want.text for words in ("Look.|Wait.", "Oban", "properties"))
 
 
+def test_a_conversation_that_is_an_instructions_input_is_not_trained(marked):
+    found = marked({"instruction": "Rate this.", "input": json.dumps([ASKED, ANSWER]), "output": "Rude."})
+    assert [found.text[slice(*span)] for span in found.replies] == ["|Rude.|<|eot|>"]
+
+
 def test_of_a_request_with_its_response_the_response_is_trained(marked):
     found = marked(RESPONSES | {"input": ITEMS[:6], "output": ITEMS[6:]})
     assert found.text == marked(openai(reasoning="Look.")).text
@@ -95,6 +100,11 @@ def test_of_a_request_with_its_response_the_response_is_trained(marked):
         {"system": "Be brief.", "prompt": "Tide?", "completion": "High!"},
         {"system": "Be brief.", "query": "Tide?", "response": "High!"},
         {"system": "Be brief.", "messages": [ASKED], "response": "High!"},
+        {"system_prompt": "Be brief.", "messages": [ASKED], "response": ANSWER},
+        {"system": "Be brief.", "prompt": "Tide?", "response": "High!", "text": "High tide"},
+        {"system": "Be brief.", "instruction": "Tide?", "output": "High!", "text": "High!"},
+        {"instructions": "Be brief.", "input": [ASKED], "output_text": "High!"},
+        {"system": "Be brief.", "messages": [ASKED, {"role": "assistant", "content": BLOCKS[1:2]}, ANSWER]},
     ],
 )
 def test_a_reply_or_a_system_message_in_a_column_of_its_own_is_not_lost(marked, record):

@@ -8,14 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxcp import UserError
-from jaxcp.config.schema import DataConfig
 from jaxcp.data.batch import abstract_batch
-from jaxcp.data.corpus import load_corpus
-from jaxcp.data.feed import Feed
+from jaxcp.data.corpus import Tokenizing
+from jaxcp.data.fitting import Fitting, Overlong, Rules
+from jaxcp.data.loader import DataLoader
 from jaxcp.data.order import require_known_shuffle, row_order
-from jaxcp.data.overlong import Overlong, fit_documents
 from jaxcp.data.packing import pack_in_order, pack_tightly
-from jaxcp.data.rows import build_rows
+from jaxcp.data.rows import Rows, pack
 from jaxcp.hf.tokenizer import Tokenizer
 from tests.support import write_jsonl
 
@@ -24,11 +23,11 @@ X = -100
 
 @pytest.fixture
 def rows_of(tmp_path):
-    def build(records, seq_len, tokenizer=None, **options):
+    def build(records, seq_len, tokenizer=None, overlong="auto", packing=True):
         records = [{"input_ids": record} if isinstance(record, list) else record for record in records]
-        corpus = load_corpus([write_jsonl(tmp_path / "rows.jsonl", records)], tokenizer, 300, lambda *_: None)
-        config = DataConfig(train="unused", seq_len=seq_len, **options)
-        return build_rows(corpus, *fit_documents(corpus, seq_len, config.overlong), config, keep_order=True, seed=0)
+        corpus = Tokenizing(tokenizer, 300).of_files([write_jsonl(tmp_path / "rows.jsonl", records)])
+        spans, overlong = (fitting := Fitting(corpus, Rules(seq_len, overlong))).fit()
+        return Rows(fitting, spans, overlong, *pack(spans, seq_len, packing, seed=None))
 
     return build
 
@@ -104,7 +103,7 @@ def test_each_epoch_has_every_row_once_in_an_order_set_by_the_seed(rows_of):
 
     def first_ids(seed, numbers):
         like = abstract_batch((4, 2), jax.sharding.SingleDeviceSharding(jax.devices()[0]))
-        with Feed(rows, len(rows), like, seed).stream(numbers) as batches:
+        with DataLoader(rows, len(rows), like, seed).stream(numbers) as batches:
             return np.concatenate([np.asarray(batch.input_ids)[:, 0] for batch in batches]).tolist()
 
     first, second = first_ids(1, range(6)), first_ids(1, range(6, 12))
@@ -133,7 +132,7 @@ def test_files_are_read_once_until_they_or_the_cache_change(tmp_path):
     path, reads = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [11, 12]}]), []
 
     def load():
-        return load_corpus([path], None, 99, lambda _, count: reads.append(count))
+        return Tokenizing(None, 99).of_files([path], progress=lambda _, count: reads.append(count))
 
     assert load().folder == load().folder and reads == [1]
     (load().folder / "tokens.bin").write_bytes(b"")
@@ -147,7 +146,9 @@ def test_readers_that_start_together_build_the_cache_once(tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         corpora = list(
-            pool.map(lambda _: load_corpus([path], None, 99, lambda _, count: reads.append(count)), range(4))
+            pool.map(
+                lambda _: Tokenizing(None, 99).of_files([path], progress=lambda _, count: reads.append(count)), range(4)
+            )
         )
 
     assert reads == [3000]

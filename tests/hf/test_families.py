@@ -8,6 +8,7 @@ from jaxcp.hf.weights_in import Pretrained
 from jaxcp.models.weights import gathered_tensors
 from tests.support import (
     batch_of,
+    engine_for,
     load_reference_model,
     placed,
     random_documents,
@@ -16,7 +17,6 @@ from tests.support import (
     relative_error,
     save_model,
     save_reference_model,
-    setup_for,
     tiny,
 )
 
@@ -74,16 +74,16 @@ def test_loss_gradients_and_saved_model_are_those_of_transformers(family, tmp_pa
     folder = str(save_reference_model(tmp_path / "source", tiny(family, **options), max_shard_size="20KB"))
     documents = random_documents([90, 41, 1, 120])
     documents[0]["input_ids"][40:44] = [3] * 4  # the pad id, as a real token
-    setup = setup_for(mesh, model={"path": folder}, seq_len=133)
-    pretrained, step = Pretrained(folder, setup.abstract_model, setup.source.family), setup.step
+    engine = engine_for(mesh, model={"path": folder}, seq_len=133)
+    pretrained, step = Pretrained(folder, engine.abstract_model, engine.source.family), engine.step
     model, batch = (
-        pretrained.load(setup.abstract_model),
-        placed(setup, batch_of([documents[:3], documents[3:]], 133)),
+        pretrained.load(engine.abstract_model),
+        placed(engine, batch_of([documents[:3], documents[3:]], 133)),
     )
 
     losses, grads = jax.jit(step.gradients)(model, batch)
     loss = losses["loss"]
-    save_model(tmp_path / "saved", model, setup.source, pretrained.dtypes, shard_bytes=20_000)
+    save_model(tmp_path / "saved", model, engine.source, pretrained.dtypes, shard_bytes=20_000)
 
     reference = load_reference_model(folder)
     want = reference_loss(reference, documents)
@@ -92,9 +92,9 @@ def test_loss_gradients_and_saved_model_are_those_of_transformers(family, tmp_pa
     else:
         want.backward()
     assert float(loss) == pytest.approx(want.item(), rel=2e-6)
-    assert setup.non_embedding_parameters == reference.num_parameters(exclude_embeddings=True)
+    assert engine.non_embedding_parameters == reference.num_parameters(exclude_embeddings=True)
     parameters = dict(reference.named_parameters())
-    in_memory = setup.source.family.checkpoint_layout.as_in(parameters)
+    in_memory = engine.source.family.checkpoint_layout.as_in(parameters)
     for name, values in in_memory.write(gathered_tensors(grads)):
         if name.endswith(("e_score_correction_bias", "tid2eid")):
             assert not values.any()

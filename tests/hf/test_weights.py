@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from jaxcp import UserError
 from jaxcp.hf.families import Llama
 from jaxcp.hf.weights_in import Pretrained
-from tests.support import TINY, save_model, save_reference_model, setup_for, unpadded
+from tests.support import TINY, engine_for, save_model, save_reference_model, unpadded
 
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
@@ -28,15 +28,15 @@ def open_edited(folder, edit):
     tensors = load_file(folder / "model.safetensors")
     edit(tensors)
     save_file(tensors, folder / "model.safetensors")
-    shapes = setup_for(model={"path": folder}).abstract_model
+    shapes = engine_for(model={"path": folder}).abstract_model
     return Pretrained(str(folder), shapes, Llama).load(shapes)
 
 
 def test_weights_come_back_bit_for_bit_from_padded_shards(original, tmp_path):
-    setup = setup_for("mesh.dp=1 mesh.cp=7 mesh.fsdp=true", model={"path": original})  # the last shard is all padding
-    pretrained = Pretrained(str(original), setup.abstract_model, Llama)
+    engine = engine_for("mesh.dp=1 mesh.cp=7 mesh.fsdp=true", model={"path": original})  # the last shard is all padding
+    pretrained = Pretrained(str(original), engine.abstract_model, Llama)
 
-    save_model(tmp_path, pretrained.load(setup.abstract_model), setup.source, pretrained.dtypes)
+    save_model(tmp_path, pretrained.load(engine.abstract_model), engine.source, pretrained.dtypes)
 
     saved, source = (load_file(path / "model.safetensors") for path in (tmp_path, original))
     assert {name: x.tobytes() for name, x in saved.items()} == {name: x.tobytes() for name, x in source.items()}
@@ -74,7 +74,7 @@ def test_a_tensor_that_does_not_fit_is_refused_by_name(folder, edit, words):
 
 
 def test_damaged_and_pickled_weights_are_refused(folder):
-    weights, shapes = folder / "model.safetensors", setup_for(model={"path": folder}).abstract_model
+    weights, shapes = folder / "model.safetensors", engine_for(model={"path": folder}).abstract_model
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(UserError, match=r"Can't read.*model\.safetensors"):
         Pretrained(str(folder), shapes, Llama)

@@ -4,26 +4,26 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcp.models.decoder import Decoder
+from jaxcp.models.decoder import Context, Decoder, Inputs
 from jaxcp.models.decoder_layer import Carry
 from jaxcp.models.first_values import initialize
 from jaxcp.models.rope import Rope
 from jaxcp.models.row import RowContext
 from jaxcp.models.spec import AttentionSpec
 from jaxcp.runtime.sharding import Placement
-from tests.support import TINY, batch_of, random_documents, setup_for, unpadded
+from tests.support import TINY, batch_of, engine_for, random_documents, unpadded
 
 LENGTHS = [40, 70, 50]
 
 
 @pytest.fixture(scope="module")
 def hidden_states():
-    setup = setup_for("mesh.cp=4", seq_len=171)
-    model, cp = initialize(setup.abstract_model, 0), setup.cp
+    engine = engine_for("mesh.cp=4", seq_len=171)
+    model, cp = initialize(engine.abstract_model, 0), engine.cp
 
     @jax.jit
     def run(batch):
-        return cp.unshard(setup.step.forward(model, batch)[0].hidden)
+        return cp.unshard(engine.functions.forward(model, batch)[0].hidden)
 
     return lambda documents: np.asarray(run(batch_of([documents], 171))[0])
 
@@ -55,7 +55,7 @@ def test_a_later_token_never_changes_an_earlier_state(hidden_states):
 def test_weights_from_scratch_start_as_in_transformers():
     fields = TINY | {"pad_token_id": 5, "attention_bias": True}
 
-    weights = unpadded(initialize(setup_for(model={"config": fields}).abstract_model, 0))
+    weights = unpadded(initialize(engine_for(model={"config": fields}).abstract_model, 0))
 
     assert weights["layers.0.feed_forward.up.weight"].std() == pytest.approx(0.2, rel=0.1)
     assert (weights["layers.0.feed_forward.up.weight"] != weights["layers.0.feed_forward.gate.weight"]).all()
@@ -65,9 +65,9 @@ def test_weights_from_scratch_start_as_in_transformers():
 
 
 def test_positions_are_for_rope_alone_and_segment_ids_part_the_documents():
-    setup, documents = setup_for("mesh.cp=2", seq_len=20), random_documents([8, 12])
-    model, batch = initialize(setup.abstract_model, 0), batch_of([documents], 20)
-    run = jax.jit(lambda batch: setup.cp.unshard(setup.step.forward(model, batch)[0].hidden))
+    engine, documents = engine_for("mesh.cp=2", seq_len=20), random_documents([8, 12])
+    model, batch = initialize(engine.abstract_model, 0), batch_of([documents], 20)
+    run = jax.jit(lambda batch: engine.cp.unshard(engine.functions.forward(model, batch)[0].hidden))
 
     want = run(batch)
 
@@ -79,11 +79,11 @@ def test_positions_are_for_rope_alone_and_segment_ids_part_the_documents():
 
 def test_each_layer_has_its_own_heads_rope_and_scale():
     """A model of two unlike layers is the one applied to what the other gives."""
-    setup = setup_for("mesh.cp=2", seq_len=16)
-    first = setup.spec.layers[0]
+    engine = engine_for("mesh.cp=2", seq_len=16)
+    first = engine.spec.layers[0]
     second = replace(first, mixer=AttentionSpec(2, 1, 8, Rope(50.0), scale=0.7))
-    cp, positions = setup.cp, setup.cp.shard(np.arange(16)[None])
-    model = initialize(Decoder(replace(setup.spec, layers=(first, second)), Placement(setup.mesh)), 0)
+    cp, positions = engine.cp, engine.cp.shard(np.arange(16)[None])
+    model = initialize(Decoder(replace(engine.spec, layers=(first, second)), Placement(engine.mesh)), 0)
     x = cp.shard(np.random.default_rng(0).standard_normal((1, 16, 24), np.float32))
 
     @jax.jit
@@ -93,12 +93,24 @@ def test_each_layer_has_its_own_heads_rope_and_scale():
             row = RowContext(
                 cp, positions, positions, {(spec.rope, spec.head_dim): spec.rope.rotation(positions, spec.head_dim)}
             )
-            x = jax.tree.map(lambda weight: weight[0], stack)(Carry(x, None, None), row, setup.execution).hidden
+            x = jax.tree.map(lambda weight: weight[0], stack)(Carry(x, None, None), row, engine.execution).hidden
         return model.final_norm(x)
 
-    got = jax.jit(lambda x: model(x, positions, positions, cp, setup.execution).hidden)(x)
+    got = jax.jit(
+        lambda x: model(Inputs(positions, positions, positions, embeddings=x), Context(cp, engine.execution)).hidden
+    )(x)
 
     np.testing.assert_allclose(got, one_by_one(x), atol=1e-5)
     plain = replace(second, mixer=replace(second.mixer, scale=None))
-    other = initialize(Decoder(replace(setup.spec, layers=(first, plain)), Placement(setup.mesh)), 0)
-    assert np.abs(jax.jit(lambda x: other(x, positions, positions, cp, setup.execution).hidden)(x) - got).max() > 0.01
+    other = initialize(Decoder(replace(engine.spec, layers=(first, plain)), Placement(engine.mesh)), 0)
+    assert (
+        np.abs(
+            jax.jit(
+                lambda x: (
+                    other(Inputs(positions, positions, positions, embeddings=x), Context(cp, engine.execution)).hidden
+                )
+            )(x)
+            - got
+        ).max()
+        > 0.01
+    )

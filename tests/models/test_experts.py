@@ -20,6 +20,7 @@ from jaxcp.runtime.sharding import Placement
 from jaxcp.training.flops import Work
 from tests.support import (
     batch_of,
+    engine_for,
     fill,
     load_reference_model,
     placed,
@@ -27,7 +28,6 @@ from tests.support import (
     reference_libraries,
     relative_error,
     save_reference_model,
-    setup_for,
     tiny,
     unpadded,
 )
@@ -38,9 +38,12 @@ def test_the_balancing_loss_is_that_of_transformers_row_by_row_and_padding_is_no
     folder = str(save_reference_model(tmp_path, tiny("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.7)))
     documents = random_documents([30, 4, 17])
     mesh = "mesh.dp=2 mesh.cp=2 train.gradient_accumulation_steps=2"
-    setup = setup_for(mesh, model={"path": folder}, rows=4)
-    model, step = Pretrained(folder, setup.abstract_model, setup.source.family).load(setup.abstract_model), setup.step
-    batch = placed(setup, batch_of([*([document] for document in documents), []], 32))
+    engine = engine_for(mesh, model={"path": folder}, rows=4)
+    model, step = (
+        Pretrained(folder, engine.abstract_model, engine.source.family).load(engine.abstract_model),
+        engine.step,
+    )
+    batch = placed(engine, batch_of([*([document] for document in documents), []], 32))
 
     losses, grads = jax.jit(step.gradients)(model, batch)
     loss = losses["loss"]
@@ -56,7 +59,7 @@ def test_the_balancing_loss_is_that_of_transformers_row_by_row_and_padding_is_no
 
 def test_flops_count_the_experts_that_a_token_meets():
     def per_token(**options):
-        return setup_for(model={"config": tiny("qwen3_moe", **options)}).model_flops(Work(1, 0, 0))
+        return engine_for(model={"config": tiny("qwen3_moe", **options)}).model_flops(Work(1, 0, 0))
 
     assert per_token(num_experts=50) - per_token(num_experts=5) == 6 * 2 * 45 * 24  # the routers alone
     assert per_token(num_experts_per_tok=3) - per_token(num_experts_per_tok=2) == 6 * 2 * 3 * 11 * 24
@@ -64,7 +67,7 @@ def test_flops_count_the_experts_that_a_token_meets():
 
 @pytest.mark.parametrize(("family", "dtype", "limit"), [("gpt_oss", "float32", 1e-5), ("nemotron_h", "float16", 2e-3)])
 def test_a_layer_on_a_mesh_gives_the_same_with_the_fused_kernel(family, dtype, limit):
-    spec, random = setup_for(model={"config": tiny(family)}).source.spec, np.random.default_rng(0)
+    spec, random = engine_for(model={"config": tiny(family)}).source.spec, np.random.default_rng(0)
     shapes = Experts(ParameterFactory(Placement(make_mesh(cp=2, tp=2), True)), spec.width, spec.layers[1].feed_forward)
     layer = fill(shapes, lambda _, spec: spec.store(0.3 * random.standard_normal(spec.shape, np.float32)))
     x, dy = (jnp.asarray(random.standard_normal((2, 22, spec.width)), dtype) for _ in range(2))
@@ -85,7 +88,7 @@ def test_a_layer_on_a_mesh_gives_the_same_with_the_fused_kernel(family, dtype, l
 def test_expert_parallelism_drops_nothing_even_if_every_token_chooses_one_expert(kernel, monkeypatch):
     """Four ranks own two, two, one and none of five experts, and the longest queue outgrows the planned rounds."""
     monkeypatch.setattr(expert_mixing, "plan_rounds", lambda *_: Rounds(1, 10, 10))
-    spec = setup_for(model={"config": tiny("gpt_oss", num_experts_per_tok=1)}).source.spec
+    spec = engine_for(model={"config": tiny("gpt_oss", num_experts_per_tok=1)}).source.spec
     x, dy = np.random.default_rng(0).standard_normal((2, 2, 38, spec.width), np.float32)
     real = np.arange(38)[None] < np.array([[38], [7]])
 
@@ -114,7 +117,7 @@ def test_expert_parallelism_drops_nothing_even_if_every_token_chooses_one_expert
 
 def test_expert_parallelism_needs_experts():
     with pytest.raises(UserError, match="no experts"):
-        setup_for("mesh.expert_parallel=true")
+        engine_for("mesh.expert_parallel=true")
 
 
 def test_an_expert_whose_score_underflows_leaves_the_gradient_finite():

@@ -10,7 +10,7 @@ from jaxcp.data.batch import Batch
 from jaxcp.models.decoder import Output
 from jaxcp.objectives.logprobs import token_logprobs
 from jaxcp.objectives.sft import SFT
-from tests.support import TINY, fill, relative_error, setup_for
+from tests.support import TINY, engine_for, fill, relative_error
 
 
 class Unfused(SFT):
@@ -22,12 +22,12 @@ class Unfused(SFT):
 def loss_and_gradients(overrides, hidden, table, targets, weights=1, objective=None):
     """The step's own count and loss, on given hidden states."""
     fields = TINY | {"vocab_size": len(table), "tie_word_embeddings": True}
-    setup = setup_for(overrides, model={"config": fields}, seq_len=targets.shape[1], rows=len(targets))
-    cp, objective = setup.cp, objective or setup.step.objective
+    engine = engine_for(overrides, model={"config": fields}, seq_len=targets.shape[1], rows=len(targets))
+    cp, objective = engine.cp, objective or engine.functions.objective
     batch = Batch(targets, targets, (weights * (targets != -100)).astype(np.float32), targets, targets)
 
     def loss(hidden, table):
-        model = fill(setup.abstract_model, lambda path, spec: spec.store(table) if path == "embedding" else None)
+        model = fill(engine.abstract_model, lambda path, spec: spec.store(table) if path == "embedding" else None)
         divisors = objective.divisors(jax.tree.map(lambda x: x[None], batch), cp)
         return objective.losses(Output(cp.shard(hidden), None), model.output, batch, cp, divisors)["loss"]
 

@@ -21,11 +21,11 @@ from tests import cudnn_double
 from tests.support import (
     TINY,
     batch_of,
+    engine_for,
     placed,
     random_documents,
     relative_error,
     save_reference_model,
-    setup_for,
     tiny,
 )
 
@@ -40,8 +40,8 @@ MODELS = {
 }
 
 
-def loss_and_gradient(setup, model):
-    losses, grads = jax.jit(setup.step.gradients)(model, placed(setup, BATCH))
+def loss_and_gradient(engine, model):
+    losses, grads = jax.jit(engine.functions.gradients)(model, placed(engine, BATCH))
     loss = losses["loss"]
     assert {grad.dtype for grad in jax.tree.leaves(grads)} == {np.dtype(np.float32)}
     return float(loss), np.concatenate([np.ravel(grad) for grad in jax.tree.leaves(grads)])
@@ -55,9 +55,9 @@ def assert_within_bfloat16s_rounding(got, exact):
 @pytest.mark.parametrize("fields", MODELS.values(), ids=MODELS)
 def test_experts_and_recurrences_in_bfloat16_are_near_float32_and_triton_gives_xlas_numbers(fields):
     def run(overrides, kernel):
-        setup = setup_for(f"mesh.cp=2 {overrides}", model={"config": fields}, seq_len=SEQ, rows=1)
-        assert setup.execution.experts.name == setup.execution.recurrence.name == kernel
-        return loss_and_gradient(setup, initialize(setup.abstract_model, 0))
+        engine = engine_for(f"mesh.cp=2 {overrides}", model={"config": fields}, seq_len=SEQ, rows=1)
+        assert engine.execution.experts.name == engine.execution.recurrence.name == kernel
+        return loss_and_gradient(engine, initialize(engine.abstract_model, 0))
 
     exact, fused = run("", "xla"), run("model.layer_kernels=triton", "triton")
 
@@ -77,12 +77,12 @@ def test_a_step_in_cudnns_layout_with_a_double_for_cudnn_is_near_float32_on_one_
         )
     }
     overrides = "model.dtype=bfloat16 mesh.cp=4 mesh.cp_style=hybrid mesh.ulysses=2 train.gradient_checkpointing=true"
-    alone, setup = (setup_for(each, model=model, seq_len=SEQ, rows=1) for each in ("", overrides))
-    setup = replace(setup, step=replace(setup.step, cp=with_kernels(setup.cp, (CudnnKernel(XlaKernel()),))))
+    alone, engine = (engine_for(each, model=model, seq_len=SEQ, rows=1) for each in ("", overrides))
+    engine = replace(engine, step=replace(engine.step, cp=with_kernels(engine.cp, (CudnnKernel(XlaKernel()),))))
 
-    got, exact = (loss_and_gradient(each, initialize(each.abstract_model, 0)) for each in (setup, alone))
+    got, exact = (loss_and_gradient(each, initialize(each.abstract_model, 0)) for each in (engine, alone))
 
-    assert isinstance(setup.cp.layout, Stripes)
+    assert isinstance(engine.cp.layout, Stripes)
     assert_within_bfloat16s_rounding(got, exact)
 
 
@@ -91,10 +91,10 @@ def test_lora_in_bfloat16_is_near_float32(tmp_path):
 
     def run(dtype):
         overrides = f"model.lora.target_modules=all-linear mesh.cp=2 model.dtype={dtype}"
-        setup = setup_for(overrides, model={"path": base}, seq_len=SEQ, rows=1)
-        frozen = Pretrained(str(base), setup.abstract_model, setup.source.family).load(setup.abstract_model)
+        engine = engine_for(overrides, model={"path": base}, seq_len=SEQ, rows=1)
+        frozen = Pretrained(str(base), engine.abstract_model, engine.source.family).load(engine.abstract_model)
         assert frozen.embedding.get_raw_value().dtype == dtype
-        return loss_and_gradient(setup, initialize(frozen, 0, zeros=False))
+        return loss_and_gradient(engine, initialize(frozen, 0, zeros=False))
 
     assert_within_bfloat16s_rounding(run("bfloat16"), run("float32"))
 
@@ -116,8 +116,8 @@ def test_a_wrong_kernel_is_an_error_by_name_and_a_warning_under_auto(monkeypatch
     model = {"config": tiny("qwen3_moe")}
 
     with pytest.raises(UserError, match="the experts kernel differs from the reference in y"):
-        setup_for("model.layer_kernels=triton", model=model)
+        engine_for("model.layer_kernels=triton", model=model)
 
-    setup, trials = setup_for(model=model), {"experts": [kernels.Trial("triton", "differs", faulty=True)]}
-    assert kernels.layer_kernels(jax.devices()[0], setup.config.model, setup.trials | trials)["experts"].name == "xla"
+    engine, trials = engine_for(model=model), {"experts": [kernels.Trial("triton", "differs", faulty=True)]}
+    assert kernels.layer_kernels(jax.devices()[0], engine.config.model, engine.trials | trials)["experts"].name == "xla"
     assert "the triton experts kernel differs. Using the xla kernel" in capsys.readouterr().err

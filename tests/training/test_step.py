@@ -6,13 +6,14 @@ from functools import cache, partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
+from jaxcp.models.decoder import Context, Inputs
 from jaxcp.models.embedding import look_up
 from jaxcp.models.first_values import initialize
 from jaxcp.models.weights import with_weights
-from jaxcp.training.optimizer import moments
-from tests.support import TINY, array_shapes, batch_of, placed, random_documents, relative_error, setup_for, unpadded
+from tests.support import TINY, array_shapes, batch_of, engine_for, placed, random_documents, relative_error, unpadded
 
 SEQ = 1801  # a prime; every shard holds at least three chunks
 WINDOWS = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 300, "max_window_layers": 1}
@@ -24,16 +25,16 @@ EMPTY = batch_of([[]] * 4, SEQ)
 
 @cache
 def compiled(overrides):
-    setup = setup_for(f"train.max_grad_norm=0 train.adam_beta1=0 {overrides}", model=MODEL, seq_len=SEQ, rows=4)
-    state = setup.optimizer.start(initialize(setup.abstract_model, 0))
-    return setup, state, setup.compile()
+    engine = engine_for(f"train.max_grad_norm=0 train.adam_beta1=0 {overrides}", model=MODEL, seq_len=SEQ, rows=4)
+    state = engine.optimizer.start(initialize(engine.abstract_model, 0))
+    return engine, state, engine.compile_step()
 
 
 def take_step(overrides, batch=BATCH):
     """With β₁ = 0 and no clipping, Adam's first moment is the gradient."""
-    setup, state, program = compiled(overrides)
-    state, result = program(jax.tree.map(jnp.copy, state), placed(setup, batch), np.float32(0.01))
-    return result, unpadded(moments(state.opt_state)["mu"])
+    engine, state, program = compiled(overrides)
+    state, result = program(jax.tree.map(jnp.copy, state), placed(engine, batch), np.float32(0.01))
+    return result, unpadded(optax.tree.get(state.opt_state, "mu"))
 
 
 def assert_same_gradients(got, want):
@@ -72,11 +73,11 @@ def test_a_step_on_any_mesh_is_the_step_on_one_device(overrides):
 
 
 def test_a_feed_forward_in_pieces_gives_the_same_gradients():
-    setup, state, _ = compiled("mesh.cp=2 mesh.dp=2")
-    in_pieces = replace(setup.execution, checkpointing=True, feed_forward_tokens=280)  # 7 uneven ones
+    engine, state, _ = compiled("mesh.cp=2 mesh.dp=2")
+    in_pieces = replace(engine.execution, checkpointing=True, feed_forward_tokens=280)  # 7 uneven ones
 
-    gradients = jax.jit(replace(setup.step, execution=in_pieces).gradients)
-    program = gradients.lower(state.model, batch := placed(setup, BATCH)).compile()
+    gradients = jax.jit(replace(engine.step, execution=in_pieces).gradients)
+    program = gradients.lower(state.model, batch := placed(engine, BATCH)).compile()
 
     assert_same_gradients(unpadded(program(state.model, batch)[1]), take_step("")[1])
     assert max(np.prod(shape) for shape in array_shapes(program) if shape[-1] == 37) <= 280 * 37
@@ -85,15 +86,15 @@ def test_a_feed_forward_in_pieces_gives_the_same_gradients():
 
 def test_recomputing_some_layers_with_weights_gathered_ahead_gives_the_same_gradients_and_keeps_no_gathered_stack():
     deeper = "model.config.num_hidden_layers=5 model.config.max_window_layers=5"
-    setup, state, _ = compiled(f"{deeper} mesh.cp=2 mesh.fsdp=true mesh.cp_style=ulysses")
-    some = replace(setup.execution, checkpointing=True, kept_layers=2)
+    engine, state, _ = compiled(f"{deeper} mesh.cp=2 mesh.fsdp=true mesh.cp_style=ulysses")
+    some = replace(engine.execution, checkpointing=True, kept_layers=2)
 
-    gradients = jax.jit(replace(setup.step, execution=some).gradients)
-    program = gradients.lower(state.model, batch := placed(setup, BATCH)).compile()
+    gradients = jax.jit(replace(engine.step, execution=some).gradients)
+    program = gradients.lower(state.model, batch := placed(engine, BATCH)).compile()
 
     assert_same_gradients(unpadded(program(state.model, batch)[1]), take_step(deeper)[1])
     shapes = array_shapes(program)
-    assert (2, 4, setup.cp.local_len, 37) in shapes and (3, 4, setup.cp.local_len, 37) not in shapes
+    assert (2, 4, engine.cp.local_len, 37) in shapes and (3, 4, engine.cp.local_len, 37) not in shapes
     assert (37, 24) in shapes and not [shape for shape in shapes if shape[1:] == (37, 24)]
 
 
@@ -107,10 +108,10 @@ def test_ulysses_exchanges_queries_keys_and_values_again_only_in_recomputed_laye
 
 @pytest.mark.parametrize("mesh", ["mesh.dp=2 mesh.cp=2 mesh.tp=2 mesh.fsdp=true", "mesh.dp=2 mesh.cp=3 mesh.fsdp=cp"])
 def test_a_large_embedding_is_not_gathered_and_gives_the_same_rows_and_gradient(mesh):
-    setup = setup_for(
+    engine = engine_for(
         mesh, model={"config": TINY | {"vocab_size": 1001, "hidden_size": 30, "head_dim": 4}}, seq_len=12, rows=2
     )
-    table, random = initialize(setup.abstract_model, 0).embedding, np.random.default_rng(0)
+    table, random = initialize(engine.abstract_model, 0).embedding, np.random.default_rng(0)
     ids, weights = random.choice([0, 5, 500, 501, 1000], (2, 12)), random.standard_normal((2, 12, 30), np.float32)
 
     def total(value):
@@ -148,26 +149,28 @@ def test_a_step_with_no_labels_has_loss_0_and_no_gradient():
 
 
 def test_a_step_that_is_not_finite_leaves_the_state_as_it_was():
-    setup, state, program = compiled("mesh.cp=4")
+    engine, state, program = compiled("mesh.cp=4")
     broken = jax.tree.map(jnp.copy, state)
     broken.model.final_norm.weight.set_value(broken.model.final_norm.weight.get_value() * 1e38)
     before = jax.tree.map(np.array, broken)
 
-    after, result = program(broken, placed(setup, BATCH), np.float32(0.01))
+    after, result = program(broken, placed(engine, BATCH), np.float32(0.01))
 
     assert not np.isfinite(result.loss + result.grad_norm)
     jax.tree.map(np.testing.assert_array_equal, after, before)
 
 
 def test_state_is_sharded_and_donated_and_rows_lie_on_dp_alone():
-    setup, state, program = compiled("mesh.dp=2 mesh.cp=2 mesh.tp=2 mesh.fsdp=true train.gradient_accumulation_steps=2")
-    given, batch = jax.tree.map(jnp.copy, state), placed(setup, BATCH)
+    engine, state, program = compiled(
+        "mesh.dp=2 mesh.cp=2 mesh.tp=2 mesh.fsdp=true train.gradient_accumulation_steps=2"
+    )
+    given, batch = jax.tree.map(jnp.copy, state), placed(engine, BATCH)
 
     after, _ = program(given, batch, np.float32(0.01))
 
     assert all(x.is_deleted() for x in jax.tree.leaves(given))
     assert {shard.data.shape for shard in batch.input_ids.addressable_shards} == {(2, 1, SEQ)}
-    for model in (after.model, *(with_weights(after.model, x) for x in moments(after.opt_state).values())):
+    for model in (after.model, *(with_weights(after.model, optax.tree.get(after.opt_state, x)) for x in ("mu", "nu"))):
         assert model.embedding.get_value().addressable_shards[0].data.shape == (98 // 2, 24 // 4)
         assert model.layers[0].feed_forward.down.weight.get_value().addressable_shards[0].data.shape == (
             2,
@@ -177,8 +180,8 @@ def test_state_is_sharded_and_donated_and_rows_lie_on_dp_alone():
 
 
 def test_no_device_holds_a_whole_row_of_activations_or_all_its_logits():
-    setup, _, program = compiled("model.dtype=bfloat16 mesh.cp=8")
-    local = setup.cp.local_len
+    engine, _, program = compiled("model.dtype=bfloat16 mesh.cp=8")
+    local = engine.cp.local_len
 
     shapes = array_shapes(program) - {(1, 4, SEQ)}  # the loss weights, and the offsets from which pairs are counted
 
@@ -199,13 +202,15 @@ def test_checkpointing_saves_memory_and_does_not_run_the_ring_again():
 
 def test_recomputing_attention_keeps_only_each_layers_input():
     def kept(overrides):
-        setup = setup_for(overrides, model={"config": TINY | {"num_hidden_layers": 5}}, seq_len=64, rows=1)
+        engine = engine_for(overrides, model={"config": TINY | {"num_hidden_layers": 5}}, seq_len=64, rows=1)
         ids = jnp.zeros((1, 64), jnp.int32)
 
         def pullback(model):
-            return jax.vjp(lambda model: model(model.embed(ids), ids, ids, setup.cp, setup.execution).hidden, model)[1]
+            return jax.vjp(
+                lambda model: model(Inputs(ids, ids, ids), Context(engine.cp, engine.execution)).hidden, model
+            )[1]
 
-        residuals = jax.tree.leaves(jax.eval_shape(pullback, setup.abstract_model))
+        residuals = jax.tree.leaves(jax.eval_shape(pullback, engine.abstract_model))
         return sorted(x.shape[3:] for x in residuals if x.shape[:3] == (5, 1, 64))
 
     assert kept("train.gradient_checkpointing=true") == [(6,), (6, 4), (24,)]  # lse, out and the input

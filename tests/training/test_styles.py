@@ -5,17 +5,16 @@ from types import SimpleNamespace
 import pytest
 
 from jaxcp.runtime.gpus import GPUS, nearest_gpu
-from jaxcp.training import setup as setups
-from jaxcp.training import styles
-from tests.support import TINY, setup_for
+from jaxcp.training import build, styles
+from tests.support import TINY, engine_for
 
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "num_hidden_layers": 1}
 
 
 def overheads(overrides="", **fields):
     model = {"config": TINY | HEADS | {"hidden_size": 9 * 32} | fields, "dtype": "bfloat16"}
-    setup = setup_for(f"mesh.cp=8 {overrides}", model=model, seq_len=2**17, rows=1)
-    return styles.style_overheads(setup.config, setup.spec, setup.mesh, GPUS["h100"])
+    engine = engine_for(f"mesh.cp=8 {overrides}", model=model, seq_len=2**17, rows=1)
+    return styles.style_overheads(engine.config, engine.spec, engine.mesh, GPUS["h100"])
 
 
 def test_ulysses_costs_its_all_to_alls_and_suits_one_host():
@@ -40,17 +39,19 @@ def test_the_ring_suits_heads_that_would_leave_ranks_idle():
 
 
 def test_there_is_no_advice_without_a_gpu_or_without_cp():
-    for setup, gpu in ((setup_for("mesh.cp=2"), None), (setup_for(), GPUS["h100"])):
-        assert styles.recommend(styles.style_overheads(setup.config, setup.spec, setup.mesh, gpu)) is None
+    for engine, gpu in ((engine_for("mesh.cp=2"), None), (engine_for(), GPUS["h100"])):
+        assert styles.recommend(styles.style_overheads(engine.config, engine.spec, engine.mesh, gpu)) is None
 
 
 def test_the_default_style_is_the_recommended_one_on_gpus_and_the_ring_on_emulated_devices(monkeypatch):
     def style(overrides=""):
-        setup = setup_for(f"mesh.cp=8 {overrides}", model={"config": TINY | HEADS | {"hidden_size": 64}}, seq_len=2**17)
-        return setup.cp.style, setup.config.mesh.cp_style
+        engine = engine_for(
+            f"mesh.cp=8 {overrides}", model={"config": TINY | HEADS | {"hidden_size": 64}}, seq_len=2**17
+        )
+        return engine.cp.style, engine.config.mesh.cp_style
 
     assert style() == ("ring", "ring")
-    monkeypatch.setattr(setups, "nearest_gpu", lambda _: GPUS["h100"])
+    monkeypatch.setattr(build, "nearest_gpu", lambda _: GPUS["h100"])
     assert style("model.dtype=bfloat16") == ("ulysses", "ulysses")
     assert style("mesh.cp_style=allgather") == ("allgather", "allgather")
 

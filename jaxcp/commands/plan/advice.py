@@ -7,7 +7,7 @@ from jaxcp.commands.plan.estimate import Plan, Target, estimate
 from jaxcp.config.load import load_config
 from jaxcp.config.schema import Config
 from jaxcp.runtime.mesh import any_device
-from jaxcp.training.setup import Setup
+from jaxcp.training.engine import Engine
 
 _MOST_GPUS = 512
 _ACCUMULATION = "train.gradient_accumulation_steps"
@@ -16,12 +16,12 @@ _NOT_FOR_THE_HOST = {"mesh.fsdp", "mesh.expert_parallel", "mesh.cp_style", "mesh
 
 
 def suggest(
-    plan: Plan, asked: Config, setup: Setup, target: Target, trying: Callable[[list[str]], None]
+    plan: Plan, asked: Config, engine: Engine, target: Target, trying: Callable[[list[str]], None]
 ) -> list[str] | None:
     """Arguments to add to the command; None if nothing helps. Remedies pile up, the cheapest in time first."""
     changes: dict[str, object] = {}
-    state = sum(size for kind, size in plan.bytes_by_kind.items() if kind != "activations") * _shards(setup)
-    for remedy, count in _remedies(setup, target):
+    state = sum(size for kind, size in plan.bytes_by_kind.items() if kind != "activations") * _shards(engine)
+    for remedy, count in _remedies(engine, target):
         devices_suffice = plan.bytes_per_device <= plan.device_capacity
         if devices_suffice and remedy.keys() <= _NOT_FOR_THE_HOST:
             continue
@@ -30,51 +30,51 @@ def suggest(
         changes |= remedy
         multiplies_batch = _ACCUMULATION in changes or "mesh.dp" in changes
         if multiplies_batch and asked.train.global_batch_size is None:
-            changes |= {"train.global_batch_size": setup.batch_size, "train.per_device_train_batch_size": "null"}
+            changes |= {"train.global_batch_size": engine.batch_size, "train.per_device_train_batch_size": "null"}
         overrides = [f"{key}={str(value).lower()}" for key, value in changes.items()]
         if state > plan.device_capacity * count:  # the weights' own state would not fit, however it is sharded
             continue
-        arguments = overrides + ([f"--gpus={count}"] if count != setup.mesh.size else [])
+        arguments = overrides + ([f"--gpus={count}"] if count != engine.mesh.size else [])
         trying(arguments)
-        plan = estimate(load_config(asked.model_dump(), overrides), setup.source, replace(target, count=count))[0]
+        plan = estimate(load_config(asked.model_dump(), overrides), engine.source, replace(target, count=count))[0]
         if plan.fits:
             return arguments
     return None
 
 
-def _shards(setup: Setup) -> int:
-    if setup.config.mesh.expert_parallel:  # most of the weights are the experts'
-        return setup.mesh.size
-    return setup.mesh.shape["tp"] * _fsdp_shards(setup)
+def _shards(engine: Engine) -> int:
+    if engine.config.mesh.expert_parallel:  # most of the weights are the experts'
+        return engine.mesh.size
+    return engine.mesh.shape["tp"] * _fsdp_shards(engine)
 
 
-def _fsdp_shards(setup: Setup) -> int:
-    dp, cp, _ = setup.mesh.shape.values()
-    return {False: 1, "cp": cp, True: dp * cp}[setup.config.mesh.fsdp]
+def _fsdp_shards(engine: Engine) -> int:
+    dp, cp, _ = engine.mesh.shape.values()
+    return {False: 1, "cp": cp, True: dp * cp}[engine.config.mesh.fsdp]
 
 
-def _remedies(setup: Setup, target: Target) -> Iterator[tuple[dict[str, object], int]]:
+def _remedies(engine: Engine, target: Target) -> Iterator[tuple[dict[str, object], int]]:
     """(settings, how many devices they take)"""
-    config, (dp, cp, tp), rows = setup.config, setup.mesh.shape.values(), setup.batch_size
+    config, (dp, cp, tp), rows = engine.config, engine.mesh.shape.values(), engine.batch_size
     count = dp * cp * tp
     if dp * config.train.gradient_accumulation_steps < rows:
         yield {_ACCUMULATION: rows // dp}, count
-    if dp * cp > _fsdp_shards(setup):
+    if dp * cp > _fsdp_shards(engine):
         yield {"mesh.fsdp": True}, count
-    experts = {"mesh.expert_parallel": True} if setup.spec.routers and not config.mesh.expert_parallel else {}
+    experts = {"mesh.expert_parallel": True} if engine.spec.routers and not config.mesh.expert_parallel else {}
     if experts and dp * cp > 1:
         yield {**experts}, count
-    if not setup.execution.checkpointing and config.train.gradient_checkpointing is False:
+    if not engine.execution.checkpointing and config.train.gradient_checkpointing is False:
         yield {"train.gradient_checkpointing": True}, count
-    if config.mesh.cp_style != "ring" and setup.spec.dense_attention_layers:
+    if config.mesh.cp_style != "ring" and engine.spec.dense_attention_layers:
         yield {"mesh.cp_style": "ring"} | ({"mesh.ulysses": "null"} if config.mesh.ulysses else {}), count
     if dp > 1:
         yield {"mesh.dp": 1, "mesh.cp": dp * cp, _ACCUMULATION: rows}, count
-    if any_device(setup.mesh).platform != "cpu" and not setup.execution.offload:
+    if any_device(engine.mesh).platform != "cpu" and not engine.execution.offload:
         yield {"train.offload_activations": True}, count
-    if not setup.execution.recompute_attention:
+    if not engine.execution.recompute_attention:
         yield {_RECOMPUTE: True}, count
-    if setup.cp.kernel.name == "cudnn":  # its workspace grows with the row
+    if engine.cp.kernel.name == "cudnn":  # its workspace grows with the row
         yield {"model.attention": "triton"}, count
     while target.gpu is not None and 2 * count <= _MOST_GPUS:
         count *= 2

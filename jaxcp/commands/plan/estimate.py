@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxcp.commands.plan.tower import tower_needs, tower_work
-from jaxcp.commands.plan.traffic import overlapped_share, traffic, transfers
 from jaxcp.config.schema import Config, MeshConfig
 from jaxcp.errors import UserError
 from jaxcp.hf.source import ModelSource
@@ -17,10 +16,12 @@ from jaxcp.runtime.flags import prepare_environment
 from jaxcp.runtime.gpus import MEMORY_FRACTION, PER_HOST, Gpu, described_devices, nearest_gpu
 from jaxcp.runtime.memory import Need, device_capacity
 from jaxcp.runtime.mesh import any_device, arrange, make_mesh
+from jaxcp.training.build import make_engine
+from jaxcp.training.engine import Engine
 from jaxcp.training.fit import host_need
-from jaxcp.training.flops import Work, attention_work
-from jaxcp.training.setup import Setup, set_up
+from jaxcp.training.flops import Work, attention_work, total_flops
 from jaxcp.training.styles import recommend, style_overheads
+from jaxcp.training.traffic import overlapped_share, traffic, transfers
 
 
 @dataclass(frozen=True)
@@ -72,50 +73,46 @@ class Plan:
     overlapped_traffic: float | None = None  # on GPUs: the share of the traffic with matrix work scheduled beside it
 
 
-def estimate(config: Config, source: ModelSource, target: Target, views: Sequence[int] = ()) -> tuple[Plan, Setup]:
+def estimate(config: Config, source: ModelSource, target: Target, views: Sequence[int] = ()) -> tuple[Plan, Engine]:
     """`views` are the tokens of each image, or tile of one, in a row."""
     mesh = target.mesh(config.mesh)
     if config.objective.type == "custom":
         stand_in = config.objective.with_function(negative_logprobs)
         config = config.model_copy(update={"objective": stand_in}).changed(train={"metric_for_best_model": None})
     capacity = target.capacity(mesh)
-    setup, program = set_up(config, source, mesh).fitted(capacity, tune=False)
+    engine = make_engine(config, source, mesh)
+    program = engine.compile_step(capacity, tune=False)
     need = Need.of(program)
     on_host = mesh.size if target.gpu is None else min(mesh.size, PER_HOST)
-    host = host_need(need, setup, on_host, target.host_memory) if target.host_memory else None
-    weights, optimizer = setup.weight_bytes_per_device, setup.optimizer_bytes_per_device
-    gradients = min(setup.gradient_bytes_per_device, need.device - weights - optimizer)
-    overheads = style_overheads(setup.config, setup.spec, mesh, nearest_gpu(any_device(mesh)))
-    moved = transfers(program.as_text() or "", most_chunks(mesh, setup.microbatch_tokens_per_device))
+    host = host_need(need, engine, on_host, target.host_memory) if target.host_memory else None
+    sizes = engine.bytes_per_device
+    sizes["gradients"] = min(sizes["gradients"], need.device - sizes["weights"] - sizes["optimizer"])
+    overheads = style_overheads(engine.config, engine.spec, mesh, nearest_gpu(any_device(mesh)))
+    moved = transfers(program.as_text() or "", most_chunks(mesh, engine.rows_per_device * engine.cp.local_len))
     plan = Plan(
         device=any_device(mesh).device_kind,
         mesh=dict(mesh.shape),
-        kernel=setup.cp.kernel.name,
+        kernel=engine.cp.kernel.name,
         bytes_per_device=need.device,
-        bytes_by_kind={
-            "weights": weights,
-            "optimizer": optimizer,
-            "gradients": gradients,
-            "activations": need.device - weights - optimizer - gradients,
-        },
+        bytes_by_kind=sizes | {"activations": need.device - sum(sizes.values())},
         device_capacity=capacity,
         host_bytes=need.host * on_host,
         host_capacity=target.host_memory,
-        flops_per_step=setup.model_flops(_full_step(setup, views)),
+        flops_per_step=total_flops(engine.flop_rates, _full_step(engine, views)),
         traffic_bytes=traffic(moved),
         fits=not need.shortfall(capacity) and not (host and host.shortfall()),
         style_overheads=overheads,
         recommended_style=recommend(overheads),
-        tower=tower_needs(setup, views),
-        recomputed_layers=setup.recomputed_layers,
+        tower=tower_needs(engine, views),
+        recomputed_layers=engine.recomputed_layers,
         overlapped_traffic=None if any_device(mesh).platform == "cpu" else overlapped_share(moved),
     )
-    return plan, setup
+    return plan, engine
 
 
-def _full_step(setup: Setup, views: Sequence[int]) -> Work:
-    rows, seq_len = setup.batch_size, setup.config.data.seq_len
-    attention = float(attention_work(jnp.arange(seq_len), setup.spec))
-    tower = tower_work(setup, views)
+def _full_step(engine: Engine, views: Sequence[int]) -> Work:
+    rows, seq_len = engine.batch_size, engine.config.data.seq_len
+    attention = float(attention_work(jnp.arange(seq_len), engine.spec))
+    tower = tower_work(engine, views)
     labels = seq_len - 1 - tower.image_tokens
     return Work(rows * seq_len, rows * labels, rows * (attention + tower.attention), rows * tower.image_tokens)

@@ -8,7 +8,7 @@ from itertools import islice
 import jax
 import numpy as np
 
-from jaxcp.commands.splits import SplitReader
+from jaxcp.commands.run import reader_for
 from jaxcp.commands.tower import with_tower_if_needed
 from jaxcp.config.schema import Config
 from jaxcp.data.files.records import Reader
@@ -18,14 +18,13 @@ from jaxcp.data.images.store import tokens_of
 from jaxcp.errors import UserError
 from jaxcp.hf.image_processor import ImageProcessor
 from jaxcp.hf.source import ModelSource
-from jaxcp.hf.tokenizer import find_tokenizer
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.weights import Weights, trainable, with_weights
 from jaxcp.reporting.console import Console
 from jaxcp.runtime.sharding import shard_count
-from jaxcp.training.flops import Work, patch_pairs_work
+from jaxcp.training.engine import Engine
+from jaxcp.training.flops import Work, patch_pairs_work, total_flops
 from jaxcp.training.images import encode
-from jaxcp.training.setup import Setup
 
 ASSUMED_VIEW = 1024  # tokens in each image, where there is no data
 _RECORDS_TO_SKIM = 1000
@@ -40,8 +39,7 @@ def source_with_images(config: Config, source: ModelSource, console: Console) ->
         source = with_tower_if_needed(source, processor, config, {})
         whole, rest = divmod(source.image_tokens, ASSUMED_VIEW)
         return source, [ASSUMED_VIEW] * whole + [rest] * (rest > 0)
-    tokenizer = find_tokenizer(config.model, source.folder, config.data)
-    reader = SplitReader.for_model(config, tokenizer, source.spec, console, processor)
+    reader, _, _ = reader_for(config, source, console)
     splits = {name: ImageRows(rows, processor) for name, rows in reader.read(("train", "eval")).items()}
     most = {name: int(split.tokens_by_row.max()) for name, split in splits.items()}
     fullest = splits[max(most, key=most.__getitem__)]
@@ -49,32 +47,32 @@ def source_with_images(config: Config, source: ModelSource, console: Console) ->
     return with_tower_if_needed(source, processor, config, most), tokens_of(views).tolist()
 
 
-def tower_work(setup: Setup, views: Sequence[int]) -> Work:
+def tower_work(engine: Engine, views: Sequence[int]) -> Work:
     """Of one row."""
     pairs = float(np.square(views, dtype=float).sum())
-    return Work(0, 0, pairs * patch_pairs_work(setup.abstract_model), sum(views))
+    return Work(0, 0, pairs * patch_pairs_work(engine.abstract_model), sum(views))
 
 
-def tower_needs(setup: Setup, views: Sequence[int]) -> dict[str, float] | None:
+def tower_needs(engine: Engine, views: Sequence[int]) -> dict[str, float] | None:
     """What the busiest device does and holds for the tower, in a step whose rows all have these views."""
-    patches, images = setup.step.patches, setup.step.abstract_batch(setup.microbatch_size).images
+    patches, images = engine.functions.patches, engine.functions.abstract_batch(engine.microbatch_size).images
     if patches is None or images is None or not views:
         return None
-    layout, model = patches.layout, setup.abstract_model
+    layout, model = patches.layout, engine.abstract_model
     view_of_slot = np.pad(np.repeat(views, views), (0, images.starts.shape[1] - sum(views)))
     by_rank = layout.in_shard_order(view_of_slot[None]).reshape(layout.ranks, -1)
     work = (Work(0, 0, float(own.sum()) * patch_pairs_work(model), int((own > 0).sum())) for own in by_rank)
-    rows = setup.batch_size / shard_count(setup.mesh, "batch") / shard_count(setup.mesh, "heads")
+    rows = engine.batch_size / shard_count(engine.mesh, "batch") / shard_count(engine.mesh, "heads")
 
     def total(weights: Weights, model: Decoder, images: object) -> jax.Array:
         tower = with_weights(model, weights).tower
-        return sum(x.astype("float32").sum() ** 2 for x in encode(tower, images, patches, setup.execution, None))  # type: ignore
+        return sum(x.astype("float32").sum() ** 2 for x in encode(tower, images, patches, engine.execution, None))  # type: ignore
 
     sizes = jax.jit(jax.value_and_grad(total)).lower(trainable(model), model, images).compile().memory_analysis()
     assert sizes is not None
     return {
         "image_tokens": sum(views),
-        "flops_per_device": rows * max(map(setup.model_flops, work)),
+        "flops_per_device": rows * max(total_flops(engine.flop_rates, each) for each in work),
         "activation_bytes": sizes.temp_size_in_bytes,
     }
 

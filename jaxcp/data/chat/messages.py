@@ -71,8 +71,8 @@ def _each_message(column: str, items: list[Any], ignored: Collection[str]) -> It
 def _can_join(reply: Message, later: Message, is_call: bool) -> bool:
     if not reply["role"] == later["role"] == "assistant":
         return False
-    if _reasoning(reply) and not reply["content"] and "tool_calls" not in reply:
-        return _reasoning(later).keys() <= _reasoning(reply).keys()
+    if not reply["content"] and "tool_calls" not in reply:
+        return not _reasoning(reply) or _reasoning(later).keys() <= _reasoning(reply).keys()
     return is_call and not (_reasoning(reply) and _reasoning(later))  # a message has room for one piece of reasoning
 
 

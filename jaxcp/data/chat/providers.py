@@ -14,7 +14,7 @@ NAMES_OF_ARGUMENTS = ("arguments", "parameters", "args", "input")  # OpenAI's, L
 
 _OTHER_REASONING = (
     *("reasoning_details", "thinking_blocks", "reasoning_text", "reasoning_summary", "thinking_content"),
-    *("thought", "thoughts", "think", "chain_of_thought"),
+    *("thought", "thoughts", "think", "chain_of_thought", "reasoningcontent"),
 )
 _EXTRAS = ("additional_kwargs", "provider_specific_fields")  # where LangChain and LiteLLM keep a provider's keys
 _SCHEMAS = ("input_schema", "inputSchema", "parameters_json_schema", "parametersJsonSchema")

@@ -61,10 +61,15 @@ class Syntax:
         """Whether its last token is one with which the template ends a turn."""
         return text.endswith(self._ending_tokens)
 
-    def ends_call(self, text: str) -> bool:
-        """Whether a reply's text ends as the template's calls do."""
-        last = self._after_calls.split()[-1:]
-        return not self.closes_replies and bool(last) and text.rstrip().endswith(last[0])
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return self._stop, self._stop_after_calls, self.eos
+
+    def has_call(self, text: str) -> bool:
+        """Whether a reply's text has what the template writes before a call's name: a token, or else a word."""
+        before = self._one_call.rpartition(PROBE)[0]
+        sign = [*self.tokens.findall(before[-20:]), *before.split()[-1:]]
+        return any(before.endswith(each) and each in text for each in sign if len(each) > 4)
 
     @cached_property
     def tokens(self) -> re.Pattern[str]:
@@ -147,15 +152,19 @@ class Syntax:
         return self.after(self._probe(USER, REPLY), False)
 
     @cached_property
+    def _one_call(self) -> str:
+        return self._with_calls(1)
+
+    @cached_property
     def _after_calls(self) -> str:
         """Of two calls where the template takes them: some of DeepSeek's end only a turn that has several."""
-        return self._with_calls(2) or self._with_calls(1)
+        return (self._with_calls(2) or self._one_call).rpartition(PROBE)[2]
 
     @cached_property
     def _opening_of_result(self) -> str:
-        alone = self._with_calls(1)
+        alone = self._one_call.rpartition(PROBE)[2]
         answered = self._with_calls(1, {"role": "tool", "content": _NEXT, "tool_call_id": _CALL["id"]})
-        before, found, _ = answered.partition(_NEXT)
+        before, found, _ = answered.rpartition(PROBE)[2].partition(_NEXT)
         return before[prompt_length(alone, before, 0) :].lstrip() if found else ""
 
     def _opening_of(self, role: str) -> str:
@@ -171,12 +180,12 @@ class Syntax:
         return ""
 
     def _with_calls(self, count: int, *later: Message) -> str:
-        """What follows the last call's name; empty if the template takes no such calls."""
+        """A conversation with so many calls; empty if the template takes no such calls."""
         calling = {"role": "assistant", "content": "", "tool_calls": [_CALL] * count}
         for variant in variants(Chat([USER, calling, *later], [], [_TOOL])):
             with suppress(UserError):
-                if after := self.after(variant, False):
-                    return after
+                if PROBE in (text := self.render(variant)):
+                    return text
         return ""
 
     def _probe(self, *messages: Message) -> Chat:

@@ -74,6 +74,9 @@ class Template:
             except UserError as error:
                 errors.append(error)
                 continue
+            if (Kind.DROPPED, "developer messages") in marked.findings:  # OpenAI's newer name for the system's
+                as_system = [x | {"role": "system"} if x["role"] == "developer" else x for x in chat.messages]
+                return self.mark(replace(chat, messages=as_system))
             if (Kind.DROPPED, "tool calls") not in marked.findings:
                 return marked
             first = first or marked

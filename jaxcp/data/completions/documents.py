@@ -1,4 +1,4 @@
-"""A prompt and its completions, as the documents of one record in the token cache.
+"""A prompt and its completions, as the documents of one record.
 
     the prompt, without its last token │ that token + completion 1 │ that token + completion 2 │ …
 
@@ -18,7 +18,9 @@ from jaxcp.errors import UserError, brief
 def record_of(prompt: np.ndarray, completions: list[Document]) -> list[Document]:
     if len(prompt) == 0:
         raise UserError("the prompt has no tokens, so nothing would predict a completion's first.")
-    led = (Document(np.r_[prompt[-1], each.ids], np.r_[IGNORE, each.labels]) for each in completions)
+    led = (
+        Document(np.r_[prompt[-1], each.ids], np.r_[IGNORE, each.labels], is_completion=True) for each in completions
+    )
     return [Document(prompt[:-1], np.full(len(prompt) - 1, IGNORE)), *led]
 
 

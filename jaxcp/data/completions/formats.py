@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from jaxcp.config.fields import listed
 from jaxcp.data.completions.documents import (
     advantages_of,
     per_token,
@@ -17,7 +18,7 @@ from jaxcp.data.completions.rollouts import Ending, Rollouts, ending_of
 from jaxcp.data.completions.texts import LIKELY_PROMPTS, PROMPTS, with_their_prompt
 from jaxcp.data.findings import Finding, Kind
 from jaxcp.data.formats import VERDICTS, Columns, Parsed, normalized
-from jaxcp.data.forms import PAIRS, Form
+from jaxcp.data.forms import PAIRS, SYSTEM, Form
 from jaxcp.data.refusals import refuse_unused_columns
 from jaxcp.data.tokenized import IGNORE, PER_TOKEN, Document, Outcome, check_mask, check_vocabulary, integers
 from jaxcp.data.values import number_of, unpacked
@@ -42,7 +43,7 @@ _OTHER_NAMES = {
     "advantage": "advantages",
 }
 _PADDING_MASKS = ("prompt_mask", "prompt_attention_mask", "chosen_attention_mask", "rejected_attention_mask")
-_FINISH_REASONS = ("finish_reason", "finish_reasons")
+_FINISH_REASONS = ("finish_reason", "finish_reasons", "truncated", "is_truncated", "stop_reason")
 _LOWEST_LOGPROB = -80  # a little lower, and the probability ratio overflows float32
 _LEFT_OUT = Parsed(None, ((Kind.NOTE, "the weight is 0, which leaves a record out"),))
 _KNOWN = {
@@ -70,7 +71,6 @@ class _Record(dict[str, Any]):
 @dataclass(frozen=True)
 class CompletionColumns(Columns):
     objective: str = "custom"
-    names: tuple[str, ...] = ()  # of the columns that the loss reads
     scaled: bool = True  # whether advantages are divided by the rewards' standard deviation
 
     has_completions: ClassVar[bool] = True
@@ -83,12 +83,8 @@ class CompletionColumns(Columns):
     @property
     def forms(self) -> tuple[Form, ...]:
         """A column that the loss reads stays as it is."""
-        forms = {"dpo": PAIRS, "grpo": ()}.get(self.objective, super().forms)
+        forms = {"dpo": PAIRS, "grpo": SYSTEM}.get(self.objective, super().forms)
         return tuple(form for form in forms if set(form[0]).isdisjoint(self.read_by_the_loss))
-
-    @property
-    def read_by_the_loss(self) -> list[str]:
-        return list(map(normalized, self.names))
 
     def knows(self, name: str) -> bool:
         return super().knows(name) or name in _KNOWN or name in self.read_by_the_loss
@@ -112,7 +108,7 @@ class CompletionColumns(Columns):
             return _LEFT_OUT
         completions = _completions(record, form)
         values = self._values(record, len(completions))
-        endings = _endings(record, len(completions)) if len(form) == 1 else None
+        endings = _endings(record, list(completions.values())) if len(form) == 1 else None
         finish = partial(
             self._finish, values=values, weight=weight, outcomes=_outcomes(record, len(completions), endings)
         )
@@ -224,17 +220,22 @@ def _completions(record: _Record, form: tuple[str, ...]) -> dict[str, Any]:
     """Each by a name for messages."""
     if len(form) > 1:
         return {name: record[name] for name in form}
-    if not isinstance(listed := unpacked(record[form[0]]), list) or not listed:
-        raise UserError(f"{form[0]} is {brief(listed)}. It must be a list with an item for each completion.")
-    return {f"{form[0]}[{number}]": item for number, item in enumerate(listed)}
+    if not isinstance(items := unpacked(record[form[0]]), list) or not items:
+        raise UserError(f"{form[0]} is {brief(items)}. It must be a list with an item for each completion.")
+    return {f"{form[0]}[{number}]": item for number, item in enumerate(items)}
 
 
-def _endings(record: _Record, count: int) -> list[Ending]:
+def _endings(record: _Record, completions: list[Any]) -> list[Ending]:
+    """From a column, or else from each completion's last message."""
     name = next((name for name in _FINISH_REASONS if name in record), "")
-    reasons = unpacked(record[name]) if name else None
-    if isinstance(reasons, list) and len(reasons) != count:
-        raise UserError(f"{name} has {len(reasons)} items, and the record has {count} completions.")
-    return [ending_of(f"a {name}", reason) for reason in (reasons if isinstance(reasons, list) else [reasons] * count)]
+    lasts = (listed(each)[-1] if each else None for each in completions)
+    reasons = (
+        unpacked(record[name]) if name else [x.get("finish_reason") if isinstance(x, dict) else None for x in lasts]
+    )
+    reasons = reasons if isinstance(reasons, list) else [reasons] * len(completions)
+    if len(reasons) != len(completions):
+        raise UserError(f"{name} has {len(reasons)} items, and the record has {len(completions)} completions.")
+    return [ending_of(name or "finish_reason", reason) for reason in reasons]
 
 
 def _outcomes(record: _Record, count: int, endings: list[Ending] | None) -> list[Outcome]:

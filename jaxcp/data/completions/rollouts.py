@@ -11,6 +11,7 @@ from jaxcp.data.chat.conversations import Chat
 from jaxcp.data.chat.messages import REASONING_KEYS, Message
 from jaxcp.data.chat.template import Marked, Reply, Template
 from jaxcp.data.formats import Completion
+from jaxcp.data.values import number_of
 from jaxcp.errors import UserError, brief
 
 Turns = tuple[list[Message], list[float]]  # with each one's weight
@@ -25,11 +26,14 @@ _FINISH_REASONS = {
 _ENDS_KEPT = 128  # characters at each end of a text in the stand-in for a prompt
 
 
-def ending_of(name: str, given: Any) -> Ending:
+def ending_of(column: str, given: Any) -> Ending:
+    if column.endswith("truncated"):
+        return Ending.CUT if number_of(column, given or 0) else Ending.STOP
     reason = given.get("type") if isinstance(given, dict) else given  # SGLang's is an object
-    if (ending := _FINISH_REASONS.get(str(reason or "stop").strip().lower())) is None:
-        raise UserError(f"{name} is {brief(given)}. It must be stop, length or tool_calls.")
-    return ending
+    ending = _FINISH_REASONS.get(str(reason or "stop").strip().lower())
+    if ending is None and column != "stop_reason":  # vLLM's is the string or the token at which it stopped
+        raise UserError(f"a {column} is {brief(given)}. It must be stop, length or tool_calls.")
+    return ending or Ending.STOP
 
 
 class Rollouts(NamedTuple):
@@ -41,8 +45,11 @@ class Rollouts(NamedTuple):
         """The prompt, and then each completion."""
         if isinstance(self.prompt, str):
             texts, eos = zip(map(str, self.completions.values()), self.endings, strict=True), template.syntax.eos
+            stops: tuple[str, ...] = (eos,)
+            with suppress(UserError):  # there need be no template
+                stops = template.syntax.stops
             prompt = Completion(self.prompt, len(self.prompt), ends=False)
-            return [prompt, *(_as_sampled(text, ending, eos, (eos,)) for text, ending in texts)]
+            return [prompt, *(_as_sampled(text, ending, eos, stops) for text, ending in texts)]
         served = template.prompt(self.prompt)
         prompts, completions = zip(*self._after_their_prompts(self.prompt, served.text, template), strict=True)
         distinct = list(set(prompts))
@@ -54,12 +61,12 @@ class Rollouts(NamedTuple):
 
     def _after_their_prompts(self, chat: Chat, served: str, template: Template) -> Iterator[tuple[str, Marked]]:
         syntax, replies = template.syntax, _Replies(chat, template)
-        stops = syntax.stop(calls=False), syntax.stop(calls=True), syntax.eos
+        stops = syntax.stops
         for (name, said), ending in zip(self.completions.items(), self.endings, strict=True):
             if not isinstance(said, str) and ending is Ending.CUT and _is_only_text(said[0]):
                 said = said[0][0]["content"]
             if isinstance(said, str):
-                stop = syntax.stop(calls=ending is Ending.CALLS or syntax.ends_call(said))
+                stop = syntax.stop(calls=ending is Ending.CALLS or syntax.has_call(said))
                 closing = "" if ending is Ending.CUT or said.rstrip().endswith(stops) else syntax.closing_text
                 yield served, _as_sampled(said.removesuffix(closing) + closing, ending, stop, stops)
             else:

@@ -31,7 +31,8 @@ def with_their_prompt(
     }
     given = [name for name in PROMPTS if name in columns]
     prompt = messages_or_text("prompt", columns["prompt"]) if "prompt" in given else None
-    are_plain = all(isinstance(side, str) for side in sides.values()) and not needs_a_template(columns)
+    are_strings = all(isinstance(side, str) for side in (*sides.values(), prompt or ""))
+    are_plain = are_strings and not needs_a_template(columns, prompt or ("" if given else next(iter(sides.values()))))
     if are_plain and not given:
         return _after_common_text(columns, list(sides.values()))
     if are_plain and given == ["prompt"] and isinstance(prompt, str):

@@ -1,4 +1,4 @@
-"""Records from Python. They become a file in the cache, so that they are read, checked and continued like any other."""
+"""Records from Python. A dataset becomes a file in the cache, so that a run on it continues like any other."""
 
 import base64
 import hashlib
@@ -31,29 +31,28 @@ def write_rows(name: str, rows: Iterable[Any]) -> Path:
             partial.unlink()
 
 
-def write_rows_into(folder: Path, name: str, rows: Iterable[Any]) -> Path:
-    """The same for records that are used once, outside the cache."""
-    return (folder / name).rename(_write(name, rows, folder / name))
-
-
 def _write(name: str, rows: Iterable[Any], partial: Path) -> Path:
     """Returns the path that the file should get, which has its digest."""
+    digest = hashlib.sha256()
+    with partial.open("wb") as file:
+        for text in as_json(name, rows):
+            file.write(line := f"{text}\n".encode())
+            digest.update(line)
+    return partial.with_name(f"{name}-{digest.hexdigest()[:16]}.rows.jsonl")
+
+
+def as_json(name: str, rows: Iterable[Any]) -> Iterator[str]:
+    """Each record, so that it means just what it would in a file."""
     is_table = hasattr(rows, "to_dict") and not hasattr(rows, "features")
     if rows is None or isinstance(rows, Mapping | str | bytes | int | float | Path) or is_table:
         raise UserError(
             f"{name} is a {type(rows).__name__}. Give a list of records or a datasets.Dataset, such as splits['train']."
         )
-    digest = hashlib.sha256()
-    with partial.open("wb") as file:
-        for number, record in enumerate(_records(rows)):
-            record = {"text": record} if isinstance(record, str) else record
-            try:
-                line = json.dumps(record, default=_plain).encode() + b"\n"
-            except (TypeError, ValueError, RecursionError) as error:
-                raise UserError(f"{name}[{number}] is not a record of plain values: {one_line(error)}.") from None
-            file.write(line)
-            digest.update(line)
-    return partial.with_name(f"{name}-{digest.hexdigest()[:16]}.rows.jsonl")
+    for number, record in enumerate(_records(rows)):
+        try:
+            yield json.dumps({"text": record} if isinstance(record, str) else record, default=_plain)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UserError(f"{name}[{number}] is not a record of plain values: {one_line(error)}.") from None
 
 
 def _records(rows: Any) -> Iterator[Any]:

@@ -22,9 +22,12 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[sc]e)s?([-_.].*)?\.txt|(copying|notice|citation)\.txt|dataset_info.*", re.I
 )
-_HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id|idation)?|dev|eval(uation)?)(?![a-z])", re.I)
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.I)
-_MOST_NOTES, _NOTE_BYTES = 3, 2**15
+_SPLIT = re.compile(
+    r"(?P<prefix>|.*[-_.])((?P<train>train(ing)?)|(?P<other>test(ing)?|val(id|idation)?|dev|eval(uation)?))"
+    r"([-_](sft|prefs|gen|set|data|split))?([-_]?\d[^.]*)?(\..*)?",
+    re.I,
+)
+_MOST_NOTES = 3
 _USUAL_SPLITS = {"data.train": ("train",), "data.eval": ("validation", "eval", "test")}
 
 
@@ -37,7 +40,9 @@ def suffix(path: Path) -> str:
 def place(path: Path, number: int) -> str:
     """Where a record is, for a message."""
     if written := RECORDS_FILE.fullmatch(path.name):
-        return f"{written['name']}[{number - 1}]"
+        path = Path(written["name"])
+    if not path.suffix:  # a list in Python
+        return f"{path}[{number - 1}]"
     return f"{path}, {'row' if suffix(path) in ARROW else 'line'} {number}"
 
 
@@ -87,11 +92,12 @@ def _matching(key: str, name: str, warn: Callable[[str], None]) -> list[Path]:
 
 
 def _displaced(others: list[Path], files: list[Path]) -> list[Path]:
-    """Those that may hold other records than `files` do. A few short text files beside tables are notes on them."""
-    taken = set(map(_without_suffixes, files))
-    found = [file for file in others if _may_be_data(file) and _without_suffixes(file) not in taken]
-    are_notes = len(found) <= _MOST_NOTES and all(suffix(x) == ".txt" and x.stat().st_size < _NOTE_BYTES for x in found)
-    return [] if are_notes else found
+    """Those that may hold other records than `files` do. A table is no larger than its copy as text, and notes on
+    tables are few and smaller than those."""
+    sizes = {_without_suffixes(file): file.stat().st_size for file in files}
+    found = [x for x in others if _may_be_data(x) and x.stat().st_size > 2 * sizes.get(_without_suffixes(x), -1)]
+    are_notes = len(found) <= _MOST_NOTES and all(suffix(file) == ".txt" for file in found)
+    return [] if are_notes and sum(x.stat().st_size for x in found) <= max(sum(sizes.values()), 2**10) else found
 
 
 def _without_suffixes(file: Path) -> Path:
@@ -111,15 +117,23 @@ def _data_among(found: list[Path]) -> list[Path]:
 
 
 def _training_split(name: str, files: list[Path], warn: Callable[[str], None]) -> list[Path]:
-    """Without the files that are named for testing. Only words that the user did not spell out count."""
+    """Without the files of a split for evaluation. Only what the user did not spell out counts."""
     spelled = set(Path(os.path.expanduser(name)).parts)
     patterns = " ".join(part for part in spelled if not set(part).isdisjoint("*?["))
-    words = {file: " ".join(part for part in file.parts if part not in spelled) for file in files}
-    held_out = {file for file in files if (found := _HELD_OUT.search(words[file])) and found[0] not in patterns}
-    if held_out and any(_TRAINING.search(words[file]) for file in files if file not in held_out):
+    splits = {
+        file: [x for part in file.parts if part not in spelled and (x := _SPLIT.fullmatch(part))] for file in files
+    }
+    trained = {found["prefix"] for each in splits.values() for found in each if found["train"]}
+
+    def is_held_out(found: re.Match[str]) -> bool:
+        """`web-dev` is a split only beside a `web-train`."""
+        return bool(found["other"]) and found["other"] not in patterns and found["prefix"] in {"", *trained}
+
+    held_out = {file for file in files if any(map(is_held_out, splits[file]))}
+    if held_out and trained:
         warn(f"data.train leaves out {len(held_out)} files that are named for evaluation, such as {min(held_out)}.")
         return [file for file in files if file not in held_out]
-    if unclear := [file for file in held_out if suffix(file) != ".txt"]:  # a document's name may have any word
+    if unclear := [file for file in held_out if suffix(file) != ".txt"]:  # a document may have any name
         raise UserError(
             f"data.train names {brief(name)}, where {min(unclear)} is named for evaluation. Name only the training "
             "files, with a glob or a list. To train on that one too, put it in the list."

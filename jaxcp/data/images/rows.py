@@ -29,10 +29,10 @@ class ImageRows:
     def placed(self, row: int) -> tuple[np.ndarray, np.ndarray]:
         """The views that lie whole in a row, and the token of the row at which each begins."""
         found, places = [self.views[:0]], [np.zeros(0, np.int64)]
-        for source, at in self.rows.runs(row) if row != EMPTY and len(self.views) else ():
+        for _, start, (_, source, at, *_) in self.rows.placed(row) if row != EMPTY and len(self.views) else ():
             views = self.views[slice(*np.searchsorted(self._starts, (source.start, source.stop)))]
             found.append(views := views[views["start"] + tokens_of(views) <= source.stop])
-            places.append(views["start"] - source.start + at)
+            places.append(views["start"] - source.start + start + at)
         return np.concatenate(found), np.concatenate(places)
 
     @cached_property
@@ -78,7 +78,7 @@ class ImageRows:
                     wanted.setdefault(int(view["offset"]), []).append((view, place, end - count - slots.start))
 
         def decode(uses: list[tuple[np.void, tuple[int, ...], int]]) -> bool:
-            decoded = read_pixels(self.rows.corpus.folder, uses[0][0], self.processor)
+            decoded = read_pixels(self.rows.corpus.buffer("images.bin"), uses[0][0], self.processor)
             for view, place, at in uses:
                 own = decoded[view["number"]][max(-at, 0) : len(slots) - at]
                 pixels[place][max(at, 0) :][: len(own)] = own

@@ -8,13 +8,13 @@ stamps.json   a line for each image file, with its size and time, by which a cha
 import hashlib
 import json
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Mapping
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-from jaxcp.data.images.sources import ImageSource, Stamp, stamp_of
+from jaxcp.data.images.sources import ImageSource, stamp_of
 from jaxcp.data.images.tokens import Processor, RecordImages, digest_of
 from jaxcp.errors import UserError
 
@@ -27,27 +27,17 @@ VIEW = np.dtype(
 )
 
 
-class ImageWriter(ExitStack):
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        names = "views.bin", "images.bin", "stamps.json"
-        self._views, self._images, self._stamps = (self.enter_context((folder / name).open("wb")) for name in names)
-
-    def stamp(self, stamps: Iterable[Stamp]) -> None:
-        self._stamps.writelines(json.dumps(stamp).encode() + b"\n" for stamp in stamps)
-
-    def add(self, record: RecordImages, starts: np.ndarray) -> bytes:
-        """Returns what the corpus's digest takes of them, which doesn't depend on where they lie."""
-        places, about = iter(starts.tolist()), record.processor.pixel_settings().encode()
-        for source, digest, size, views, change in record.images:
-            is_path = isinstance(source.content, Path)
-            content = os.fsencode(source.content)
-            stored = self._images.tell(), len(content), is_path, source.named
-            self._images.write(content)
-            entries = [(next(places), *view, number, *size, digest, *stored) for number, view in enumerate(views)]
-            self._views.write(np.array(entries, VIEW).tobytes())
-            about += digest + bytes([change])
-        return about
+def write_images(files: Mapping[str, IO[bytes]], record: RecordImages, starts: np.ndarray) -> bytes:
+    """Returns what the corpus's digest takes of them, which doesn't depend on where they lie."""
+    places, about = iter(starts.tolist()), record.processor.pixel_settings().encode()
+    for source, digest, size, views, change in record.images:
+        content = os.fsencode(source.content)
+        stored = files["images.bin"].tell(), len(content), isinstance(source.content, Path), source.named
+        files["images.bin"].write(content)
+        entries = [(next(places), *view, number, *size, digest, *stored) for number, view in enumerate(views)]
+        files["views.bin"].write(np.array(entries, VIEW).tobytes())
+        about += digest + bytes([change])
+    return about
 
 
 def changes(folder: Path) -> str | None:
@@ -61,16 +51,15 @@ def changes(folder: Path) -> str | None:
     return digest.hexdigest() if changed else None
 
 
-def read_source(folder: Path, view: np.void) -> ImageSource:
-    with (folder / "images.bin").open("rb") as file:
-        file.seek(view["offset"])
-        content = file.read(view["length"])
+def read_source(images: bytes, view: np.void) -> ImageSource:
+    """`images` is what images.bin holds."""
+    content = bytes(images[view["offset"] : view["offset"] + view["length"]])
     return ImageSource(Path(os.fsdecode(content)) if view["is_path"] else content, bool(view["named"]))
 
 
-def read_pixels(folder: Path, view: np.void, processor: Processor) -> list[np.ndarray]:
+def read_pixels(images: bytes, view: np.void, processor: Processor) -> list[np.ndarray]:
     """Of all the views of this one's image."""
-    source = read_source(folder, view)
+    source = read_source(images, view)
     try:
         if digest_of(encoded := source.read()) != view["digest"].tobytes():
             raise UserError(f"the image {source} has changed.")
@@ -89,9 +78,6 @@ class ImageSpans:
         firsts = np.flatnonzero(views["number"] == 0)
         lasts = views[np.r_[firsts[1:], len(views)][: len(firsts)] - 1]
         self._starts, self._stops = views["start"][firsts], lasts["start"] + tokens_of(lasts)
-
-    def any_between(self, start: int, stop: int) -> bool:
-        return bool(np.searchsorted(self._starts, start) < np.searchsorted(self._starts, stop))
 
     def whole_up_to(self, end: int) -> int:
         """`end`, or the start of the image that it would cut."""

@@ -1,11 +1,7 @@
-"""From a config to the parts of a step, checking that they fit together. No data or weights are read."""
+"""From a config to an engine, checking that its parts fit together. No data or weights are read."""
 
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
@@ -14,171 +10,43 @@ from jaxcp.config.schema import Config, LoraConfig
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.make import context_without_kernels
 from jaxcp.cp.patches import patch_context
-from jaxcp.data.batch import Batch
 from jaxcp.errors import UserError
 from jaxcp.hf.freezing import frozen_tensors, with_stacks_split
 from jaxcp.hf.names import name_weights
 from jaxcp.hf.peft import attach_lora, settle_lora
 from jaxcp.hf.source import ModelSource
-from jaxcp.kernels.attention.interface import Kernel, Problem
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.decoder_layer import ExecutionConfig
 from jaxcp.models.lora import freeze
 from jaxcp.models.spec import ModelSpec
-from jaxcp.models.stacks import patterns
-from jaxcp.models.weights import Weight, named_weights, trainable
+from jaxcp.models.weights import named_weights, trainable
 from jaxcp.objectives.function import FunctionObjective
 from jaxcp.objectives.make import make_objective
 from jaxcp.objectives.objective import Objective
-from jaxcp.runtime.flags import step_options
 from jaxcp.runtime.gpus import nearest_gpu
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import Placement, shard_count
-from jaxcp.training.flops import Work, flop_rates, total_flops
+from jaxcp.training.engine import Engine
 from jaxcp.training.kernels import (
     Trials,
     attention_context,
-    kernels_by_problem,
     layer_kernels,
     tower_kernel,
     try_kernels,
 )
 from jaxcp.training.metrics import is_reserved
-from jaxcp.training.optimizer import Optimizer, moments
-from jaxcp.training.recomputation import fewest_recomputed
-from jaxcp.training.step import Step
+from jaxcp.training.optimizer import Optimizer
+from jaxcp.training.step import StepFunctions
 from jaxcp.training.styles import recommend, style_overheads
 
 
-@dataclass(frozen=True)
-class Setup:
-    config: Config  # with dp, the dtype, LoRA's targets and the global batch size worked out
-    source: ModelSource
-    abstract_model: Decoder  # shapes and shardings, with no values
-    step: Step
-    batch_size: int
-    trials: Trials
-    attention_kernels: dict[Problem, Kernel]  # for each kind of layer
-
-    @property
-    def mesh(self) -> Mesh:
-        return self.step.mesh
-
-    @property
-    def cp(self) -> CPContext:
-        return self.step.cp
-
-    @property
-    def execution(self) -> ExecutionConfig:
-        return self.step.execution
-
-    @property
-    def optimizer(self) -> Optimizer:
-        return self.step.optimizer
-
-    @property
-    def spec(self) -> ModelSpec:
-        return self.source.spec
-
-    @property
-    def train_batch(self) -> Batch:
-        """Its shape and sharding."""
-        return self.step.abstract_batch(self.config.train.gradient_accumulation_steps, self.microbatch_size)
-
-    @property
-    def microbatch_size(self) -> int:
-        return self.batch_size // self.config.train.gradient_accumulation_steps
-
-    @property
-    def eval_batch_size(self) -> int:
-        train = self.config.train
-        if train.per_device_eval_batch_size is None:
-            return self.microbatch_size
-        return train.per_device_eval_batch_size * shard_count(self.mesh, "batch")
-
-    @property
-    def microbatch_tokens_per_device(self) -> int:
-        return _microbatch_rows(self.config, self.mesh) * self.cp.local_len
-
-    @property
-    def weight_bytes_per_device(self) -> int:
-        return _bytes_per_device(self.abstract_model)
-
-    @property
-    def gradient_bytes_per_device(self) -> int:
-        return _bytes_per_device(trainable(self.abstract_model))
-
-    @property
-    def optimizer_bytes_per_device(self) -> int:
-        return _bytes_per_device(moments(self.optimizer.abstract_state(self.abstract_model).opt_state))
-
-    @property
-    def trained_parameters(self) -> int:
-        weights = named_weights(trainable(self.abstract_model)).values()
-        return _parameters(weight for weight in weights if not weight.spec.constant)
-
-    @property
-    def parameters(self) -> int:
-        return _parameters(named_weights(self.abstract_model).values())
-
-    @property
-    def non_embedding_parameters(self) -> int:
-        """As `Trainer` counts them: an untied head is in."""
-        tower = self.spec.tower
-        return self.parameters - self.spec.vocab * self.spec.width - (tower.table_side**2 * tower.width if tower else 0)
-
-    def model_flops(self, work: Work) -> float:
-        return total_flops(self.flop_rates, work)
-
-    @cached_property
-    def flop_rates(self) -> Work:
-        return flop_rates(self.abstract_model)
-
-    def compile(self, tune: bool = True) -> jax.stages.Compiled:
-        """With the recomputation that `execution` has. Under `auto` that is none, until `fitted` has settled it."""
-        return self.step.compile(self.abstract_model, self.train_batch, tune)
-
-    def fitted(self, budget: int | None, tune: bool = True) -> tuple["Setup", jax.stages.Compiled]:
-        """With as few layers recomputed as let a step fit `budget` bytes, if that is left to jaxcp; and that step.
-
-        All processes must give the same budget. Where it isn't known, nothing is recomputed.
-        """
-        if self.config.train.gradient_checkpointing != "auto" or self.execution.checkpointing or budget is None:
-            return self, self.compile(tune)
-        model, device = self.abstract_model, any_device(self.mesh)
-        # A pattern of layers is recomputed a whole repeat at a time.
-        counts = [n for first, *_ in patterns(model.layers, model.periods) for n in first.numbers]
-        count, program = fewest_recomputed(
-            lambda n: self._recomputing(n).compile(tune=False),  # XLA can't tune a step that is far too large
-            [*counts, len(self.spec.layers)], budget, self.step.patches is not None,
-        )  # fmt: skip
-        setup = self._recomputing(count)
-        return setup, program if step_options(device, tune) == step_options(device, False) else setup.compile(tune)
-
-    @property
-    def recomputed_layers(self) -> int:
-        return self.execution.checkpointing * (len(self.spec.layers) - self.execution.kept_layers)
-
-    def _recomputing(self, layers: int) -> "Setup":
-        execution = replace(self.execution, checkpointing=layers > 0, kept_layers=len(self.spec.layers) - layers)
-        return replace(self, step=replace(self.step, execution=execution))
-
-
-def _parameters(weights: Iterable[Weight]) -> int:
-    return sum(math.prod(weight.spec.full_shape) for weight in weights if not weight.spec.buffer)
-
-
-def _bytes_per_device(weights: object) -> int:
-    return sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(weights))
-
-
 def try_kernels_for(config: Config, source: ModelSource, mesh: Mesh) -> Trials:
-    """On this process alone. Processes must agree on their trials before each calls `set_up` with them."""
+    """On this process alone. Processes must agree on their trials before each calls `make_engine` with them."""
     cp, dtype = _context(config, source, mesh), _dtype(config, mesh)
     return try_kernels(source.spec, cp, config.model, _microbatch_rows(config, mesh), dtype)
 
 
-def set_up(config: Config, source: ModelSource, mesh: Mesh, trials: Trials | None = None) -> Setup:
+def make_engine(config: Config, source: ModelSource, mesh: Mesh, trials: Trials | None = None) -> Engine:
     cp, dtype, device = _context(config, source, mesh), _dtype(config, mesh), any_device(mesh)
     batch_size, train = _global_batch_size(config, shard_count(mesh, "batch")), config.train
     lora, source = settle_lora(config.model.lora, source) if config.model.lora else (None, source)
@@ -196,13 +64,12 @@ def set_up(config: Config, source: ModelSource, mesh: Mesh, trials: Trials | Non
         recompute_attention=train.recompute_attention,
         **layer_kernels(device, config.model, trials),
     )
-    kernels = kernels_by_problem(source.spec, cp, _microbatch_rows(config, mesh), dtype)
     has_dropout = bool(lora and lora.dropout) and not config.objective.resolved().disable_dropout
-    step = Step(cp, execution, _objective(config, source.spec), resolved.train, has_dropout)
+    functions = StepFunctions(cp, execution, _objective(config, source.spec), Optimizer(resolved.train), has_dropout)
     if (tower := source.spec.tower) and source.image_tokens:
         patches = patch_context(cp, source.image_tokens, tower.merged, tower_kernel(device, config.model, trials))
-        step = replace(step, patches=patches, tower=tower)
-    return Setup(resolved, source, abstract_model, step, batch_size, trials, kernels)
+        functions = replace(functions, patches=patches, tower=tower)
+    return Engine(resolved, source, abstract_model, functions, trials)
 
 
 def _abstract_model(

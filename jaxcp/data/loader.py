@@ -28,7 +28,7 @@ _AHEAD = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
 
 
 @dataclass(frozen=True)
-class Feed:
+class DataLoader:
     """Each process builds the rows that its own devices hold, unless process 0 dispatches whole batches."""
 
     rows: Rows | None  # None on a process that is handed its batches
@@ -58,14 +58,21 @@ class Feed:
             found = [EMPTY if row == EMPTY else self.only[row] for row in found]
         return np.reshape(found, self.abstract.shape[:-1])
 
+    def rows_of_batches(self, count: int) -> np.ndarray:
+        """Those that the first `count` batches take."""
+        if count >= self.batches_per_epoch:
+            return np.arange(self.row_count)
+        rows = np.unique(np.array([self.row_numbers(number) for number in range(count)], int))
+        return rows[rows != EMPTY]
+
     @contextmanager
     def stream(self, numbers: range) -> Iterator[Iterator[Batch]]:
-        if not numbers:
-            yield iter(())
-            return
-        pipeline = grain.MapDataset.range(numbers.start, numbers.stop).map(self.row_numbers)
-        pipeline = pipeline.map(self.whole_batch if self.dispatch else self._own_part)
-        with closing(iter(pipeline.to_iter_dataset(_AHEAD))) as own:
+        build = self.whole_batch if self.dispatch else self._own_part
+        own: Any = (build(self.row_numbers(number)) for number in numbers)
+        if len(numbers) > 1:  # otherwise there is no step to run ahead of
+            pipeline = grain.MapDataset.range(numbers.start, numbers.stop).map(self.row_numbers).map(build)
+            own = iter(pipeline.to_iter_dataset(_AHEAD))
+        with closing(own):
             batches = self.in_step(own)
             # The broadcast is a collective, so it must take its turn among the steps, in their thread.
             yield map(self._broadcast, batches) if self.dispatch else batches

@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Literal, NamedTuple, NoReturn
 
 from jaxcp.checkpoints.atomic import set_aside
-from jaxcp.checkpoints.clock import Clock
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.manifest import (
     DESCRIPTION,
@@ -24,26 +23,38 @@ from jaxcp.checkpoints.manifest import (
     list_checkpoints,
     read_manifest,
 )
-from jaxcp.checkpoints.tensors import WEIGHTS, StoredTensors
+from jaxcp.checkpoints.tensors import StoredTensors
 from jaxcp.checkpoints.writer import Writer
+from jaxcp.commands.clock import Clock
+from jaxcp.commands.distributed import DistributedContext
 from jaxcp.config.training import TrainConfig
 from jaxcp.errors import ClusterError, DamagedError, Stopped, UserError
 from jaxcp.hf.saved_model import SavedModel
 from jaxcp.hf.tensor_files import Tensors, tensors_of
 from jaxcp.hf.weights_out import write_shards
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.weights import ParameterSpec, gathered_tensors, named_weights, trainable
-from jaxcp.runtime.cluster import Cluster
-from jaxcp.runtime.signals import Signals
+from jaxcp.models.weights import ParameterSpec, gathered_tensors, trainable
 from jaxcp.training.best import best_of
-from jaxcp.training.hooks import Reporter, Requests, SaveReason
 from jaxcp.training.metrics import Line, Totals
-from jaxcp.training.optimizer import TrainState, moments
+from jaxcp.training.optimizer import WEIGHTS, TrainState, state_arrays
+
+SaveReason = Literal["due", "clock", "last"]
+
+
+class Requests(NamedTuple):
+    """What a process asks for between two steps. All processes then act on the highest value of each."""
+
+    signal: int = 0  # to save and stop for
+    timed_checkpoint: int = 0
+    raise_failure: int = 0  # a write has failed on this process
+    should_training_stop: int = 0  # these three come from callbacks
+    should_evaluate: int = 0
+    should_save: int = 0
 
 
 @dataclass
 class RunSaver:
-    """The loop's `Saver`."""
+    """Every process makes the same calls."""
 
     config: TrainConfig
     folder: RunFolder
@@ -51,9 +62,7 @@ class RunSaver:
     saved_model: SavedModel
     writer: Writer | None  # None where the processes share no folder
     clock: Clock
-    cluster: Cluster
-    signals: Signals
-    reporter: Reporter
+    dist: DistributedContext
     first_step: int  # at which this start of the run began
     first_checkpoint: Path | None  # that it began from
     _log_failure: UserError | None = None
@@ -71,7 +80,7 @@ class RunSaver:
     @contextmanager
     def saving(self) -> Iterator[None]:
         """The loop runs inside this. If it fails, a save in flight ends before the folder's lock is given up."""
-        self.signals.plan = "stopping after this step" + (", with a checkpoint" if self.writer else "")
+        self.dist.signals.plan = "stopping after this step" + (", with a checkpoint" if self.writer else "")
         self.clock.restart()
         try:
             yield
@@ -81,68 +90,77 @@ class RunSaver:
 
     def log(self, line: str) -> None:
         try:
-            if self.cluster.leads:
+            if self.dist.cluster.leads:
                 self.folder.log(line)
         except UserError as error:  # raised when the processes next meet
             self._log_failure = error
 
     def requests(self, longest_step: float | None, another_step: bool) -> Requests:
         failed = self._log_failure is not None or (self.writer is not None and self.writer.failed)
-        if self.signals.received or not self.cluster.leads or not self.writer:  # one clock decides for all
-            return Requests(self.signals.received, raise_failure=failed)
+        if self.dist.signals.received or not self.dist.cluster.leads or not self.writer:  # one clock decides for all
+            return Requests(self.dist.signals.received, raise_failure=failed)
         late = self.clock.out_of_time(longest_step, another_step, self.writer.longest_seconds)
         return Requests(signal.SIGUSR1 if late else 0, self.clock.checkpoint_due(), failed)
 
     def raise_failure(self) -> None:
+        """Raise, on all processes, what has gone wrong in writing on any."""
         self._raise_log_failure()
         self._finish_writing()
 
     def save(self, state: TrainState, totals: Totals, reason: SaveReason, best_step: int | None) -> bool:
+        """Whether a checkpoint was begun. That of `best_step` is never deleted."""
         if reason != "last":
             return self._begin(state, totals, best_step, temporary=reason == "clock")
-        self.signals.plan = "the run is about to finish, and does so first"
+        self.dist.signals.plan = "the run is about to finish, and does so first"
         self._finish_writing()
         try:
             wanted = self.config.save_strategy != "no" or (self.config.saves_best and best_step == totals.step)
             begun = wanted and self._begin(state, totals, best_step, temporary=False)
             self._finish_writing()
         except UserError as error:  # the model is much smaller, and must not be lost for want of room for this
-            self.reporter.warn(f"{error} The model is saved all the same, but the run can't be extended from its end.")
+            self.dist.console.warn(
+                f"{error} The model is saved all the same, but the run can't be extended from its end."
+            )
             begun = False
         return begun
 
     def trust(self, step: int) -> None:
+        """The weights after this step gave a finite loss and gradient, so their checkpoint may replace older ones."""
         if self.writer:
             self.writer.trust(step)
 
     def would_replace(self) -> bool:
+        """Whether the run's last weights would take the place of a checkpoint or of a finished model."""
         checkpoint = self.writer is not None and self.writer.has_put_off_deleting
-        return self.cluster.share(checkpoint or self.folder.model.exists())
+        return self.dist.cluster.share(checkpoint or self.folder.model.exists())
 
     def rescue(
         self, error: BaseException, state: TrainState, totals: Totals, best_step: int | None, diverged: bool
     ) -> None:
-        """The run's own error matters more than one in saving it, so that is only a warning."""
-        self.signals.plan = "the run has failed, and is being saved"
+        """Save a run that has failed. No run continues by itself from weights that have `diverged`.
+
+        The run's own error matters more than one in saving it, so that is only a warning.
+        """
+        self.dist.signals.plan = "the run has failed, and is being saved"
         try:
             self._raise_log_failure()  # a checkpoint would hold half a line of the metrics
             self._begin(state, totals, best_step, temporary=False)
             self._finish_writing()
-            with self.cluster.together(), self.folder.writing():
-                if diverged and self.cluster.leads and (path := self.folder.checkpoints().get(totals.step)):
+            with self.dist.cluster.together(), self.folder.writing():
+                if diverged and self.dist.cluster.leads and (path := self.folder.checkpoints().get(totals.step)):
                     aside = set_aside(path, "diverged")
-                    self.reporter.say(
+                    self.dist.console.say(
                         f"diverged   the weights fail on a batch that was good. They are kept as {aside}."
                     )
         except UserError as failure:
-            self.reporter.warn(str(failure))
+            self.dist.console.warn(str(failure))
         self._say_stopped("another process" if isinstance(error, ClusterError) else type(error).__name__, totals.step)
 
     def stop(self, number: int, step: int) -> NoReturn:
         self._finish_writing()
         self.trust(step)  # there is no time to try these weights, and the disk must not fill with a job's restarts
         self._say_stopped(signal.Signals(number).name, step)
-        with self.cluster.together():
+        with self.dist.cluster.together():
             raise Stopped(128 + number)
 
     def _say_stopped(self, by: str, step: int) -> None:
@@ -151,14 +169,15 @@ class RunSaver:
         how = "Add train.resume_from_checkpoint=true to continue" if starts_anew else "The same command continues"
         newest = next(iter(self.folder.checkpoints().values()), self.first_checkpoint)
         saved = f"{how} from {newest}." if newest else "There is no checkpoint to continue from."
-        self.reporter.say(f"stopped    by {by} after step {step}. {saved}")
+        self.dist.console.say(f"stopped    by {by} after step {step}. {saved}")
 
     def _raise_log_failure(self) -> None:
-        with self.cluster.together():
+        with self.dist.cluster.together():
             if self._log_failure is not None:
                 raise self._log_failure
 
     def save_model(self, model: Decoder, step: int, lines: list[Line]) -> int | None:
+        """Returns the step that was taken as the best, if the best model was asked for."""
         if self.config.load_best_model_at_end:
             return self.with_tensors(model, self.folder.model, partial(self._write_best, step=step, lines=lines))
         return self.with_tensors(model, self.folder.model, partial(self._write_model, step=step, best_step=None))
@@ -166,19 +185,21 @@ class RunSaver:
     def with_tensors(self, model: Decoder, folder: Path, write: Callable[[Tensors], int | None]) -> int | None:
         """Every process helps to gather the trained tensors, and process 0 writes them. All get its result."""
         tensors, result = gathered_tensors(trainable(model)), None
-        with self.reporter.working("saving", str(folder)), self.cluster.together():
+        with self.dist.console.working("saving", str(folder)), self.dist.cluster.together():
             try:
-                result = write(tensors) if self.cluster.leads else None
+                result = write(tensors) if self.dist.cluster.leads else None
             finally:
-                for _ in tensors if self.cluster.count > 1 else ():  # the others gather to the end, even if that failed
+                for _ in (
+                    tensors if self.dist.cluster.count > 1 else ()
+                ):  # the others gather to the end, even if that failed
                     pass
-        return self.cluster.share(result)
+        return self.dist.cluster.share(result)
 
     def _write_model(self, tensors: Tensors, step: int, best_step: int | None) -> None:
         with self.folder.writing_model(step, best_step) as path:
             self.saved_model.write(path, tensors)
         for warning in self.saved_model.loading_warnings(self.folder.model):
-            self.reporter.warn(warning)
+            self.dist.console.warn(warning)
 
     def _write_best(self, last: Tensors, step: int, lines: list[Line]) -> int:
         """Straight from its checkpoint. If that is gone or damaged, the next best that has one is taken."""
@@ -199,7 +220,7 @@ class RunSaver:
             except DamagedError as error:
                 why = str(error)
             if not passed_over:
-                self.reporter.warn(f"{why} The model is the best of those that are left.")
+                self.dist.console.warn(f"{why} The model is the best of those that are left.")
             passed_over.add(best)
         self._write_model(last, step, step)
         return step
@@ -209,18 +230,11 @@ class RunSaver:
         self._finish_writing()
         if totals.step <= self.newest_step or not self.writer:
             return False
-        parts, path = (
-            {WEIGHTS: trainable(state.model)} | moments(state.opt_state),
-            checkpoint_path(self.folder.path, totals.step),
-        )
-        arrays = {
-            f"{part}.{weight.spec.names[0]}": weight.get_value()
-            for part, weights in parts.items()
-            for weight in named_weights(weights).values()
-        }
-        stacks = {weight.spec.names[0]: self._stack(weight.spec) for weight in named_weights(parts[WEIGHTS]).values()}
+        path, saved = checkpoint_path(self.folder.path, totals.step), state_arrays(state)
+        arrays = {each.name: each.value for each in saved if not each.counts_steps}
+        stacks = {each.key: self._stack(each.spec) for each in saved if each.spec and each.part == WEIGHTS}
         manifest = Manifest(progress=totals, origin=self.origin, stacks=stacks, temporary=temporary)
-        with self.reporter.working("saving", str(path)):
+        with self.dist.console.working("saving", str(path)):
             begun = self.writer.save(arrays, manifest, self._add_files, best_step)
         self.clock.restart()
         return begun
@@ -237,5 +251,5 @@ class RunSaver:
 
     def _finish_writing(self) -> None:
         if self.writer:
-            with self.reporter.working("writing", "the rest of the checkpoint"):
+            with self.dist.console.working("writing", "the rest of the checkpoint"):
                 self.writer.wait()

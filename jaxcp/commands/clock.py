@@ -6,9 +6,9 @@ from time import monotonic
 
 from jaxcp.config.training import TrainConfig
 from jaxcp.formatting import duration
+from jaxcp.reporting.console import Console
 from jaxcp.runtime.memory import gigabytes
 from jaxcp.runtime.time_limit import TimeLimit
-from jaxcp.training.hooks import Reporter
 
 _SLOW_DISK = 250e6  # bytes a second that a checkpoint is assumed to be written at, unless one has been slower
 _CAUTION = 1.25  # times the longest step and save
@@ -18,9 +18,9 @@ _EXIT_SECONDS = 30
 class Clock:
     """Only process 0 asks it, since the hosts' clocks would disagree."""
 
-    def __init__(self, train: TrainConfig, run: Path, parameters: int, reporter: Reporter) -> None:
+    def __init__(self, train: TrainConfig, run: Path, parameters: int, console: Console) -> None:
         self._minutes = None if train.save_strategy == "no" else train.save_minutes
-        self._run, self._reporter, self._limit = run, reporter, TimeLimit()
+        self._run, self._console, self._limit = run, console, TimeLimit()
         self._model_bytes = 4 * parameters  # in float32; a checkpoint has Adam's two moments too
         self._out_of_time = False
         self.restart()
@@ -38,7 +38,7 @@ class Clock:
         except OSError:  # the save will say what is wrong
             return True
         if full := disk.total > 0 and disk.free < needed:  # a mounted bucket may give no size
-            self._reporter.warn(
+            self._console.warn(
                 f"Skipping a checkpoint by train.save_minutes: {self._run} has {gigabytes(disk.free)} free, "
                 f"and it and the final model need {gigabytes(needed)}."
             )
@@ -53,7 +53,7 @@ class Clock:
         needed = _CAUTION * (another_step * longest_step + save) + _EXIT_SECONDS
         if (left := self._limit.within(needed)) is not None:
             self._out_of_time = True
-            self._reporter.say(
+            self._console.say(
                 f"time limit SLURM ends this job in {duration(left)}, and going on would need {duration(needed)}. "
                 "Stopping as for SIGUSR1."
             )

@@ -33,14 +33,14 @@ class ReferenceFile:
         with self.path.open("rb", buffering=0) as file:
             return np.array([self._read(file.fileno(), row)[0] for row in rows], np.uint32)
 
-    def read(self, row: int) -> np.ndarray:
+    def __getitem__(self, row: int) -> np.ndarray:
         with self.path.open("rb", buffering=0) as file:
             checksum, values = self._read(file.fileno(), row)
         if not checksum:
             raise UserError(f"{self.path}, the reference's log-probabilities, was damaged just now. Start again.")
         return np.frombuffer(values, "<f4")
 
-    def write(self, row: int, logprobs: np.ndarray) -> None:
+    def __setitem__(self, row: int, logprobs: np.ndarray) -> None:
         values = logprobs.astype("<f4").tobytes()
         try:
             with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
@@ -54,6 +54,9 @@ class ReferenceFile:
         content = os.pread(descriptor, end - start, start)
         checksum, values = int.from_bytes(content[:4], "little"), content[4:]
         return checksum if checksum == _checksum(values) else 0, values
+
+
+Reference = ReferenceFile | dict[int, np.ndarray]  # by row. Records that are used once keep theirs in memory
 
 
 def _checksum(values: bytes) -> int:

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -10,7 +10,6 @@ import jax
 from jax.sharding import Mesh
 
 from jaxcp import __version__
-from jaxcp.commands.plan.traffic import order_of_collectives
 from jaxcp.config.schema import Config, MeshConfig
 from jaxcp.errors import Stopped, explaining_os_errors
 from jaxcp.reporting.console import Console
@@ -21,31 +20,23 @@ from jaxcp.runtime.joining import is_first, join
 from jaxcp.runtime.mesh import any_device, connect, make_mesh
 from jaxcp.runtime.signals import Signals
 from jaxcp.training.fit import explaining_exhaustion
+from jaxcp.training.traffic import order_of_collectives
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Process:
+class DistributedContext:
     """Outside the loop, processes meet at the end of each `preparing` block and each `on_first` call."""
 
     cluster: Cluster
     console: Console  # silent except on process 0
     signals: Signals
 
-    def say(self, text: str) -> None:
-        self.console.say(text)
-
-    def warn(self, text: str) -> None:
-        self.console.warn(text)
-
-    def working(self, verb: str, what: str) -> AbstractContextManager[None]:
-        return self.console.working(verb, what)
-
     @contextmanager
     def preparing(self, verb: str = "", what: str = "") -> Iterator[None]:
         """Work that each process does alone. A mistake or a signal on any of them ends it for all."""
-        announced = self.working(verb, what) if verb else nullcontext()
+        announced = self.console.working(verb, what) if verb else nullcontext()
         with (
             announced,
             self.cluster.together(),
@@ -92,7 +83,7 @@ class Process:
 
 
 @contextmanager
-def joined(config: Config) -> Iterator[Process]:
+def joined(config: Config) -> Iterator[DistributedContext]:
     """Meet the other processes, and make sure that they were asked for the same."""
     with Console(quiet=not is_first(config.launch)).working("waiting", "for the other processes"):
         cluster, signals = join(config.launch), Signals()
@@ -108,7 +99,7 @@ def joined(config: Config) -> Iterator[Process]:
                 console.say(note)
             for warning in cluster.warnings:
                 console.warn(warning)
-            yield Process(cluster, console, signals)
+            yield DistributedContext(cluster, console, signals)
     except Stopped as stop:
         if stop.code == 128 + signal.SIGINT:  # what a notebook or a script expects of Ctrl-C
             raise KeyboardInterrupt from None
