@@ -6,7 +6,6 @@ drive the two: when a disk fails, its threads log tracebacks, and the other proc
 
 import asyncio
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
 
-from jaxcp.checkpoints.atomic import PARTIAL
+from jaxcp.checkpoints import migration
 from jaxcp.checkpoints.failures import cause
 from jaxcp.checkpoints.location import plain_path
 from jaxcp.checkpoints.manifest import STATE, unreadable
@@ -148,40 +147,19 @@ def _all_or_none(name: str) -> Iterator[None]:
 
 def read_part(folder: Path, name: str, at: tuple[slice, ...]) -> np.ndarray:
     """What the array has of this part, through TensorStore. Orbax reads arrays only whole, and fails noisily."""
-    state = _find_state(folder)
+    state = migration.find_state(folder / STATE)
     with plain_path(state) as path:
         try:
-            array = tensorstore.open({"driver": "zarr3", "kvstore": _array_store(path, name)}, read=True).result()
-            return array[within(at, array.shape)].read().result()
+            store = migration.unindexed_store(path, name, _store) or _store(path, f"{name}/")
+            array = tensorstore.open({"driver": "zarr3", "kvstore": store}, read=True).result()
+            within = tuple(slice(*part.indices(size)) for part, size in zip(at, array.shape, strict=True))
+            return array[within].read().result()
         except (ValueError, OSError) as error:
             raise unreadable(folder, cause(error).replace(str(path), str(state))) from None
 
 
-def _find_state(folder: Path) -> Path:
-    """In older checkpoints, a backslash or `link/..` in the path sent the arrays to another folder."""
-    misread = os.path.normpath(folder.absolute()).replace("\\", "/")
-    stray = Path(misread + PARTIAL, f"{STATE}.orbax-checkpoint-tmp")
-    return stray if os.path.isdir(stray) and not os.path.exists(folder / STATE / "manifest.ocdbt") else folder / STATE
-
-
-def _array_store(state: Path, name: str) -> dict[str, Any]:
-    """Older checkpoints have no common index if their path read as a pattern. Each process's own is then read."""
-
-    def store(root: Path, key: str) -> dict[str, Any]:
-        return {"driver": "ocdbt", "base": {"driver": "file", "path": f"{root}/"}, "path": key}
-
-    if os.path.exists(state / "manifest.ocdbt"):
-        return store(state, f"{name}/")
-    layers = [
-        {"exact": key.decode(), "base": store(root, f"{name}/{key.decode()}")}
-        for root in state.glob("ocdbt.process_*")
-        for key in tensorstore.KvStore.open(store(root, f"{name}/")).result().list().result()
-    ]
-    return {"driver": "kvstack", "layers": layers} if layers else store(state, f"{name}/")
-
-
-def within(at: tuple[slice, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
-    return tuple(slice(*part.indices(size)) for part, size in zip(at, shape, strict=True))
+def _store(root: Path, key: str) -> dict[str, Any]:
+    return {"driver": "ocdbt", "base": {"driver": "file", "path": f"{root}/"}, "path": key}
 
 
 def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:

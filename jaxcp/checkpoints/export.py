@@ -5,12 +5,12 @@ from pathlib import Path
 
 from jaxcp.checkpoints.atomic import half_moved, replacing
 from jaxcp.checkpoints.folder import RunFolder
-from jaxcp.checkpoints.identity import UNRECORDED
 from jaxcp.checkpoints.manifest import DESCRIPTION, MANIFEST, PASS_THROUGH, STATE, read_manifest
+from jaxcp.checkpoints.migration import UNRECORDED, same_weights
 from jaxcp.checkpoints.tensors import StoredTensors
 from jaxcp.errors import UserError
 from jaxcp.hf.adapter_files import merged, with_adapters_tables
-from jaxcp.hf.digests import WeightFiles, same_weights
+from jaxcp.hf.digests import WeightFiles
 from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, WEIGHT_FILES, copy_files, locate, read_json
 from jaxcp.hf.tensor_files import Tensors, index, tensors_of, unrounded
 from jaxcp.hf.weights_out import BASE_CONFIG, as_published, cast, write_weights
@@ -50,7 +50,6 @@ def export_weights(run: RunFolder, weights: Path, out: Path, dtype: str, merge: 
 
 def _checkpoint_tensors(folder: Path, rounded: bool) -> Tensors:
     manifest, description = read_manifest(folder), folder / DESCRIPTION
-    rounded = rounded and manifest.format > 1  # format 1 has the source's types here, however the run computed
     dtypes = {name: kind for stack in manifest.stacks.values() for name, kind in stack.dtypes.items()}
     tensors = cast(StoredTensors(folder, manifest).each(), lambda name: dtypes[name] if rounded else "float32")
     pass_through = index(description, PASS_THROUGH) if any(description.glob(f"{PASS_THROUGH}*")) else {}

@@ -27,12 +27,13 @@ import yaml
 from pydantic import BaseModel
 
 from jaxcp.checkpoints.atomic import PARTIAL, publish, remove, replacing, set_aside
-from jaxcp.checkpoints.identity import UNRECORDED, ModelIdentity
+from jaxcp.checkpoints.identity import ModelIdentity
 from jaxcp.checkpoints.location import local_path
-from jaxcp.checkpoints.manifest import METRICS, first_whole, list_checkpoints, read_manifest
+from jaxcp.checkpoints.manifest import METRICS, list_checkpoints, read_manifest
+from jaxcp.checkpoints.migration import UNRECORDED, base_digest
 from jaxcp.config.parse import parse_yaml
 from jaxcp.config.schema import Config
-from jaxcp.errors import DamagedError, UserError
+from jaxcp.errors import UserError
 
 FORMAT = 1
 _WEIGHT_FILES = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -101,7 +102,7 @@ class RunFolder(ExitStack):
         return "finished" if marker.finished or (self.model.exists() and not self.checkpoints()) else "unfinished"
 
     def model_step(self) -> int:
-        """The step of `model`. Where the marker doesn't say, it is that of the last line of the metrics, or 0."""
+        """The step of `model`. If a kill kept it from the marker, it is that of the last line of the metrics, or 0."""
         if (marker := self._read_marker()) and marker.model_step is not None:
             return marker.model_step
         try:
@@ -126,11 +127,9 @@ class RunFolder(ExitStack):
         """Of the model that one of `newest_weights` was trained from."""
         if weights != self.model:
             return ModelIdentity.of_checkpoint(weights, read_manifest(weights))
-        path, digest = self.setting(weights, "path"), marker.weights if (marker := self._read_marker()) else UNRECORDED
-        if digest == UNRECORDED and (checkpoints := list(self.checkpoints().values())):
-            with suppress(DamagedError):
-                digest = first_whole(checkpoints, read_manifest).origin.weights
-        return ModelIdentity.of_saved_model(weights, path, digest)
+        marked = marker.weights if (marker := self._read_marker()) else UNRECORDED
+        digest = base_digest(marked, self.checkpoints().values(), read_manifest)
+        return ModelIdentity.of_saved_model(weights, self.setting(weights, "path"), digest)
 
     def setting(self, weights: Path, key: str) -> Any:
         """The value of `model.KEY` under which one of `newest_weights` was trained, or None if that is lost."""

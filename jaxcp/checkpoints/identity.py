@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from jax.sharding import AbstractMesh
 
 from jaxcp.checkpoints.manifest import DESCRIPTION, Manifest
+from jaxcp.checkpoints.migration import UNRECORDED, has_moved, same_weights
 from jaxcp.config.schema import Config, ModelConfig
 from jaxcp.errors import brief
 from jaxcp.hf.adapter_files import THEIR_NAMES
 from jaxcp.hf.description import describe_saved, language_fields
-from jaxcp.hf.digests import same_weights
 from jaxcp.hf.hub import ADAPTER_CONFIG, read_json
 from jaxcp.hf.weights_out import BASE_CONFIG
 from jaxcp.models.decoder import Decoder
@@ -22,7 +22,6 @@ from jaxcp.models.weights import named_weights
 from jaxcp.runtime.mesh import AXES
 from jaxcp.runtime.sharding import Placement
 
-UNRECORDED = "unrecorded"  # the digest, where a run's folder doesn't say it
 _LORA_KEYS = {f"model.lora.{ours}": theirs for ours, theirs in THEIR_NAMES.items()}
 
 
@@ -64,13 +63,11 @@ class ModelIdentity(NamedTuple):
         settings = [] if old == new else changed(sorted(old_fields | new_fields), old_fields, new_fields)
         tensors = old != new and _tensor_shapes(old) != _tensor_shapes(new)
         adapter = changed(_LORA_KEYS, *({key: x for key, x in lora.items() if x} for lora in (self.lora, now.lora)))
-        return Differences(adapter, settings, tensors, not self._has_base(now.path, now.digest))
-
-    def _has_base(self, path: str | None, digest: str | None) -> bool:
-        """With no digest to go by, the model is taken to have moved only if a folder stands in for one that is gone."""
-        if self.digest != UNRECORDED:
-            return same_weights(self.digest, digest)
-        return self.lies_at(path) or bool(self.path and path and not _is_folder(self.path) and _is_folder(path))
+        if self.digest == UNRECORDED:
+            same_base = self.lies_at(now.path) or has_moved(self.path, now.path)
+        else:
+            same_base = same_weights(self.digest, now.digest)
+        return Differences(adapter, settings, tensors, not same_base)
 
     def keep_token_rows(self, config: Config) -> Config:
         """Where `config` leaves an adapter's token rows to jaxcp, they are this model's, whatever the data is now."""
@@ -89,10 +86,6 @@ class ModelIdentity(NamedTuple):
 def changed(keys: Iterable[str], then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     differing = (key for key in keys if then.get(key) != now.get(key))
     return [f"{key} was {brief(then.get(key))} and is now {brief(now.get(key))}" for key in differing]
-
-
-def _is_folder(name: str) -> bool:
-    return os.path.isdir(os.path.expanduser(name))
 
 
 def _tensor_shapes(spec: ModelSpec) -> dict[tuple[str, int | None], tuple[int, ...]]:

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from jaxcp.checkpoints.failures import PASSING, cause
+from jaxcp.checkpoints.migration import upgrade_manifest
 from jaxcp.errors import DamagedError, UserError
 from jaxcp.training.metrics import Totals
 
@@ -34,7 +35,7 @@ class Origin(BaseModel):
     weights: str | None  # a digest of the source's; None from scratch
     data: dict[str, str]  # a digest of each split's rows
     reference: str | None = None  # a digest of the starting weights, where the objective compares with them
-    first_rules: bool = True  # see `DataConfig.first_rules`
+    first_rules: bool = False  # see `DataConfig.first_rules`
 
 
 class Stack(BaseModel):
@@ -50,7 +51,7 @@ class Manifest(BaseModel):
     progress: Totals
     origin: Origin
     stacks: dict[str, Stack]  # by KEY
-    temporary: bool = False  # written because time had passed, and deleted once a later one is whole
+    temporary: bool = False  # written because time had passed, and deleted once a later one is complete
     checksums: dict[str, int] = {}  # of each array
     files: dict[str, str] = {}  # a digest of each file outside state/
 
@@ -65,6 +66,7 @@ def read_manifest(folder: Path) -> Manifest:
             )
         if content.pop("digest") != _digest(content):
             raise damaged(folder, f"{MANIFEST} is not what was written")
+        upgrade_manifest(content, written_at=(folder / MANIFEST).stat().st_mtime)
         manifest = Manifest.model_validate(content)
         found = file_digests(folder)
     except UserError:

@@ -4,20 +4,18 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import date
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
 from jaxcp.checkpoints.atomic import set_aside
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.identity import ModelIdentity, changed
-from jaxcp.checkpoints.manifest import MANIFEST, Manifest, Origin, first_whole, is_foreign, read_manifest
+from jaxcp.checkpoints.manifest import Manifest, Origin, first_whole, is_foreign, read_manifest
+from jaxcp.checkpoints.migration import READ_DIFFERENTLY, same_weights
 from jaxcp.config.schema import Config
 from jaxcp.config.training import TrainConfig
 from jaxcp.errors import DamagedError, UserError, brief
-from jaxcp.hf.digests import same_weights
 
 Warn = Callable[[str], None]
 
@@ -26,10 +24,6 @@ _CHANGE_THE_RESULT = re.compile(
     r"model\.(dtype|lora\.dropout)|train\.(learning_rate|lr_|warmup|weight_decay|adam_|max_grad|average_)|objective"
 )
 _RESUME = "train.resume_from_checkpoint"
-_READ_DIFFERENTLY = (
-    " (if it is unchanged, the release that began this run read it wrongly, or on another data.date: the changelog "
-    "says how to go on)"
-)
 
 
 class Start(BaseModel):
@@ -90,25 +84,20 @@ def as_it_began(config: Config, start: Start, dp: int) -> Config:
     """What jaxcp worked out for a run stays as it was when the run continues."""
     if start.readable is None:
         return config
+    origin = start.readable[1].origin
     config = ModelIdentity.of_checkpoint(*start.readable).keep_token_rows(config)
-    return _keep_batch_size(_keep_data(config, *start.readable), start.readable[1], dp)
+    config = config.changed(data={"date": config.data.date or origin.config["data.date"]})
+    if origin.first_rules:
+        config = config.model_copy(update={"data": config.data.under_first_rules()})
+    return _keep_batch_size(config, origin, dp)
 
 
-def _keep_data(config: Config, path: Path, manifest: Manifest) -> Config:
-    """The first release recorded no date. Unless the run has paused, the checkpoint's age gives it."""
-    began = date.fromtimestamp((path / MANIFEST).stat().st_mtime - manifest.progress.seconds).isoformat()
-    config = config.changed(data={"date": config.data.date or manifest.origin.config.get("data.date", began)})
-    return (
-        config.model_copy(update={"data": config.data.under_first_rules()}) if manifest.origin.first_rules else config
-    )
-
-
-def _keep_batch_size(config: Config, manifest: Manifest, dp: int) -> Config:
+def _keep_batch_size(config: Config, origin: Origin, dp: int) -> Config:
     """Under the same size for each device, another mesh gets another accumulation and not another batch."""
     each = config.train.per_device_train_batch_size
-    if each is None or each != manifest.origin.per_device_train_batch_size:
+    if each is None or each != origin.per_device_train_batch_size:
         return config
-    size = manifest.origin.config["train.global_batch_size"]
+    size = origin.config["train.global_batch_size"]
     sizes = {"global_batch_size": size, "per_device_train_batch_size": None}
     if size % (dp * each) == 0:
         sizes["gradient_accumulation_steps"] = size // (dp * each)
@@ -127,11 +116,13 @@ def require_continuable(
         raise folder.occupied("a finished run", "A larger train.max_steps would extend it. ")
     differences = ModelIdentity.of_checkpoint(path, manifest).differences(model)
     changes = _changed_batches(then, now) + differences.adapter + [f"the model's {x}" for x in differences.settings]
-    changes += changed(["model.freeze"], {"model.freeze": []} | then.config, now.config)
+    changes += changed(["model.freeze"], then.config, now.config)
     if differences.base_weights and not differences.settings:
         changes.append(f"model.path ({_was('model.path', then, now)}) has other weights")
     if not changes and then.reference and now.reference and not same_weights(then.reference, now.reference):
-        changes.append("the reference would be another, since model.lora.path or train.seed gives other first weights")
+        changes.append(
+            "the reference would be another, since model.lora.path or train.seed gives other initial weights"
+        )
     if changes:
         raise UserError(
             f"Can't continue from {path}: {'; '.join(changes[:5])}. Undo that, or start anew with another output_dir "
@@ -140,31 +131,21 @@ def require_continuable(
     if steps < done:
         raise UserError(f"{path} is at step {done}, and the run now has {steps}. Raise train.max_steps.")
     # A continued run may change these, though its later steps are then not the unbroken run's.
-    before = _with_earlier_defaults(then.config)
-    for change in changed(filter(_CHANGE_THE_RESULT.match, before), before, now.config):
+    for change in changed(filter(_CHANGE_THE_RESULT.match, then.config), then.config, now.config):
         warn(f"Since {path.name}, {change}.")
 
 
-def _with_earlier_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """A GRPO run that records no `delta` had no cap, and its `epsilon_high` followed `epsilon` under `cispo` too."""
-    if config.get("objective.type") != "grpo" or "objective.delta" in config:
-        return config
-    if config["objective.loss_type"] == ["cispo"] and config["objective.epsilon_high"] is None:
-        config = config | {"objective.epsilon_high": config["objective.epsilon"]}
-    return config | {"objective.delta": None}
-
-
 def _changed_batches(then: Origin, now: Origin) -> list[str]:
-    if (kind := then.config.get("objective.type", "sft")) != now.config["objective.type"]:
+    if (kind := then.config["objective.type"]) != now.config["objective.type"]:
         return [f"objective.type was {kind} and is now {now.config['objective.type']}"]
     keys = [*_DECIDE_THE_BATCHES, "train.seed"] if now.config["data.shuffle"] else [*_DECIDE_THE_BATCHES]
     if then.data.get("train") == now.data.get("train"):  # another policy may come to the same rows
         keys.remove("data.overlong")
     elif kind != "sft":
         keys += ["objective.columns", "objective.scale_rewards"]
-    if then.data != now.data and "data.date" in then.config:
+    if then.data != now.data and not then.first_rules:
         keys.append("data.date")
-    hint = _READ_DIFFERENTLY * then.first_rules
+    hint = READ_DIFFERENTLY * then.first_rules
     return changed(keys, then.config, now.config) or [
         f"data.{split} ({_was(f'data.{split}', then, now)}) gives other tokens or images{hint}"
         for split, digest in now.data.items()

@@ -53,15 +53,8 @@ class WeightFiles:
         return f"{self._ends}-{sum(sums[key] for key in self._files) % 2**128:032x}"
 
 
-def same_weights(recorded: str | None, now: str | None) -> bool:
-    """Each is a digest, or several with spaces between them. Format 1 recorded only a digest's first part."""
-    if recorded is None or now is None:
-        return recorded == now
-    return recorded.split() in (now.split(), [each.partition("-")[0] for each in now.split()])
-
-
 def _of_ends(folder: Path, stem: str) -> str:
-    """Of both ends of every tensor, which is all that a run in format 1 knows of its weights."""
+    """A digest's first part, of both ends of every tensor. It is all that a run in format 1 knows of its weights."""
     found, files = hashlib.sha256(), index(folder, stem)
     for _, tensor in sorted(files.items()):
         parts = [tensor.values, tensor.scales] if isinstance(tensor, BlockScaled) else [tensor]
@@ -98,7 +91,7 @@ def _read_and_remember(key: str, file: Path) -> int:
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         total = sum(pool.map(partial(_of_tensor, file, start), header, header.values())) % 2**128
     if _identity(file) != key:
-        raise UserError(f"{file} changed while it was being read. Try again when it is whole.")
+        raise UserError(f"{file} changed while it was being read. Try again when it is complete.")
     if settled:
         with suppress(OSError):  # with a read-only cache, the file is read again the next time
             _note(key).parent.mkdir(parents=True, exist_ok=True)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from jaxcp.checkpoints.migration import same_weights
 from jaxcp.hf import digests
-from jaxcp.hf.digests import WeightFiles, same_weights
+from jaxcp.hf.digests import WeightFiles
 from jaxcp.hf.weights_out import write_shards
 
 TABLE = np.random.default_rng(0).integers(-99, 99, (2100, 1000)).astype(np.float32)  # three pieces to hash
