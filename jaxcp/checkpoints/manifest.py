@@ -19,12 +19,22 @@ from pydantic import BaseModel
 from jaxcp.checkpoints.failures import PASSING, cause
 from jaxcp.checkpoints.migration import upgrade_manifest
 from jaxcp.errors import DamagedError, UserError
-from jaxcp.training.metrics import Totals
 
 FORMAT = 2  # later releases must read every earlier one: the tests keep a sample of each
 MANIFEST, STATE, DESCRIPTION, METRICS = "checkpoint.json", "state", "model", "metrics.jsonl"
 PASS_THROUGH = "carried"  # the stem of safetensors in model/
 T = TypeVar("T")
+
+
+class Totals(BaseModel):
+    """What a checkpoint must keep for the metrics to go on."""
+
+    step: int = 0
+    tokens: int = 0
+    loss_sum: float = 0.0
+    unlogged: list[float] = []  # the losses since the last logged step
+    unlogged_metrics: list[dict[str, float]] = []  # the objective's and the user's, for the same steps
+    seconds: float = 0.0
 
 
 class Origin(BaseModel):

@@ -5,13 +5,12 @@ from functools import partial
 from pathlib import Path
 
 from jaxcp.checkpoints.folder import RunFolder
-from jaxcp.checkpoints.identity import UNRECORDED
 from jaxcp.checkpoints.manifest import first_whole, read_manifest
+from jaxcp.checkpoints.migration import UNRECORDED, same_weights
 from jaxcp.commands.reference import reference_digest
 from jaxcp.commands.run import Run
 from jaxcp.config.schema import Config
 from jaxcp.errors import DamagedError, UserError
-from jaxcp.hf.digests import same_weights
 from jaxcp.hf.weights_in import Pretrained
 from jaxcp.models.weights import is_trainable, named_weights
 from jaxcp.training.optimizer import TrainState

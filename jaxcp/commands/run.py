@@ -46,7 +46,8 @@ from jaxcp.training.engine import Engine
 from jaxcp.training.evaluation import Evaluation
 from jaxcp.training.fit import require_fit
 from jaxcp.training.kernels import Trials, agree_on
-from jaxcp.training.metrics import Line, Totals
+from jaxcp.training.metrics import Line
+from jaxcp.checkpoints.manifest import Totals
 from jaxcp.training.optimizer import TrainState
 
 

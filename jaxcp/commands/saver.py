@@ -35,7 +35,8 @@ from jaxcp.hf.weights_out import write_shards
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.weights import ParameterSpec, gathered_tensors, trainable
 from jaxcp.training.best import best_of
-from jaxcp.training.metrics import Line, Totals
+from jaxcp.training.metrics import Line
+from jaxcp.checkpoints.manifest import Totals
 from jaxcp.training.optimizer import WEIGHTS, TrainState, state_arrays
 
 SaveReason = Literal["due", "clock", "last"]

@@ -31,7 +31,10 @@ from jaxcp.runtime.gpus import peak_flops
 from jaxcp.training.best import Best
 from jaxcp.training.callbacks import Callback, Callbacks, events_that_never_fire
 from jaxcp.training.fit import require_fit, require_host_fit
-from jaxcp.training.metrics import Line, Metrics, Rates, Totals
+from jaxcp.training.metrics import Line
+from jaxcp.training.metrics import Metrics
+from jaxcp.training.metrics import Rates
+from jaxcp.checkpoints.manifest import Totals
 from jaxcp.training.schedule import Schedule
 
 

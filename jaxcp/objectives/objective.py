@@ -1,5 +1,6 @@
 """What a training step asks of an objective."""
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -10,6 +11,12 @@ from jaxcp.models.embedding import Head
 from jaxcp.objectives.logprobs import Scalar, TokenValues
 
 Losses = dict[str, Scalar]  # "loss", and the objective's metrics
+
+_OWN_FIELDS = re.compile(
+    "step|epoch|loss|grad_norm|learning_rate|tokens_per_second|model_flops_per_second|mfu|peak_memory_bytes|"
+    "num_input_tokens_seen|total_flos|train_loss|train_runtime|best_step|perplexity|loss_by_position|eval_.*"
+)
+
 
 
 class Sum(NamedTuple):
@@ -42,3 +49,8 @@ class Objective(ABC):
     def sums(self, logprobs: TokenValues, batch: Batch) -> Sums:
         """For evaluation, from whole rows. With none, it reports the cross-entropy of the labels."""
         return {}
+
+
+def is_reserved(name: str) -> bool:
+    """Whether the name is not free for an objective's metric."""
+    return bool(_OWN_FIELDS.fullmatch(name))

@@ -34,7 +34,7 @@ from jaxcp.training.kernels import (
     tower_kernel,
     try_kernels,
 )
-from jaxcp.training.metrics import is_reserved
+from jaxcp.objectives.objective import is_reserved
 from jaxcp.training.optimizer import Optimizer
 from jaxcp.training.step import StepFunctions
 from jaxcp.training.styles import recommend, style_overheads

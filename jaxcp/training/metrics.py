@@ -8,28 +8,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel
 
+from jaxcp.checkpoints.manifest import Totals
+from jaxcp.objectives.objective import is_reserved
 from jaxcp.errors import UserError, brief
 from jaxcp.training.flops import Work, total_flops
 
 Line = dict[str, Any]
 
-_OWN_FIELDS = re.compile(
-    "step|epoch|loss|grad_norm|learning_rate|tokens_per_second|model_flops_per_second|mfu|peak_memory_bytes|"
-    "num_input_tokens_seen|total_flos|train_loss|train_runtime|best_step|perplexity|loss_by_position|eval_.*"
-)
-
-
-class Totals(BaseModel):
-    """What a checkpoint must keep for the metrics to go on."""
-
-    step: int = 0
-    tokens: int = 0
-    loss_sum: float = 0.0
-    unlogged: list[float] = []  # the losses since the last logged step
-    unlogged_metrics: list[dict[str, float]] = []  # the objective's and the user's, for the same steps
-    seconds: float = 0.0
 
 
 class Rates(NamedTuple):
@@ -131,11 +117,6 @@ class Metrics:
 def eval_sets(line: Line) -> list[str]:
     """The names of the sets that an evaluation's line has metrics for."""
     return [found[1] for key in line if (found := re.fullmatch(r"eval_(.+)_loss", key))]
-
-
-def is_reserved(name: str) -> bool:
-    """Whether the name is not free for an objective's metric."""
-    return bool(_OWN_FIELDS.fullmatch(name))
 
 
 def users_metrics(given: object, taken: Collection[str]) -> dict[str, float]:

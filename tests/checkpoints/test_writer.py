@@ -18,7 +18,7 @@ from jaxcp.checkpoints.manifest import Manifest, Origin, list_checkpoints
 from jaxcp.checkpoints.writer import Writer
 from jaxcp.errors import UserError
 from jaxcp.runtime.cluster import Cluster
-from jaxcp.training.metrics import Totals
+from jaxcp.checkpoints.manifest import Totals
 
 VALUES = np.arange(4096, dtype=np.float32).reshape(64, 64)
 

@@ -3,7 +3,9 @@ import json
 import pytest
 
 from jaxcp.training.flops import Work
-from jaxcp.training.metrics import Metrics, Rates, Totals
+from jaxcp.training.metrics import Metrics
+from jaxcp.training.metrics import Rates
+from jaxcp.checkpoints.manifest import Totals
 
 
 def test_a_line_has_the_mean_loss_since_the_last_and_exact_totals_past_2_to_the_31():
