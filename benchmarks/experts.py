@@ -12,9 +12,9 @@ import numpy as np
 from models import MODELS
 
 from jaxcp import make_mesh
-from jaxcp.hf.description import describe
+from jaxcp.hf.config.description import describe
 from jaxcp.kernels.experts.xla import XlaExperts
-from jaxcp.models.experts import Experts
+from jaxcp.models.moe.experts import Experts
 from jaxcp.models.weights import ParameterFactory, map_weights, trainable, with_weights
 from jaxcp.runtime.sharding import Placement
 

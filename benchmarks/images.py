@@ -25,10 +25,10 @@ from race import TRAINER_SIDE, Contestant, processor, take_turns
 from jaxcp import make_mesh
 from jaxcp.config.load import load_config
 from jaxcp.data.splits import SplitReader
-from jaxcp.hf.image_processor import ImageProcessor
+from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.hf.source import open_source
 from jaxcp.plan import plan as plan_step
-from jaxcp.reporting.console import Console
+from jaxcp.loop.reporting.console import Console
 
 
 def config_for(folder: Path, records: int, images: int, side: int, text: int) -> dict[str, Any]:

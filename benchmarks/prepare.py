@@ -48,8 +48,8 @@ def prepare(path: Path) -> tuple[int, float, float, int]:
     """(tokens, seconds from the file to packed rows, seconds from the cache, peak bytes)"""
     from jaxcp.data.splits import SplitReader
     from jaxcp.hf.source import open_source
-    from jaxcp.hf.tokenizer import find_tokenizer
-    from jaxcp.reporting.console import Console
+    from jaxcp.hf.tokenizer.tokenizer import find_tokenizer
+    from jaxcp.loop.reporting.console import Console
 
     os.environ["JAXCP_CACHE"] = str(path.with_name("cache"))
     raw = {"output_dir": "unused", "model": {"path": MODEL}, "data": {"train": path, "seq_len": 8192}}

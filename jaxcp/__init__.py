@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jaxcp.objectives.labels import Labels, Mean
     from jaxcp.runtime.mesh import make_mesh
     from jaxcp.trainer import Trainer
-    from jaxcp.training.callbacks import Callback
+    from jaxcp.loop.callbacks import Callback
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,7 +31,7 @@ __all__ = [
 # Imported on first use, so that --help and a mistake in the config don't wait for JAX.
 _HOMES = {
     "CPContext": "cp.context",
-    "Callback": "training.callbacks",
+    "Callback": "loop.callbacks",
     "Labels": "objectives.labels",
     "Mean": "objectives.labels",
     "Trainer": "trainer",

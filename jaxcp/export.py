@@ -34,7 +34,7 @@ def export(
     from jaxcp.checkpoints.folder import RunFolder
     from jaxcp.checkpoints.location import local_path
     from jaxcp.checkpoints.manifest import first_whole
-    from jaxcp.reporting.console import Console
+    from jaxcp.loop.reporting.console import Console
 
     out, run, console = local_path("OUT_DIR", out_dir), RunFolder(run_dir, "RUN_DIR"), Console()
 

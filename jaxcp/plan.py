@@ -35,10 +35,10 @@ def plan(
     from jaxcp.commands.plan.advice import suggest
     from jaxcp.commands.plan.estimate import Target, estimate
     from jaxcp.commands.plan.report import describe_plan, verdict
-    from jaxcp.commands.plan.tower import source_with_images
+    from jaxcp.commands.plan.vision import source_with_images
     from jaxcp.hf.source import open_source
-    from jaxcp.reporting.console import Console
-    from jaxcp.reporting.summary import describe_engine
+    from jaxcp.loop.reporting.console import Console
+    from jaxcp.loop.reporting.summary import describe_engine
     from jaxcp.runtime.compiled import keep_compiled_programs
     from jaxcp.runtime.gpus import GPUS
     from jaxcp.runtime.host import host_capacity

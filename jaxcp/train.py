@@ -7,7 +7,7 @@ from jaxcp.cli import config_parser, exit_status
 from jaxcp.config.load import ConfigSource, config_file, load_config
 
 if TYPE_CHECKING:
-    from jaxcp.commands.loop import TrainResult
+    from jaxcp.loop.loop import TrainResult
 
 
 def train(config: ConfigSource, *overrides: str) -> "TrainResult":

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from jaxcp.commands.distributed import joined
+from jaxcp.loop.distributed import joined
 from jaxcp.commands.inspect import run_inspection
-from jaxcp.commands.loop import TrainResult
-from jaxcp.commands.online import OnlineRun
+from jaxcp.loop.loop import TrainResult
+from jaxcp.loop.online import OnlineRun
 from jaxcp.commands.predict import Predictions, run_scoring
-from jaxcp.commands.run import open_run
-from jaxcp.commands.starting import open_loop
+from jaxcp.loop.run import open_run
+from jaxcp.loop.starting import open_loop
 from jaxcp.commands.train import run_training
 from jaxcp.commands.verify import Verdict, run_verification
 from jaxcp.config.load import ConfigSource, config_file, load_config
@@ -22,11 +22,11 @@ from jaxcp.config.schema import Config
 from jaxcp.data.files.in_memory import write_rows
 from jaxcp.errors import UserError
 from jaxcp.objectives.function import LossFunction
-from jaxcp.training.callbacks import Callback
-from jaxcp.training.metrics import Line
+from jaxcp.loop.callbacks import Callback
+from jaxcp.loop.metrics import Line
 
 if TYPE_CHECKING:
-    from jaxcp.reporting.plots import Picture
+    from jaxcp.loop.reporting.plots import Picture
 
 Dataset = Iterable[Any]
 
@@ -105,7 +105,7 @@ class Trainer:
 
     def draw_batch(self, step: int = 1) -> "Picture":
         """A matplotlib figure of how that step's documents, labels and padding lie on the mesh."""
-        from jaxcp.reporting.plots import draw_batch
+        from jaxcp.loop.reporting.plots import draw_batch
 
         if step < 1:
             raise UserError(f"step is {step}. Steps count from 1.")

@@ -5,7 +5,7 @@ import pytest
 
 from jaxcp.config.load import load_config
 from jaxcp.data.splits import SplitReader
-from jaxcp.reporting.console import Console
+from jaxcp.loop.reporting.console import Console
 from tests.chats import save_tokenizer
 from tests.support import TINY, load_reference_model, reference_libraries, save_reference_model, write_jsonl
 

@@ -14,11 +14,11 @@ from jaxcp import make_mesh
 from jaxcp.config.load import load_config
 from jaxcp.data.batch import Batch
 from jaxcp.hf.hub import write_json
-from jaxcp.hf.image_processor import ImageProcessor
+from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.hf.source import open_source
-from jaxcp.hf.weights_out import as_published, cast, write_weights
+from jaxcp.hf.weights.writing import as_published, cast, write_weights
 from jaxcp.models.weights import gathered_tensors, map_weights, named_weights, with_weights
-from jaxcp.training.build import make_engine
+from jaxcp.engine.build import make_engine
 
 TINY = {
     "model_type": "llama",

@@ -12,7 +12,7 @@ from benchmarks.gpu_parts.plan import TARGETS, Part, all_parts
 from benchmarks.gpu_parts.report import Report
 from benchmarks.gpu_parts.running import CHECKING_SHARE, MARK, Runner
 from benchmarks.models import TINY_FOR_GPUS
-from jaxcp.hf.description import describe
+from jaxcp.hf.config.description import describe
 from jaxcp.hf.families import FAMILIES
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"

@@ -7,7 +7,7 @@ from jaxcp import UserError
 from jaxcp.export import export
 from jaxcp.predict import predict
 from jaxcp.train import train
-from jaxcp.training.optimizer import state_arrays
+from jaxcp.engine.optimizer import state_arrays
 from tests.support import (
     TINY,
     assert_same_steps,

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 import jaxcp
 from jaxcp import UserError
 from jaxcp.export import export
-from jaxcp.hf.tokenizer import Tokenizer
+from jaxcp.hf.tokenizer.tokenizer import Tokenizer
 from jaxcp.predict import predict
 from jaxcp.train import train
 from tests.chats import CHATML, LLAMA, said, save_tokenizer
@@ -167,6 +167,6 @@ def test_an_online_runs_models_stop_and_it_keeps_the_date_on_which_it_began(tmp_
     for folder in (policy, tmp_path / "run/model"):
         stops = json.loads((folder / "generation_config.json").read_text())["eos_token_id"]
         assert Tokenizer("test", tokenizer).token_id("<|eot|>") in stops
-    monkeypatch.setattr("jaxcp.commands.run.date", mock.Mock(today=lambda: date(2099, 1, 1)))
+    monkeypatch.setattr("jaxcp.loop.run.date", mock.Mock(today=lambda: date(2099, 1, 1)))
     with trainer.online() as run:  # with another date, the eval data would be refused as changed
         assert run.step(chat)["step"] == 2

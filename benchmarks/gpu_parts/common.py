@@ -12,7 +12,7 @@ import jax
 import jaxcp
 from jaxcp.errors import one_line
 from jaxcp.kernels.trial import device_unsupported_reason
-from jaxcp.training.engine import Engine
+from jaxcp.engine.engine import Engine
 
 from .running import MARK
 

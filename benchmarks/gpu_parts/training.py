@@ -12,15 +12,15 @@ import numpy as np
 from PIL import Image
 
 import jaxcp
-from jaxcp.commands.distributed import joined
-from jaxcp.commands.run import Run, open_run
+from jaxcp.loop.distributed import joined
+from jaxcp.loop.run import Run, open_run
 from jaxcp.commands.verify import TOLERANCES, Trace, differences_between, trace
 from jaxcp.config.load import load_config
 from jaxcp.kernels.trial import Trial
 from jaxcp.models.spec import ModelSpec, RecurrentSpec, is_sparse
 from jaxcp.runtime.cache import cache_folder
-from jaxcp.training.build import make_engine
-from jaxcp.training.engine import Engine
+from jaxcp.engine.build import make_engine
+from jaxcp.engine.engine import Engine
 
 from ..models import IMAGE_SIZES, TINY_FOR_GPUS, TOKEN_SIDE
 from .common import REHEARSAL, has_cudnn, mesh_of, row, verdict

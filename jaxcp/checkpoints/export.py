@@ -9,11 +9,11 @@ from jaxcp.checkpoints.manifest import DESCRIPTION, MANIFEST, PASS_THROUGH, STAT
 from jaxcp.checkpoints.migration import UNRECORDED, same_weights
 from jaxcp.checkpoints.tensors import StoredTensors
 from jaxcp.errors import UserError
-from jaxcp.hf.adapter_files import merged, with_adapters_tables
-from jaxcp.hf.digests import WeightFiles
+from jaxcp.hf.weights.adapter_files import merged, with_adapters_tables
+from jaxcp.hf.weights.digests import WeightFiles
 from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, WEIGHT_FILES, copy_files, locate, read_json
-from jaxcp.hf.tensor_files import Tensors, index, tensors_of, unrounded
-from jaxcp.hf.weights_out import BASE_CONFIG, as_published, cast, write_weights
+from jaxcp.hf.weights.tensor_files import Tensors, index, tensors_of, unrounded
+from jaxcp.hf.weights.writing import BASE_CONFIG, as_published, cast, write_weights
 
 _SCRATCH = ".jaxcp-export"
 

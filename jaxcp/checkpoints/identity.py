@@ -12,10 +12,10 @@ from jaxcp.checkpoints.manifest import DESCRIPTION, Manifest
 from jaxcp.checkpoints.migration import UNRECORDED, has_moved, same_weights
 from jaxcp.config.schema import Config, ModelConfig
 from jaxcp.errors import brief
-from jaxcp.hf.adapter_files import THEIR_NAMES
-from jaxcp.hf.description import describe_saved, language_fields
+from jaxcp.hf.weights.adapter_files import THEIR_NAMES
+from jaxcp.hf.config.description import describe_saved, language_fields
 from jaxcp.hf.hub import ADAPTER_CONFIG, read_json
-from jaxcp.hf.weights_out import BASE_CONFIG
+from jaxcp.hf.weights.writing import BASE_CONFIG
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.spec import ModelSpec
 from jaxcp.models.weights import named_weights

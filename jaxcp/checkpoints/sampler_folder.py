@@ -9,8 +9,8 @@ from jaxcp.checkpoints.export import merged_with_base, write_model
 from jaxcp.errors import UserError
 from jaxcp.hf.hub import read_json
 from jaxcp.hf.saved_model import SavedModel
-from jaxcp.hf.tensor_files import Tensors
-from jaxcp.hf.weights_out import as_published
+from jaxcp.hf.weights.tensor_files import Tensors
+from jaxcp.hf.weights.writing import as_published
 
 # It has the names of the files that may be replaced, and the step of the weights, or null while they are being changed.
 _MARKER = "jaxcp.json"

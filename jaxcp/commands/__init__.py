@@ -1,1 +1,1 @@
-"""What each command does. This is where the parts are put together; none of them knows another command."""
+"""A short script for each command. None of them knows another."""

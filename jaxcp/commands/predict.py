@@ -13,20 +13,20 @@ import numpy as np
 
 from jaxcp.checkpoints.atomic import PARTIAL
 from jaxcp.checkpoints.folder import RunFolder
-from jaxcp.commands.distributed import joined
-from jaxcp.commands.newest import load_newest, newest_readable, with_token_rows_of
-from jaxcp.commands.reference import with_references
-from jaxcp.commands.run import Run, open_run
+from jaxcp.loop.distributed import joined
+from jaxcp.loop.newest import load_newest, newest_readable, with_token_rows_of
+from jaxcp.loop.reference import with_references
+from jaxcp.loop.run import Run, open_run
 from jaxcp.config.schema import Config
 from jaxcp.data.rows import Rows
 from jaxcp.data.splits import eval_split
 from jaxcp.errors import UserError
 from jaxcp.formatting import amount
-from jaxcp.reporting.progress import describe_scores
-from jaxcp.reporting.summary import introduce
-from jaxcp.training.evaluation import Evaluation, Tallies, scores_by_part
-from jaxcp.training.metrics import Line
-from jaxcp.training.step import Scores
+from jaxcp.loop.reporting.progress import describe_scores
+from jaxcp.loop.reporting.summary import introduce
+from jaxcp.loop.evaluation import Evaluation, Tallies, scores_by_part
+from jaxcp.loop.metrics import Line
+from jaxcp.engine.step import Scores
 
 
 class Predictions:

@@ -17,7 +17,7 @@ Chars = Callable[[int], Any]  # gives a token's range of characters
 
 
 class Encoder(Renderer, Protocol):
-    """See `jaxcp.hf.tokenizer`."""
+    """See `jaxcp.hf.tokenizer.tokenizer`."""
 
     def fingerprint(self) -> str: ...
 

@@ -8,17 +8,17 @@ from typing import Any
 
 from jaxcp.config.fields import listed
 from jaxcp.config.schema import ModelConfig
-from jaxcp.hf.adapter_files import adapter_config
-from jaxcp.hf.description import language_fields, published_layout
+from jaxcp.hf.weights.adapter_files import adapter_config
+from jaxcp.hf.config.description import language_fields, published_layout
 from jaxcp.hf.hub import ADAPTER_CONFIG, PASSED_ON, copy_files, read_json, write_json
-from jaxcp.hf.image_processor import ImageProcessor
-from jaxcp.hf.rope import ROPE_KEYS, full_attention_settings
-from jaxcp.hf.saved_tokenizer import save_tokenizer
+from jaxcp.hf.vision.image_processor import ImageProcessor
+from jaxcp.hf.config.rope import ROPE_KEYS, full_attention_settings
+from jaxcp.hf.tokenizer.saving import save_tokenizer
 from jaxcp.hf.source import ModelSource
-from jaxcp.hf.tensor_files import Files, Tensors
-from jaxcp.hf.tokenizer import Tokenizer
-from jaxcp.hf.weights_in import Pretrained
-from jaxcp.hf.weights_out import as_published, cast, write_weights
+from jaxcp.hf.weights.tensor_files import Files, Tensors
+from jaxcp.hf.tokenizer.tokenizer import Tokenizer
+from jaxcp.hf.weights.reading import Pretrained
+from jaxcp.hf.weights.writing import as_published, cast, write_weights
 
 
 @dataclass(frozen=True)

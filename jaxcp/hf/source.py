@@ -7,11 +7,11 @@ from typing import Any
 from jaxcp.config.fields import listed
 from jaxcp.config.schema import ModelConfig
 from jaxcp.errors import UserError, explaining_os_errors
-from jaxcp.hf.description import describe, family_of, language_fields
+from jaxcp.hf.config.description import describe, family_of, language_fields
 from jaxcp.hf.families import Family
 from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, locate, read_json
-from jaxcp.hf.image_processor import ImageProcessor
-from jaxcp.hf.tokenizer import find_tokenizer
+from jaxcp.hf.vision.image_processor import ImageProcessor
+from jaxcp.hf.tokenizer.tokenizer import find_tokenizer
 from jaxcp.models.spec import ModelSpec
 
 

@@ -13,15 +13,15 @@ from jaxcp.cp.context import CPContext
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.sparse.interface import NONE, Chosen
 from jaxcp.models.decoder_layer import Carry, ExecutionConfig
-from jaxcp.models.dropout import Seeds
+from jaxcp.models.adapters.dropout import Seeds
 from jaxcp.models.embedding import Head, TokenRows, look_up
-from jaxcp.models.experts import imbalance
+from jaxcp.models.moe.experts import imbalance
 from jaxcp.models.hyper_connections import Collapse
 from jaxcp.models.layers import Hidden, RMSNorm
 from jaxcp.models.row import RowContext, row_context
 from jaxcp.models.spec import LatentAttentionSpec, ModelSpec
 from jaxcp.models.stacks import build_stacks, patterns, run_pattern
-from jaxcp.models.vision import Tower
+from jaxcp.models.vision.encoder import Tower
 from jaxcp.models.weights import ParameterFactory, Weight
 from jaxcp.runtime.sharding import Placement, constrain
 
@@ -49,7 +49,7 @@ class Output(NamedTuple):
 
 
 class Decoder(nnx.Module):
-    """It is built with shapes alone. `initialize` or `jaxcp.hf.weights_in.Pretrained` gives it values."""
+    """It is built with shapes alone. `initialize` or `jaxcp.hf.weights.reading.Pretrained` gives it values."""
 
     def __init__(self, spec: ModelSpec, placement: Placement) -> None:
         params, table = ParameterFactory(placement), (("vocab", "embed"), (spec.vocab, spec.width))

@@ -18,15 +18,15 @@ from jaxcp.kernels.recurrence.interface import RecurrenceKernel
 from jaxcp.kernels.recurrence.xla import XlaRecurrence
 from jaxcp.kernels.sparse.interface import Chosen, SparseKernel
 from jaxcp.kernels.sparse.xla import XlaSparse
-from jaxcp.models.attention import Attention
-from jaxcp.models.compressed_attention import CompressedAttention
-from jaxcp.models.dropout import Seeds, next_seeds
-from jaxcp.models.experts import Experts, Load
+from jaxcp.models.mixers.attention import Attention
+from jaxcp.models.mixers.compressed_attention import CompressedAttention
+from jaxcp.models.adapters.dropout import Seeds, next_seeds
+from jaxcp.models.moe.experts import Experts, Load
 from jaxcp.models.hyper_connections import HyperConnection
-from jaxcp.models.latent_attention import LatentAttention
+from jaxcp.models.mixers.latent_attention import LatentAttention
 from jaxcp.models.layers import FeedForward, Hidden, LayerNorm, RMSNorm
-from jaxcp.models.lora import with_dropout
-from jaxcp.models.recurrent import DeltaNet, Mamba
+from jaxcp.models.adapters.lora import with_dropout
+from jaxcp.models.mixers.recurrent import DeltaNet, Mamba
 from jaxcp.models.row import RowContext
 from jaxcp.models.spec import (
     AttentionSpec,

@@ -14,7 +14,7 @@ from jaxcp.kernels.recurrence.interface import RecurrenceKernel
 from jaxcp.kernels.recurrence.xla import XlaRecurrence
 from jaxcp.kernels.sparse.interface import SparseKernel
 from jaxcp.kernels.sparse.xla import XlaSparse
-from jaxcp.models.rope import LongRope, Rope, Rotation
+from jaxcp.models.mixers.rope import LongRope, Rope, Rotation
 from jaxcp.models.spec import CompressedAttentionSpec, ModelSpec, RecurrentSpec
 
 Rotations = OrderedDict[tuple[Rope, int], Rotation]  # by RoPE and rotated width. JAX would sort a plain dict's keys

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
 from jaxcp.kernels.experts.interface import Activation
-from jaxcp.models.rope import Rope
+from jaxcp.models.mixers.rope import Rope
 
 
 @dataclass(frozen=True)

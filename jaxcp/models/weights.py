@@ -48,7 +48,7 @@ class ParameterSpec:
     init: Init
     buffer: bool = False  # it is no parameter: its gradient is 0, and it doesn't decay
     constant: bool = False  # a parameter that no gradient reaches. As in torch, it doesn't decay either
-    name: str = ""  # Hugging Face's, with {} for the layer; `jaxcp.hf.names` sets it
+    name: str = ""  # Hugging Face's, with {} for the layer; `jaxcp.hf.weights.names` sets it
     frozen: bool = False  # it has no gradient and no optimizer state
     dtype: str = "float32"  # another only if it is frozen
 

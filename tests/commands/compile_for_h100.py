@@ -13,8 +13,8 @@ from jaxcp.config.load import load_config
 from jaxcp.hf.source import open_source
 from jaxcp.runtime.gpus import GPUS, described_devices
 from jaxcp.runtime.mesh import arrange
-from jaxcp.training.build import make_engine
-from jaxcp.training.traffic import computations
+from jaxcp.engine.build import make_engine
+from jaxcp.engine.traffic import computations
 
 EVENTS = {"collective-permute-start": "<", "collective-permute-done": ">"}
 

@@ -9,8 +9,8 @@ from jaxcp import UserError, make_mesh
 from jaxcp.commands.plan import estimate
 from jaxcp.config.load import load_config
 from jaxcp.plan import main, plan
-from jaxcp.training.fit import explaining_exhaustion
-from jaxcp.training.traffic import overlapped_share, traffic, transfers
+from jaxcp.engine.memory import explaining_exhaustion
+from jaxcp.engine.traffic import overlapped_share, traffic, transfers
 from tests.support import TINY
 
 CONFIG = {

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcp.models.first_values import initialize
+from jaxcp.models.initial_weights import initialize
 from jaxcp.models.row import RowContext
 from jaxcp.models.weights import named_weights
 from tests.support import array_shapes, engine_for, fill, relative_error, tiny

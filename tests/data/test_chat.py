@@ -10,7 +10,7 @@ from jaxcp import UserError
 from jaxcp.data.corpus import Tokenizing
 from jaxcp.data.findings import Kind
 from jaxcp.data.fitting import Fitting, Rules
-from jaxcp.hf.tokenizer import Tokenizer
+from jaxcp.hf.tokenizer.tokenizer import Tokenizer
 from tests.chats import CHATML, LLAMA, MISTRAL, PLAIN, QWEN, SWITCHED, said, save_tokenizer
 from tests.support import write_jsonl
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jaxcp import UserError
 from jaxcp.data.fitting import cut_evenly
 from jaxcp.data.reference import ReferenceFile
-from jaxcp.hf.tokenizer import Tokenizer
+from jaxcp.hf.tokenizer.tokenizer import Tokenizer
 from tests.chats import CHATML, said, save_tokenizer
 from tests.completions import rows_of
 

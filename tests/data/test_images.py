@@ -14,11 +14,11 @@ from jaxcp.data.files.in_memory import write_rows
 from jaxcp.data.images import rows as image_rows
 from jaxcp.data.images.rows import ImageRows
 from jaxcp.data.splits import SplitReader
-from jaxcp.hf.image_processor import ImageProcessor
+from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.hf.source import open_source
-from jaxcp.hf.tokenizer import find_tokenizer
+from jaxcp.hf.tokenizer.tokenizer import find_tokenizer
 from jaxcp.inspect import inspect
-from jaxcp.reporting.console import Console
+from jaxcp.loop.reporting.console import Console
 from tests.images import IMAGE_TOKEN, VIDEO_TOKEN, chat, picture, reference_inputs, save_description
 from tests.support import TINY, reference_libraries, save_reference_model, tiny_config, write_jsonl
 

@@ -6,7 +6,7 @@ import pytest
 
 from jaxcp.data.chat.template import Template
 from jaxcp.data.formats import Columns
-from jaxcp.hf.tokenizer import Tokenizer
+from jaxcp.hf.tokenizer.tokenizer import Tokenizer
 from tests.chats import save_tokenizer
 
 TEMPLATE = """{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{% for m in messages %}{{ m.role }}:

@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 import transformers
 
-from jaxcp.hf.tokenizer import Tokenizer
+from jaxcp.hf.tokenizer.tokenizer import Tokenizer
 from tests.chats import CHATML, QWEN, said, save_tokenizer
 from tests.completions import rows_of
 

@@ -15,7 +15,7 @@ from jaxcp.data.loader import DataLoader
 from jaxcp.data.order import require_known_shuffle, row_order
 from jaxcp.data.packing import pack_in_order, pack_tightly
 from jaxcp.data.rows import Rows, pack
-from jaxcp.hf.tokenizer import Tokenizer
+from jaxcp.hf.tokenizer.tokenizer import Tokenizer
 from tests.support import write_jsonl
 
 X = -100

@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxcp.checkpoints.migration import same_weights
-from jaxcp.hf import digests
-from jaxcp.hf.digests import WeightFiles
-from jaxcp.hf.weights_out import write_shards
+from jaxcp.hf.weights import digests
+from jaxcp.hf.weights.digests import WeightFiles
+from jaxcp.hf.weights.writing import write_shards
 
 TABLE = np.random.default_rng(0).integers(-99, 99, (2100, 1000)).astype(np.float32)  # three pieces to hash
 TENSORS = {"a": TABLE, "b": -TABLE[:3], "c": np.arange(5), "d": np.ones((), np.float32)}

@@ -6,10 +6,10 @@ import pytest
 from jaxcp import UserError
 from jaxcp.config.load import load_config
 from jaxcp.config.schema import ModelConfig
-from jaxcp.hf.description import describe
+from jaxcp.hf.config.description import describe
 from jaxcp.hf.families import FAMILIES
 from jaxcp.hf.source import open_source
-from jaxcp.models.rope import LinearRope, Rope
+from jaxcp.models.mixers.rope import LinearRope, Rope
 from tests.support import TINY, reference_libraries, tiny
 
 

@@ -6,9 +6,9 @@ import transformers
 from jaxcp import UserError
 from jaxcp.config.schema import ModelConfig
 from jaxcp.data.files.manual import manual_topics
-from jaxcp.hf.long_text import PIECE, encode_in_pieces
+from jaxcp.hf.tokenizer.long_text import PIECE, encode_in_pieces
 from jaxcp.hf.source import open_source
-from jaxcp.hf.tokenizer import find_tokenizer
+from jaxcp.hf.tokenizer.tokenizer import find_tokenizer
 from tests.chats import save_tokenizer
 from tests.support import TINY
 

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxcp import UserError
 from jaxcp.hf.families import Llama
-from jaxcp.hf.weights_in import Pretrained
+from jaxcp.hf.weights.reading import Pretrained
 from tests.support import TINY, engine_for, save_model, save_reference_model, unpadded
 
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"

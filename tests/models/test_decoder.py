@@ -6,8 +6,8 @@ import pytest
 
 from jaxcp.models.decoder import Context, Decoder, Inputs
 from jaxcp.models.decoder_layer import Carry
-from jaxcp.models.first_values import initialize
-from jaxcp.models.rope import Rope
+from jaxcp.models.initial_weights import initialize
+from jaxcp.models.mixers.rope import Rope
 from jaxcp.models.row import RowContext
 from jaxcp.models.spec import AttentionSpec
 from jaxcp.runtime.sharding import Placement

@@ -8,16 +8,16 @@ import pytest
 
 from jaxcp import UserError, make_mesh
 from jaxcp.cp.experts import Rounds
-from jaxcp.hf.weights_in import Pretrained
+from jaxcp.hf.weights.reading import Pretrained
 from jaxcp.kernels.experts.triton import TritonExperts
 from jaxcp.kernels.experts.xla import XlaExperts
 from jaxcp.kernels.gpu.launcher import Launcher
-from jaxcp.models import expert_mixing
-from jaxcp.models.experts import Experts, Router
+from jaxcp.models.moe import mixing as expert_mixing
+from jaxcp.models.moe.experts import Experts, Router
 from jaxcp.models.spec import RouterSpec
 from jaxcp.models.weights import ParameterFactory, gathered_tensors
 from jaxcp.runtime.sharding import Placement
-from jaxcp.training.flops import Work
+from jaxcp.engine.flops import Work
 from tests.support import (
     batch_of,
     engine_for,

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcp.hf.description import describe
-from jaxcp.models.rope import Rope
+from jaxcp.hf.config.description import describe
+from jaxcp.models.mixers.rope import Rope
 from tests.support import TINY, reference_libraries
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 512}

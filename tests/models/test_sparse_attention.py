@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from jaxcp import make_context, make_mesh
-from jaxcp.hf.description import describe
+from jaxcp.hf.config.description import describe
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.gpu.launcher import Launcher
 from jaxcp.kernels.sparse.triton import TritonSparse
-from jaxcp.models.compressed_attention import CompressedAttention
-from jaxcp.models.latent_attention import LatentAttention
+from jaxcp.models.mixers.compressed_attention import CompressedAttention
+from jaxcp.models.mixers.latent_attention import LatentAttention
 from jaxcp.models.row import row_context
 from jaxcp.models.weights import ParameterFactory
 from jaxcp.runtime.sharding import Placement

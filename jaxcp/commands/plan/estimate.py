@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxcp.commands.plan.tower import tower_needs, tower_work
+from jaxcp.commands.plan.vision import tower_needs, tower_work
 from jaxcp.config.schema import Config, MeshConfig
 from jaxcp.errors import UserError
 from jaxcp.hf.source import ModelSource
@@ -16,12 +16,12 @@ from jaxcp.runtime.flags import prepare_environment
 from jaxcp.runtime.gpus import MEMORY_FRACTION, PER_HOST, Gpu, described_devices, nearest_gpu
 from jaxcp.runtime.memory import Need, device_capacity
 from jaxcp.runtime.mesh import any_device, arrange, make_mesh
-from jaxcp.training.build import make_engine
-from jaxcp.training.engine import Engine
-from jaxcp.training.fit import host_need
-from jaxcp.training.flops import Work, attention_work, total_flops
-from jaxcp.training.styles import recommend, style_overheads
-from jaxcp.training.traffic import overlapped_share, traffic, transfers
+from jaxcp.engine.build import make_engine
+from jaxcp.engine.engine import Engine
+from jaxcp.engine.memory import host_need
+from jaxcp.engine.flops import Work, attention_work, total_flops
+from jaxcp.engine.styles import recommend, style_overheads
+from jaxcp.engine.traffic import overlapped_share, traffic, transfers
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from jaxcp.commands.plan.estimate import Plan
 from jaxcp.formatting import amount
 from jaxcp.runtime.memory import gigabytes
-from jaxcp.training.styles import SHORT_DOCUMENT
+from jaxcp.engine.styles import SHORT_DOCUMENT
 
 
 def describe_plan(plan: Plan) -> Iterator[str]:

@@ -15,7 +15,7 @@ from jaxcp.formatting import amount
 
 
 class Processor(Protocol):
-    """See `jaxcp.hf.image_processor`."""
+    """See `jaxcp.hf.vision.image_processor`."""
 
     @property
     def token_id(self) -> int: ...

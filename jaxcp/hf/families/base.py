@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.checkpoint_layout import WRAPPED, CheckpointLayout
-from jaxcp.hf.rope import RopeDefaults, Ropes, resolve_rope
-from jaxcp.hf.towers import TowerFamily
-from jaxcp.models.rope import LongRope, Rope
+from jaxcp.hf.weights.layout import WRAPPED, CheckpointLayout
+from jaxcp.hf.config.rope import RopeDefaults, Ropes, resolve_rope
+from jaxcp.hf.vision.encoders import TowerFamily
+from jaxcp.models.mixers.rope import LongRope, Rope
 from jaxcp.models.spec import AttentionSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, ModelSpec, NormSpec, RouterSpec
 
 MOST_LAYERS = 4096
@@ -42,7 +42,7 @@ class Family(BaseModel):
     dropped: ClassVar[tuple[str, ...]] = ()  # fields that are not true of the saved model
     quantizations: ClassVar[tuple[str, ...]] = ("fp8",)  # that are undone as the weights are read
     rope: ClassVar[RopeDefaults | None] = RopeDefaults()
-    names: ClassVar[dict[str, str]] = {}  # of modules, where they are not those in `jaxcp.hf.names`
+    names: ClassVar[dict[str, str]] = {}  # of modules, where they are not those in `jaxcp.hf.weights.names`
     checkpoint_layout: ClassVar[CheckpointLayout] = CheckpointLayout()
     lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")  # PEFT's default, if any; a model may lack some
     lora_refused: ClassVar[tuple[str, ...]] = ()  # by PEFT

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.checkpoint_layout import CheckpointLayout
+from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.hf.families.base import Layers, WindowedFamily, Wrapper
-from jaxcp.hf.rope import RopeDefaults, Ropes
+from jaxcp.hf.config.rope import RopeDefaults, Ropes
 from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.spec import FeedForwardSpec, ModelSpec
 

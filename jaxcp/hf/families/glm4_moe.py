@@ -2,7 +2,7 @@
 
 from jaxcp.config.fields import Count
 from jaxcp.hf.families.base import Layers, Positive, SharedExpertsFamily
-from jaxcp.hf.rope import RopeDefaults
+from jaxcp.hf.config.rope import RopeDefaults
 
 
 class Glm4Moe(SharedExpertsFamily):

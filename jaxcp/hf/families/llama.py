@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Literal
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.checkpoint_layout import TEXT_MODEL, CheckpointLayout
+from jaxcp.hf.weights.layout import TEXT_MODEL, CheckpointLayout
 from jaxcp.hf.families.base import Family, Layers, WindowedFamily, Wrapper, Zero
-from jaxcp.hf.rope import RopeDefaults
-from jaxcp.hf.towers import Idefics3Tower
+from jaxcp.hf.config.rope import RopeDefaults
+from jaxcp.hf.vision.encoders import Idefics3Tower
 from jaxcp.models.spec import AttentionSpec, FeedForwardSpec, LayerSpec
 
 

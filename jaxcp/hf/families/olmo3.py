@@ -2,7 +2,7 @@
 
 from jaxcp.config.fields import Count, Whole
 from jaxcp.hf.families.base import Positive, WindowedFamily
-from jaxcp.hf.rope import RopeDefaults
+from jaxcp.hf.config.rope import RopeDefaults
 
 
 class Olmo3(WindowedFamily):

@@ -4,7 +4,7 @@ from typing import Literal
 
 from jaxcp.config.fields import Count, Whole
 from jaxcp.hf.families.base import Family, Positive, Zero
-from jaxcp.hf.rope import RopeDefaults
+from jaxcp.hf.config.rope import RopeDefaults
 from jaxcp.models.spec import FeedForwardSpec
 
 

@@ -8,10 +8,10 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.checkpoint_layout import CheckpointLayout
+from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.hf.families.base import ExpertsFamily, Layers, WindowedFamily, Wrapper
-from jaxcp.hf.rope import RopeDefaults
-from jaxcp.hf.towers import Qwen3VLTower
+from jaxcp.hf.config.rope import RopeDefaults
+from jaxcp.hf.vision.encoders import Qwen3VLTower
 from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec
 
 _M_ROPE = RopeDefaults(500000.0, inert=("mrope_section", "mrope_interleaved"))  # the tower reads those

@@ -3,10 +3,10 @@
 from typing import Literal
 
 from jaxcp.config.fields import Count
-from jaxcp.hf.checkpoint_layout import CheckpointLayout
+from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.hf.families.base import ExpertsFamily, Family, Layers, Wrapper
-from jaxcp.hf.rope import RopeDefaults
-from jaxcp.hf.towers import Qwen35Tower
+from jaxcp.hf.config.rope import RopeDefaults
+from jaxcp.hf.vision.encoders import Qwen35Tower
 from jaxcp.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, LayerSpec
 
 

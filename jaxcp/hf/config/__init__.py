@@ -1,0 +1,1 @@
+"""What a model's `config.json` means."""

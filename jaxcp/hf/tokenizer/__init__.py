@@ -1,0 +1,1 @@
+"""Tokenizers and their chat templates: loading, using and saving them."""

@@ -1,0 +1,127 @@
+"""An adapter as PEFT stores it: its config, its tensors' names, and merging it into the base model."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxcp.config.schema import LoraConfig
+from jaxcp.errors import UserError, brief
+from jaxcp.hf.weights.layout import CheckpointLayout, own_name
+from jaxcp.hf.config.description import describe_saved, family_of, is_wrapped, whole_layout
+from jaxcp.hf.weights.names import HEAD, PEFT_PREFIX, adapter_name, embedding_name, token_rows_name
+from jaxcp.hf.source import ModelSource
+from jaxcp.hf.weights.tensor_files import Files, Tensors, to_save
+from jaxcp.hf.weights.token_tables import with_token_tables
+
+THEIR_NAMES = {"alpha": "lora_alpha"} | {
+    key: key
+    for key in (
+        "r",
+        "target_modules",
+        "use_rslora",
+        "modules_to_save",
+        "trainable_token_indices",
+        "ensure_weight_tying",
+    )
+}
+TOWERS = (".*vision_tower.*", ".*vision_model.*")  # these have projections of the same names as the language model's
+WHOLE_CLASS = "auto_mapping"  # under this key, an adapter's config names a class that AutoModelForCausalLM doesn't load
+
+
+def has_tower_in_peft(fields: dict[str, Any], adapter: dict[str, Any]) -> bool:
+    """Whether the model that PEFT puts the adapter on has a vision tower."""
+    wrapper = family_of(fields).wrapper
+    return WHOLE_CLASS in adapter or (wrapper is not None and wrapper.loads_whole and is_wrapped(fields))
+
+
+def token_ids(indices: list[int] | dict[str, list[int]] | None, embedding: str) -> tuple[list[int], list[int]]:
+    """`trainable_token_indices`, as the rows of the embedding, which has this module name, and those of the head."""
+    if not isinstance(indices, dict):
+        return indices or [], []
+    by_module = {module.rpartition(".")[2]: ids for module, ids in indices.items()}
+    for module in by_module.keys() - {embedding, "lm_head"}:
+        raise UserError(f"model.lora.trainable_token_indices has {brief(module)}. Give {embedding} or lm_head.")
+    return by_module.get(embedding, []), by_module.get("lm_head", [])
+
+
+def adapter_config(lora: LoraConfig, source: ModelSource) -> dict[str, Any]:
+    """Settings that are off are left out, since an older PEFT warns of keys that it doesn't know."""
+    base = os.path.expanduser(source.name or "")
+    settings = {their: getattr(lora, ours) for ours, their in THEIR_NAMES.items()}
+    wrapper = source.family.wrapper if is_wrapped(source.fields) else None
+    if wrapper and (wrapper.inseparable or source.spec.tower):
+        settings[WHOLE_CLASS] = {"base_model_class": wrapper.architecture, "parent_library": "transformers"}
+    if has_tower_in_peft(source.fields, settings) and isinstance(lora.target_modules, list):
+        towers = source.family.checkpoint_layout.pass_through
+        settings["exclude_modules"] = next(
+            (each for each in TOWERS if any(re.fullmatch(each, x) for x in towers)), None
+        )
+    settings["revision"] = source.revision
+    return {key: value for key, value in settings.items() if value} | {
+        "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
+        "peft_type": "LORA",
+        "task_type": None if WHOLE_CLASS in settings else "CAUSAL_LM",
+        "base_model_name_or_path": os.path.abspath(base) if os.path.isdir(base) else base,
+        "lora_dropout": lora.dropout,
+        "bias": "none",
+    }
+
+
+def as_adapter(tensors: Tensors, fields: dict[str, Any], config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+    """From a model's trained tensors to those of an adapter's file. `fields` is the model's config.json.
+
+    Where the base can be loaded with or without its tower, a tensor gets its name in both classes. PEFT passes over the
+    names that a model lacks, so with only one of them it would apply none of the adapter to the other class.
+    """
+    layouts = (
+        [whole_layout(fields)] if has_tower_in_peft(fields, config) else [CheckpointLayout(), whole_layout(fields)]
+    )
+    for name, values in tensors:
+        yield from {layout.rename(PEFT_PREFIX + name.removeprefix(PEFT_PREFIX)): values for layout in layouts}.items()
+        if name == embedding_name(family_of(fields).names) and describe_saved(fields).tied:  # PEFT wants both
+            yield PEFT_PREFIX + HEAD, values
+
+
+def with_adapters_tables(base: Files, fields: dict[str, Any]) -> Files:
+    """The base model's files, with the embedding and head of the model that `fields` describes."""
+    spec, (embedding, head) = describe_saved(fields), _stored_tables(base, fields)
+    files = with_token_tables(base, embedding, head, spec.vocab, spec.tied)
+    return {name: tensor for name, tensor in files.items() if not (spec.tied and name == head and embedding in files)}
+
+
+def merged(base: Files, adapter: Tensors, config: dict[str, Any], fields: dict[str, Any]) -> Tensors:
+    """The base model's tensors, as its files have them, with all that the adapter changes.
+
+    What it changes is float32, in any run: an update is often too small to move a value of a coarser type.
+    """
+    rename, tables = family_of(fields).checkpoint_layout.as_in(base).rename, _stored_tables(base, fields)
+    left = {PEFT_PREFIX + rename(own_name(name)): values.astype(np.float32) for name, values in adapter}
+    scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
+    embedding = embedding_name(family_of(fields).names).split(".")[-2]
+    rows = dict(zip(tables, token_ids(config.get("trainable_token_indices"), embedding), strict=True))
+    for name, tensor in base.items():
+        a, b, whole = (
+            left.pop(key, None) for key in (adapter_name(name, "A"), adapter_name(name, "B"), PEFT_PREFIX + name)
+        )
+        values = whole if whole is not None else to_save(tensor) if a is None else tensor.read()
+        if values.shape != tensor.shape or (a is not None and b is not None and tensor.shape != (len(b), a.shape[1])):
+            raise UserError(f"The base model's {name} has the shape {tensor.shape}, which the adapter doesn't fit.")
+        if a is not None and b is not None:
+            values = values.astype(np.float32) + scale * b @ a
+        if (trained := left.pop(token_rows_name(name), None)) is not None:
+            values = values.astype(np.float32)
+            values[rows[name]] = trained
+        yield name, values
+    for name in left.keys() - {PEFT_PREFIX + tables[1]}:  # a tied head is the embedding again
+        raise UserError(f"The base model has no place for {name}.")
+
+
+def _stored_tables(base: Files, fields: dict[str, Any]) -> tuple[str, str]:
+    """The names of the embedding and the head in these files."""
+    family = family_of(fields)
+    rename = family.checkpoint_layout.as_in(base).rename
+    return rename(embedding_name(family.names)), rename(HEAD)

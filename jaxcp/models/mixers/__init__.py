@@ -1,0 +1,1 @@
+"""The half of a layer that looks along the sequence: attention and recurrences."""

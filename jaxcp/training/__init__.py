@@ -1,1 +1,0 @@
-"""The training step, the optimizer, evaluation and the loop. Nothing here prints or writes a file."""
