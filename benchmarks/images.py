@@ -1,6 +1,6 @@
 """Figures for images, with a small Qwen3-VL.
 
-python benchmarks/images.py plan       the tower's activations and FLOPs on a device, with cp of 1 and 8
+python benchmarks/images.py plan       the vision encoder's activations and FLOPs on a device, with cp of 1 and 8
 python benchmarks/images.py prepare    the time and memory to prepare 1,000 images, and 10,000
 python benchmarks/images.py race       against `Trainer`, by the method of race.py
 """
@@ -25,10 +25,10 @@ from race import TRAINER_SIDE, Contestant, processor, take_turns
 from jaxcp import make_mesh
 from jaxcp.config.load import load_config
 from jaxcp.data.splits import SplitReader
-from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.hf.source import open_source
-from jaxcp.plan import plan as plan_step
+from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.loop.reporting.console import Console
+from jaxcp.plan import plan as plan_step
 
 
 def config_for(folder: Path, records: int, images: int, side: int, text: int) -> dict[str, Any]:
@@ -60,9 +60,9 @@ def plan(scratch: Path) -> None:
     print("| Images in a row | Of | `cp=1` | `cp=8` | Share |\n|---|---|---|---|---|")
     for images, side in ((1, 3616), (200, 256)):
         config = config_for(Path(tempfile.mkdtemp(dir=scratch)), 1, images, side, text=2)
-        towers = [plan_step(config, f"mesh.cp={cp}", host_gb=10**4, quiet=True).tower for cp in (1, 8)]
+        encoders = [plan_step(config, f"mesh.cp={cp}", host_gb=10**4, quiet=True).tower for cp in (1, 8)]
         for name, key, unit, digits in figures:
-            whole, part = (tower[key] / 1e9 for tower in towers)
+            whole, part = (vision[key] / 1e9 for vision in encoders)
             cells = (
                 f"{images} of {side} × {side}",
                 name,

@@ -89,7 +89,7 @@ _TINY_FAMILIES = {
     "llama": {},
 }
 TINY_FOR_GPUS = {kind: _TINY | {"model_type": kind} | fields for kind, fields in _TINY_FAMILIES.items()}
-TINY_FOR_GPUS["qwen3_vl"] = SEEING | {  # the published towers' heads have 72 features
+TINY_FOR_GPUS["qwen3_vl"] = SEEING | {  # the published vision encoders' heads have 72 features
     "text_config": _TINY,
     "vision_config": {"depth": 1, "hidden_size": 144, "intermediate_size": 192, "num_heads": 2, "out_hidden_size": 128}
     | {"deepstack_visual_indexes": [0]},

@@ -29,10 +29,10 @@ import numpy as np
 from models import FAMILIES, MODELS, SPARSE
 
 from jaxcp import make_mesh
+from jaxcp.engine.flops import Work, attention_work, flop_rates
 from jaxcp.hf.config.description import describe
 from jaxcp.models.decoder import Decoder
 from jaxcp.runtime.sharding import Placement
-from jaxcp.engine.flops import Work, attention_work, flop_rates
 
 TRAINER_SIDE = Path(__file__).with_name("trainer_side.py")
 

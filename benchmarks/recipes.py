@@ -19,12 +19,12 @@ from models import LLAMA
 from jaxcp.commands.plan.estimate import Target
 from jaxcp.commands.plan.vision import source_with_images
 from jaxcp.config.load import load_config
+from jaxcp.engine.build import make_engine
+from jaxcp.engine.traffic import computations, overlapped_share, transfers
 from jaxcp.hf.source import open_source
 from jaxcp.loop.reporting.console import Console
 from jaxcp.runtime.gpus import GPUS, PER_HOST
 from jaxcp.runtime.memory import Need
-from jaxcp.engine.build import make_engine
-from jaxcp.engine.traffic import computations, overlapped_share, transfers
 
 ROOT = Path(__file__).parents[1]
 # Finding the fewest layers to recompute takes three or four compilations, so these give only their least memory.

@@ -1,4 +1,4 @@
-# Full fine-tuning of Qwen3-VL-8B with its vision tower at 128k tokens, on one node of eight 80 GB GPUs.
+# Full fine-tuning of Qwen3-VL-8B with its vision encoder at 128k tokens, on one node of eight 80 GB GPUs.
 #
 #     jaxcp plan configs/qwen3-vl-8b-128k.yaml model.path=null --gpu h100      # needs no download and no GPU
 #     jaxcp train configs/qwen3-vl-8b-128k.yaml data.train=my/chats.jsonl

@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from jaxcp.cp.api import ring_attention
     from jaxcp.cp.context import CPContext
     from jaxcp.cp.make import make_context
+    from jaxcp.loop.callbacks import Callback
     from jaxcp.objectives.labels import Labels, Mean
     from jaxcp.runtime.mesh import make_mesh
     from jaxcp.trainer import Trainer
-    from jaxcp.loop.callbacks import Callback
 
 __version__ = "0.1.0"
 __all__ = [

@@ -33,7 +33,7 @@ def export(
     from jaxcp.checkpoints.export import export_weights, weights_to_export
     from jaxcp.checkpoints.folder import RunFolder
     from jaxcp.checkpoints.location import local_path
-    from jaxcp.checkpoints.manifest import first_whole
+    from jaxcp.checkpoints.manifest import first_complete
     from jaxcp.loop.reporting.console import Console
 
     out, run, console = local_path("OUT_DIR", out_dir), RunFolder(run_dir, "RUN_DIR"), Console()
@@ -44,7 +44,7 @@ def export(
         console.say(f"exported   {weights} to {out}")
 
     with explaining_os_errors():
-        first_whole(weights_to_export(run, out), attempt, console.warn)
+        first_complete(weights_to_export(run, out), attempt, console.warn)
     return out
 
 

@@ -8,22 +8,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from jaxcp.loop.distributed import joined
 from jaxcp.commands.inspect import run_inspection
-from jaxcp.loop.loop import TrainResult
-from jaxcp.loop.online import OnlineRun
 from jaxcp.commands.predict import Predictions, run_scoring
-from jaxcp.loop.run import open_run
-from jaxcp.loop.starting import open_loop
 from jaxcp.commands.train import run_training
 from jaxcp.commands.verify import Verdict, run_verification
 from jaxcp.config.load import ConfigSource, config_file, load_config
 from jaxcp.config.schema import Config
 from jaxcp.data.files.in_memory import write_rows
 from jaxcp.errors import UserError
-from jaxcp.objectives.function import LossFunction
 from jaxcp.loop.callbacks import Callback
+from jaxcp.loop.distributed import joined
+from jaxcp.loop.loop import TrainResult
 from jaxcp.loop.metrics import Line
+from jaxcp.loop.online import OnlineRun
+from jaxcp.loop.run import open_run
+from jaxcp.loop.starting import open_loop
+from jaxcp.objectives.function import LossFunction
 
 if TYPE_CHECKING:
     from jaxcp.loop.reporting.plots import Picture

@@ -19,15 +19,15 @@ TEMPLATE = """{% for m in messages %}{{ m.role }}{{ ':' if m.content[0].type == 
 
 _STRING_OR_PARTS = "in ([{'text': m.content}] if m.content is string else m.content)"
 
-_QWEN_TOWER = {"depth": 3, "hidden_size": 16, "intermediate_size": 21, "num_heads": 2, "out_hidden_size": 24}
-_QWEN_TOWER |= {
+_QWEN_VISION = {"depth": 3, "hidden_size": 16, "intermediate_size": 21, "num_heads": 2, "out_hidden_size": 24}
+_QWEN_VISION |= {
     "patch_size": 2,
     "num_position_embeddings": 25,
     "deepstack_visual_indexes": [1],
     "initializer_range": 0.2,
 }
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [2, 1, 1]}, "head_dim": 8}
-_QWEN = {"vision_config": _QWEN_TOWER, "image_token_id": IMAGE_TOKEN, "video_token_id": VIDEO_TOKEN}
+_QWEN = {"vision_config": _QWEN_VISION, "image_token_id": IMAGE_TOKEN, "video_token_id": VIDEO_TOKEN}
 _SIGLIP = {"num_hidden_layers": 1, "hidden_size": 12, "intermediate_size": 21, "num_attention_heads": 3}
 _SIGLIP |= {"image_size": 12, "patch_size": 2, "initializer_range": 0.2}  # float32 finds sixths inexactly
 _DELTA_NET = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}

@@ -13,12 +13,12 @@ from flax import nnx
 from jaxcp import make_mesh
 from jaxcp.config.load import load_config
 from jaxcp.data.batch import Batch
+from jaxcp.engine.build import make_engine
 from jaxcp.hf.hub import write_json
-from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.hf.source import open_source
+from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.hf.weights.writing import as_published, cast, write_weights
 from jaxcp.models.weights import gathered_tensors, map_weights, named_weights, with_weights
-from jaxcp.engine.build import make_engine
 
 TINY = {
     "model_type": "llama",
@@ -173,7 +173,7 @@ def engine_for(overrides="", *, model=None, seq_len=32, rows=2, image_tokens=0):
     config = load_config(raw, overrides.split())
     source = open_source(config.model)
     if image_tokens:
-        source = source.with_tower(ImageProcessor(source.fields, source.folder, {}), image_tokens, trained=True)
+        source = source.with_vision(ImageProcessor(source.fields, source.folder, {}), image_tokens, trained=True)
     return make_engine(config, source, make_mesh(dp=config.mesh.dp, cp=config.mesh.cp, tp=config.mesh.tp))
 
 

@@ -45,7 +45,7 @@ def test_the_gpu_check_goes_through_every_section_in_rehearsal(tmp_path):
     assert report.count("| right |") == 5 + 1 + 6 + 8  # kernels, training, all GPUs, and attention
     assert report.count("| not judged |") == len(TARGETS) and report.count(" GB |") == 3
     assert re.search(r"attention_\w+: .*\d warps", report), "the tiles that tuning chose"
-    for kernel in ("attention cudnn", "attention triton", "experts triton", "recurrence triton", "tower triton"):
+    for kernel in ("attention cudnn", "attention triton", "experts triton", "recurrence triton", "vision triton"):
         assert kernel in report
 
 

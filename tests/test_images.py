@@ -63,7 +63,7 @@ def test_frozen_tensors_are_saved_unchanged_from_a_continued_run(tmp_path):
         train(config, "model.freeze=[visual]", "train.max_steps=3")
 
 
-def test_a_frozen_tower_has_no_gradients_and_a_pattern_must_name_something():
+def test_a_frozen_vision_encoder_has_no_gradients_and_a_pattern_must_name_something():
     fields = {"config": {"model_type": "qwen3_vl"} | MODELS["qwen3_vl"]}
 
     frozen, text = (engine_for(image_tokens=room, model=fields | {"freeze": ["visual"]}) for room in (8, 0))
@@ -136,13 +136,13 @@ def test_completions_share_a_prompts_images_in_an_online_run(tmp_path):
             np.testing.assert_allclose(got, want.detach(), atol=2e-5)
 
 
-def test_plan_reads_the_images_and_counts_the_towers_flops(tmp_path):
+def test_plan_reads_the_images_and_counts_the_vision_encoders_flops(tmp_path):
     _, records, config = run_on(tmp_path, "idefics3", global_batch_size=1)
     write_jsonl(tmp_path / "train.jsonl", records[2:])
     del config["data"]["eval"]
 
-    tower = plan(config, quiet=True).tower
+    vision = plan(config, quiet=True).tower
 
     per_patch = 4 * 12 * 12 + 2 * 12 * 21 + 12 * 3 * 2 * 2
-    assert tower["image_tokens"] == 5 * 4  # four tiles and the whole
-    assert tower["flops_per_device"] == 6 * (5 * 36 * per_patch + 20 * 9 * 12 * 24) + 12 * 5 * 36**2 * 12
+    assert vision["image_tokens"] == 5 * 4  # four tiles and the whole
+    assert vision["flops_per_device"] == 6 * (5 * 36 * per_patch + 20 * 9 * 12 * 24) + 12 * 5 * 36**2 * 12

@@ -4,10 +4,10 @@ import shutil
 import pytest
 
 from jaxcp import UserError
+from jaxcp.engine.optimizer import state_arrays
 from jaxcp.export import export
 from jaxcp.predict import predict
 from jaxcp.train import train
-from jaxcp.engine.optimizer import state_arrays
 from tests.support import (
     TINY,
     assert_same_steps,

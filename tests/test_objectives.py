@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxcp
-from jaxcp.loop import reference
 from jaxcp.commands import verify
+from jaxcp.loop import reference
 from jaxcp.loop.distributed import joined
 from jaxcp.loop.run import open_run
 from tests.completions import logprobs_alone, random_groups, random_pairs, save_model_for_trl, trl_trainer

@@ -63,7 +63,7 @@ def with_vision(tmp_path_factory):
     return folder
 
 
-def test_a_vision_tower_is_carried_through_checkpoints_to_the_export(with_vision, tmp_path, capsys):
+def test_a_vision_encoder_is_carried_through_checkpoints_to_the_export(with_vision, tmp_path, capsys):
     _, transformers = reference_libraries()
     config = config_for(tmp_path, with_vision)
 
@@ -162,7 +162,7 @@ def test_peft_loads_an_adapter_of_every_dense_projection(fields, with_vision, tm
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
-def test_gemma_3_trains_from_a_checkpoint_with_a_tower_and_is_saved_with_it(prefix, tmp_path):
+def test_gemma_3_trains_from_a_checkpoint_with_a_vision_encoder_and_is_saved_with_it(prefix, tmp_path):
     torch, transformers = reference_libraries()
     vision = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     vision |= {"image_size": 8, "patch_size": 4}

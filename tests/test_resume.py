@@ -13,8 +13,8 @@ from safetensors.numpy import load_file, save_file
 
 from jaxcp import UserError
 from jaxcp.export import export
-from jaxcp.train import main, train
 from jaxcp.loop.metrics import Metrics
+from jaxcp.train import main, train
 from tests.support import (
     TINY,
     assert_same_steps,

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 import jax
 
 import jaxcp
+from jaxcp.engine.engine import Engine
 from jaxcp.errors import one_line
 from jaxcp.kernels.trial import device_unsupported_reason
-from jaxcp.engine.engine import Engine
 
 from .running import MARK
 

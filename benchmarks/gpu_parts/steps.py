@@ -9,15 +9,15 @@ import jaxcp
 from jaxcp.config.load import load_config
 from jaxcp.config.schema import Config
 from jaxcp.data.batch import Batch
+from jaxcp.engine.build import make_engine
+from jaxcp.engine.engine import Engine
+from jaxcp.engine.flops import Work, total_flops
+from jaxcp.engine.kernels import Trials
 from jaxcp.hf.source import open_source
 from jaxcp.models.initial_weights import initialize
 from jaxcp.models.spec import ModelSpec
 from jaxcp.runtime.gpus import peak_flops
 from jaxcp.runtime.memory import Need, device_capacity, gigabytes, peak_memory
-from jaxcp.engine.build import make_engine
-from jaxcp.engine.engine import Engine
-from jaxcp.engine.flops import Work, total_flops
-from jaxcp.engine.kernels import Trials
 
 from ..models import TINY_FOR_GPUS
 from .common import REHEARSAL, figure, has_cudnn, least_seconds, mesh_of, ranks, row

@@ -12,15 +12,15 @@ import numpy as np
 from PIL import Image
 
 import jaxcp
-from jaxcp.loop.distributed import joined
-from jaxcp.loop.run import Run, open_run
 from jaxcp.commands.verify import TOLERANCES, Trace, differences_between, trace
 from jaxcp.config.load import load_config
-from jaxcp.kernels.trial import Trial
-from jaxcp.models.spec import ModelSpec, RecurrentSpec, is_sparse
-from jaxcp.runtime.cache import cache_folder
 from jaxcp.engine.build import make_engine
 from jaxcp.engine.engine import Engine
+from jaxcp.kernels.trial import Trial
+from jaxcp.loop.distributed import joined
+from jaxcp.loop.run import Run, open_run
+from jaxcp.models.spec import ModelSpec, RecurrentSpec, is_sparse
+from jaxcp.runtime.cache import cache_folder
 
 from ..models import IMAGE_SIZES, TINY_FOR_GPUS, TOKEN_SIDE
 from .common import REHEARSAL, has_cudnn, mesh_of, row, verdict
@@ -68,13 +68,13 @@ def needs(spec: ModelSpec) -> dict[str, bool]:
         "experts": bool(spec.routers),
         "recurrence": any(isinstance(layer.mixer, RecurrentSpec) for layer in spec.layers),
         "sparse": any(map(is_sparse, spec.attentions)),
-        "tower": spec.tower is not None,
+        "vision": spec.vision is not None,
     }
 
 
 def kernels_of(engine: Engine) -> str:
     others = {"attention": next(iter(engine.attention_kernels.values()), None)}
-    others["tower"] = engine.functions.patches and engine.functions.patches.kernel
+    others["vision"] = engine.functions.patches and engine.functions.patches.kernel
     kinds = (kind for kind, needed in needs(engine.spec).items() if needed)
     return ", ".join(f"{kind} {(others.get(kind) or getattr(engine.execution, kind)).name}" for kind in kinds)
 

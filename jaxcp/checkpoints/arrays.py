@@ -53,7 +53,8 @@ def write_arrays(
         if not piece_bytes:
             shards = _to_host(shards)
             copied()
-        mode = {"create": True} if jax.process_index() == 0 else {"open": True, "assume_metadata": True}
+        first = jax.process_index() == 0
+        mode: dict[str, Any] = {"create": True} if first else {"open": True, "assume_metadata": True}
         opened = _results([tensorstore.open(spec, context=context, **mode) for spec in specs.values()])
         stores = dict(zip(specs, opened, strict=True))
         while shards:

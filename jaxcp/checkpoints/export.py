@@ -9,9 +9,9 @@ from jaxcp.checkpoints.manifest import DESCRIPTION, MANIFEST, PASS_THROUGH, STAT
 from jaxcp.checkpoints.migration import UNRECORDED, same_weights
 from jaxcp.checkpoints.tensors import StoredTensors
 from jaxcp.errors import UserError
+from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, WEIGHT_FILES, copy_files, locate, read_json
 from jaxcp.hf.weights.adapter_files import merged, with_adapters_tables
 from jaxcp.hf.weights.digests import WeightFiles
-from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, WEIGHT_FILES, copy_files, locate, read_json
 from jaxcp.hf.weights.tensor_files import Tensors, index, tensors_of, unrounded
 from jaxcp.hf.weights.writing import BASE_CONFIG, as_published, cast, write_weights
 
@@ -33,6 +33,7 @@ def export_weights(run: RunFolder, weights: Path, out: Path, dtype: str, merge: 
     """Where the folder no longer has the run's types, nothing is rounded."""
     if dtype == "auto":
         dtype = run.setting(weights, "save_dtype") or "auto"
+    tensors: Tensors
     if weights == run.model:
         stem = "adapter_model" if (weights / ADAPTER_CONFIG).exists() else "model"
         description, tensors = weights, tensors_of(index(weights, stem))

@@ -12,9 +12,9 @@ from jaxcp.checkpoints.manifest import DESCRIPTION, Manifest
 from jaxcp.checkpoints.migration import UNRECORDED, has_moved, same_weights
 from jaxcp.config.schema import Config, ModelConfig
 from jaxcp.errors import brief
-from jaxcp.hf.weights.adapter_files import THEIR_NAMES
 from jaxcp.hf.config.description import describe_saved, language_fields
 from jaxcp.hf.hub import ADAPTER_CONFIG, read_json
+from jaxcp.hf.weights.adapter_files import THEIR_NAMES
 from jaxcp.hf.weights.writing import BASE_CONFIG
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.spec import ModelSpec

@@ -40,7 +40,7 @@ def require_shared(folder: Path, cluster: Cluster, needed: bool) -> bool:
         return True
     probe = folder / cluster.share(f"checkpoint-{uuid.uuid4().hex}{PARTIAL}")
     with cluster.together(), explaining_os_errors():
-        if cluster.leads:
+        if cluster.is_main_process:
             folder.mkdir(parents=True, exist_ok=True)
             probe.touch()
     deadline = time.monotonic() + (_NFS_LAG_SECONDS if needed else 0)
@@ -48,7 +48,7 @@ def require_shared(folder: Path, cluster: Cluster, needed: bool) -> bool:
         time.sleep(0.5)
     seen = cluster.gather(os.path.exists(probe))
     with cluster.together():
-        if cluster.leads:
+        if cluster.is_main_process:
             probe.unlink()
         if needed and not all(seen):
             raise UserError(

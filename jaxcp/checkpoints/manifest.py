@@ -144,7 +144,9 @@ def list_checkpoints(run: Path) -> dict[int, Path]:
     return dict(sorted(found.items(), reverse=True))
 
 
-def first_whole(candidates: Sequence[Path], read: Callable[[Path], T], warn: Callable[[str], None] | None = None) -> T:
+def first_complete(
+    candidates: Sequence[Path], read: Callable[[Path], T], warn: Callable[[str], None] | None = None
+) -> T:
     """`read` of the first candidate for which it raises no `DamagedError`. The last one's error is raised."""
     for path in candidates[:-1]:
         try:

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from jaxcp.checkpoints.atomic import set_aside
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.identity import ModelIdentity, changed
-from jaxcp.checkpoints.manifest import Manifest, Origin, first_whole, is_foreign, read_manifest
+from jaxcp.checkpoints.manifest import Manifest, Origin, first_complete, is_foreign, read_manifest
 from jaxcp.checkpoints.migration import READ_DIFFERENTLY, same_weights
 from jaxcp.config.schema import Config
 from jaxcp.config.training import TrainConfig
@@ -45,7 +45,7 @@ def find_start(folder: RunFolder, train: TrainConfig, warn: Warn) -> Start:
         try:
             return Start(candidates=own, readable=_first_readable(own), own=True, finished=state == "finished")
         except DamagedError as error:
-            raise none_whole(error) from None
+            raise none_complete(error) from None
     if not train.overwrite_output_dir and (own or state == "finished"):
         raise folder.occupied("a finished run" if state == "finished" else f"checkpoints, and {_RESUME} is false")
     if state == "unfinished":
@@ -73,10 +73,10 @@ def _named_start(folder: RunFolder, name: str, overwrite: bool) -> Start:
 
 def _first_readable(candidates: list[Path]) -> tuple[Path, Manifest]:
     """Those before it are reported when their turn comes to be restored."""
-    return first_whole(candidates, lambda path: (path, read_manifest(path)))
+    return first_complete(candidates, lambda path: (path, read_manifest(path)))
 
 
-def none_whole(error: DamagedError) -> UserError:
+def none_complete(error: DamagedError) -> UserError:
     return UserError(f"{error} There is no other to continue from. To start anew, set train.overwrite_output_dir=true.")
 
 

@@ -17,9 +17,9 @@ import numpy as np
 
 from jaxcp.checkpoints.arrays import checksum, read_part
 from jaxcp.checkpoints.manifest import Manifest, damaged
+from jaxcp.engine.optimizer import WEIGHTS, StateArray, TrainState, map_state, state_arrays
 from jaxcp.errors import UserError
 from jaxcp.models.weights import ParameterSpec
-from jaxcp.engine.optimizer import WEIGHTS, StateArray, TrainState, map_state, state_arrays
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ class Writer:
         self._best = None if best_step is None else checkpoint_path(self._run, best_step)
         manifest = manifest.model_copy(update={"checksums": checksums(arrays)})
         self._folder, self._temporary = checkpoint_path(self._run, manifest.progress.step), manifest.temporary
-        if self._cluster.leads:
+        if self._cluster.is_main_process:
             try:
                 remove(self._partial)  # of an attempt that was interrupted
                 self._partial.mkdir()
@@ -113,7 +113,7 @@ class Writer:
         try:
             piece = PIECE_BYTES * max(len(x.addressable_shards) for x in arrays.values())
             write_arrays(self._partial, arrays, copied.set, piece if in_pieces else None)
-            if self._cluster.leads and not self._abandoned:
+            if self._cluster.is_main_process and not self._abandoned:
                 self._commit()
             self.longest_seconds = max(self.longest_seconds, time.monotonic() - began)
         except PeerFailedError:
@@ -149,7 +149,7 @@ class Writer:
 
     def _give_up(self) -> None:
         error, self._error, self._step = self._error, None, self.whole_step
-        if self._cluster.leads:
+        if self._cluster.is_main_process:
             shutil.rmtree(self._partial, ignore_errors=True)
         reasons = self._cluster.gather(error and cause(error))
         index = next(index for index, reason in enumerate(reasons) if reason is not None)

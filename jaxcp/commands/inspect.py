@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcp.loop.run import reader_for
 from jaxcp.config.schema import Config
 from jaxcp.data.files.sources import place
 from jaxcp.data.fitting import Fitting
@@ -22,6 +21,7 @@ from jaxcp.hf.source import open_source
 from jaxcp.hf.tokenizer.tokenizer import Tokenizer
 from jaxcp.loop.reporting.console import Console
 from jaxcp.loop.reporting.summary import describe_objective
+from jaxcp.loop.run import reader_for
 
 _RUN_ENDS, _MOST_RUNS = 100, 12  # tokens shown at each end of a long span; spans shown of a document
 _MOST_COMPLETIONS = 16

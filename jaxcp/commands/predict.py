@@ -13,20 +13,20 @@ import numpy as np
 
 from jaxcp.checkpoints.atomic import PARTIAL
 from jaxcp.checkpoints.folder import RunFolder
-from jaxcp.loop.distributed import joined
-from jaxcp.loop.newest import load_newest, newest_readable, with_token_rows_of
-from jaxcp.loop.reference import with_references
-from jaxcp.loop.run import Run, open_run
 from jaxcp.config.schema import Config
 from jaxcp.data.rows import Rows
 from jaxcp.data.splits import eval_split
+from jaxcp.engine.step import Scores
 from jaxcp.errors import UserError
 from jaxcp.formatting import amount
-from jaxcp.loop.reporting.progress import describe_scores
-from jaxcp.loop.reporting.summary import introduce
+from jaxcp.loop.distributed import joined
 from jaxcp.loop.evaluation import Evaluation, Tallies, scores_by_part
 from jaxcp.loop.metrics import Line
-from jaxcp.engine.step import Scores
+from jaxcp.loop.newest import load_newest, newest_readable, with_token_rows_of
+from jaxcp.loop.reference import with_references
+from jaxcp.loop.reporting.progress import describe_scores
+from jaxcp.loop.reporting.summary import introduce
+from jaxcp.loop.run import Run, open_run
 
 
 class Predictions:
@@ -50,7 +50,7 @@ def run_scoring(config: Config, write: bool, use_run: bool = True) -> Prediction
         if use_run and config.model.lora:
             with dist.preparing():
                 config = with_token_rows_of(folder, config)
-        newest = dist.on_first(partial(newest_readable, folder)) if use_run else None
+        newest = dist.on_main_process(partial(newest_readable, folder)) if use_run else None
         run = open_run(_divisible(config, mesh.shape["dp"]), mesh, dist, ("eval",), Path(newest) if newest else None)
         introduce(dist.console, run.engine, run.rows)
         run.compile_forward()
@@ -107,17 +107,17 @@ def _score(run: Run, evaluation: Evaluation, file: _PredictionsFile | None) -> L
     dist, tally = run.dist, Tallies()
     cluster, console = dist.cluster, dist.console
     if file is not None:
-        dist.on_first(file.open)
+        dist.on_main_process(file.open)
     with console.bar(evaluation.batches) as move_bar, closing(evaluation.scores()) as batches:
         for done, (name, number, scores, sums) in enumerate(batches, 1):
             tally.add(name, scores, sums)
             with dist.preparing():  # where a signal ends it
-                if file is not None and cluster.leads:
+                if file is not None and cluster.is_main_process:
                     file.write(_lines(run.rows[eval_split(name)], name, number, scores))
             move_bar(done, "")
     metrics = tally.metrics("With these weights")
     if file is not None:
-        dist.on_first(file.finish)
+        dist.on_main_process(file.finish)
     return metrics
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxcp.loop.loop import TrainResult
-from jaxcp.loop.starting import open_loop
 from jaxcp.config.schema import Config
 from jaxcp.loop.callbacks import Callback
+from jaxcp.loop.loop import TrainResult
+from jaxcp.loop.starting import open_loop
 
 
 def run_training(config: Config, config_file: Path | None, callbacks: Sequence[Callback] = ()) -> TrainResult:

@@ -10,21 +10,21 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from jaxcp.loop.distributed import joined
-from jaxcp.loop.reference import with_references
-from jaxcp.loop.run import Run, agreed_splits, open_run
 from jaxcp.config.schema import Config
 from jaxcp.data.fitting import SHORTEN
-from jaxcp.errors import UserError
-from jaxcp.formatting import amount
-from jaxcp.models.weights import gathered_tensors
-from jaxcp.loop.reporting.console import Console
-from jaxcp.loop.reporting.summary import introduce
-from jaxcp.runtime.memory import Need, device_capacity
-from jaxcp.runtime.mesh import arrange
 from jaxcp.engine.build import make_engine
 from jaxcp.engine.engine import Engine
+from jaxcp.errors import UserError
+from jaxcp.formatting import amount
+from jaxcp.loop.distributed import joined
+from jaxcp.loop.reference import with_references
+from jaxcp.loop.reporting.console import Console
+from jaxcp.loop.reporting.summary import introduce
+from jaxcp.loop.run import Run, agreed_splits, open_run
 from jaxcp.loop.schedule import Schedule
+from jaxcp.models.weights import gathered_tensors
+from jaxcp.runtime.memory import Need, device_capacity
+from jaxcp.runtime.mesh import arrange
 
 # Relative. float32's rounding stays far below these; bfloat16's comes near them where a step has few labels.
 TOLERANCES = {

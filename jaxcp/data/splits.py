@@ -103,7 +103,7 @@ class SplitReader:
         spans, overlong = (fitting := Fitting(corpus, rules)).fit()
         rows = Rows(fitting, spans, overlong, *self._pack(spans, keep_order=False), columns.names, self._batch_columns)
         # What earlier steps did not use of the allowance is left for this one.
-        count = max(np.count_nonzero(~fitting.index["is_completion"]), 1)
+        count = max(int(np.count_nonzero(~fitting.index["is_completion"])), 1)
         allowed = _MOST_DROPPED + self._spare[0] / count
         require_trainable("The list of records", rows, 0 if scoring else allowed)
         if not scoring:

@@ -10,34 +10,33 @@ from jaxcp.config.schema import Config, LoraConfig
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.make import context_without_kernels
 from jaxcp.cp.patches import patch_context
-from jaxcp.errors import UserError
-from jaxcp.hf.weights.freezing import frozen_tensors, with_stacks_split
-from jaxcp.hf.weights.names import name_weights
-from jaxcp.hf.weights.peft import attach_lora, settle_lora
-from jaxcp.hf.source import ModelSource
-from jaxcp.models.decoder import Decoder
-from jaxcp.models.decoder_layer import ExecutionConfig
-from jaxcp.models.adapters.lora import freeze
-from jaxcp.models.spec import ModelSpec
-from jaxcp.models.weights import named_weights, trainable
-from jaxcp.objectives.function import FunctionObjective
-from jaxcp.objectives.make import make_objective
-from jaxcp.objectives.objective import Objective
-from jaxcp.runtime.gpus import nearest_gpu
-from jaxcp.runtime.mesh import any_device
-from jaxcp.runtime.sharding import Placement, shard_count
 from jaxcp.engine.engine import Engine
 from jaxcp.engine.kernels import (
     Trials,
     attention_context,
     layer_kernels,
-    tower_kernel,
     try_kernels,
+    vision_kernel,
 )
-from jaxcp.objectives.objective import is_reserved
 from jaxcp.engine.optimizer import Optimizer
 from jaxcp.engine.step import StepFunctions
 from jaxcp.engine.styles import recommend, style_overheads
+from jaxcp.errors import UserError
+from jaxcp.hf.source import ModelSource
+from jaxcp.hf.weights.freezing import frozen_tensors, with_stacks_split
+from jaxcp.hf.weights.names import name_weights
+from jaxcp.hf.weights.peft import attach_lora, settle_lora
+from jaxcp.models.adapters.lora import freeze
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.decoder_layer import ExecutionConfig
+from jaxcp.models.spec import ModelSpec
+from jaxcp.models.weights import named_weights, trainable
+from jaxcp.objectives.function import FunctionObjective
+from jaxcp.objectives.make import make_objective
+from jaxcp.objectives.objective import Objective, is_reserved
+from jaxcp.runtime.gpus import nearest_gpu
+from jaxcp.runtime.mesh import any_device
+from jaxcp.runtime.sharding import Placement, shard_count
 
 
 def try_kernels_for(config: Config, source: ModelSource, mesh: Mesh) -> Trials:
@@ -66,9 +65,9 @@ def make_engine(config: Config, source: ModelSource, mesh: Mesh, trials: Trials 
     )
     has_dropout = bool(lora and lora.dropout) and not config.objective.resolved().disable_dropout
     functions = StepFunctions(cp, execution, _objective(config, source.spec), Optimizer(resolved.train), has_dropout)
-    if (tower := source.spec.tower) and source.image_tokens:
-        patches = patch_context(cp, source.image_tokens, tower.merged, tower_kernel(device, config.model, trials))
-        functions = replace(functions, patches=patches, tower=tower)
+    if (vision := source.spec.vision) and source.image_tokens:
+        patches = patch_context(cp, source.image_tokens, vision.merged, vision_kernel(device, config.model, trials))
+        functions = replace(functions, patches=patches, vision=vision)
     return Engine(resolved, source, abstract_model, functions, trials)
 
 
@@ -78,7 +77,7 @@ def _abstract_model(
     """With its names, its frozen weights and its adapters, and LoRA's settings as they then are."""
 
     def build(spec: ModelSpec) -> Decoder:
-        name_weights(model := Decoder(spec, _placement(config, spec, mesh)), source.family.names, source.tower_names)
+        name_weights(model := Decoder(spec, _placement(config, spec, mesh)), source.family.names, source.vision_names)
         return model
 
     model = build(source.spec)
@@ -89,7 +88,9 @@ def _abstract_model(
         model = build(with_stacks_split(model, frozen))
         freeze((weight for weight in named_weights(model).values() if weight.spec.names[0] in frozen), dtype)
         if not named_weights(trainable(model)):
-            raise UserError("model.freeze leaves nothing to train. A vision tower trains only if the data has images.")
+            raise UserError(
+                "model.freeze leaves nothing to train. A vision encoder trains only if the data has images."
+            )
     return model, None
 
 
@@ -121,8 +122,8 @@ def _context(config: Config, source: ModelSource, mesh: Mesh) -> CPContext:
     if heads and heads % tp:
         fits = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
         raise UserError(f"mesh.tp is {tp}, which does not divide the model's {heads} query heads. These do: {fits}.")
-    if (tower := source.spec.tower) and source.image_tokens and tower.attention.heads % tp:
-        raise UserError(f"mesh.tp is {tp}, which does not divide the vision tower's {tower.attention.heads} heads.")
+    if (vision := source.spec.vision) and source.image_tokens and vision.attention.heads % tp:
+        raise UserError(f"mesh.tp is {tp}, which does not divide the vision encoder's {vision.attention.heads} heads.")
     return context_without_kernels(mesh, config.data.seq_len, _style(config, source, mesh), config.mesh.ulysses, heads)
 
 

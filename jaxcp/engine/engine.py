@@ -17,6 +17,11 @@ from jax.sharding import Mesh
 from jaxcp.config.schema import Config
 from jaxcp.cp.context import CPContext
 from jaxcp.data.batch import Batch
+from jaxcp.engine.flops import Work, flop_rates
+from jaxcp.engine.kernels import Trials
+from jaxcp.engine.optimizer import Optimizer, TrainState
+from jaxcp.engine.recomputation import fewest_recomputed
+from jaxcp.engine.step import Scores, StepFunctions, StepResult
 from jaxcp.hf.source import ModelSource
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.decoder_layer import ExecutionConfig
@@ -27,11 +32,6 @@ from jaxcp.objectives.objective import Sums
 from jaxcp.runtime.flags import step_options
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import shard_count
-from jaxcp.engine.flops import Work, flop_rates
-from jaxcp.engine.kernels import Trials
-from jaxcp.engine.optimizer import Optimizer, TrainState
-from jaxcp.engine.recomputation import fewest_recomputed
-from jaxcp.engine.step import Scores, StepFunctions, StepResult
 
 
 @dataclass
@@ -164,8 +164,10 @@ class Engine:
     @property
     def non_embedding_parameters(self) -> int:
         """As `Trainer` counts them: an untied head is in."""
-        tower = self.spec.tower
-        return self.parameters - self.spec.vocab * self.spec.width - (tower.table_side**2 * tower.width if tower else 0)
+        vision = self.spec.vision
+        return (
+            self.parameters - self.spec.vocab * self.spec.width - (vision.table_side**2 * vision.width if vision else 0)
+        )
 
     @cached_property
     def flop_rates(self) -> Work:

@@ -13,12 +13,12 @@ from jaxcp.data.tokenized import IGNORE
 from jaxcp.kernels.attention.mask import document_offsets
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.decoder_layer import Layer
-from jaxcp.models.moe.experts import Experts, Router
 from jaxcp.models.hyper_connections import Collapse
 from jaxcp.models.layers import GroupedLinear, Linear
 from jaxcp.models.mixers.recurrent import DeltaNet, Mamba, ShortConvolution
+from jaxcp.models.moe.experts import Experts, Router
 from jaxcp.models.spec import AnyAttention, AttentionSpec, LatentAttentionSpec, ModelSpec
-from jaxcp.models.vision.encoder import Tower
+from jaxcp.models.vision.encoder import VisionEncoder
 from jaxcp.models.weights import Weight, named_weights
 
 
@@ -44,15 +44,15 @@ def count_work(batch: Batch, model: ModelSpec, for_patch_pairs: float = 0) -> Wo
 
 
 def patch_pairs_work(model: Decoder) -> float:
-    """The tower's `Work.attention` for each pair of tokens in one view."""
-    if (tower := model.tower) is None:
+    """The vision encoder's `Work.attention` for each pair of tokens in one view."""
+    if (vision := model.vision) is None:
         return 0
-    return len(tower.spec.layers) * tower.spec.width * tower.spec.merged**2 / (1 if _is_trained(tower) else 3)
+    return len(vision.spec.layers) * vision.spec.width * vision.spec.merged**2 / (1 if _is_trained(vision) else 3)
 
 
-def _is_trained(tower: Tower) -> bool:
+def _is_trained(vision: VisionEncoder) -> bool:
     """Otherwise it has no backward pass."""
-    return not all(weight.spec.frozen for weight in named_weights(tower).values())
+    return not all(weight.spec.frozen for weight in named_weights(vision).values())
 
 
 def attention_work(offsets: Int[Array, "*rows seq"], model: ModelSpec) -> Float[Array, ""]:
@@ -110,8 +110,8 @@ def flop_rates(model: Decoder) -> Work:
     def total(part: object) -> int:
         return sum(per_token(module) for _, module in nnx.iter_graph(part))
 
-    if (tower := model.tower) is None:
+    if (vision := model.vision) is None:
         return Work(total(model.layers) + total(model.collapse), rate(model.head), 12)
-    per_patch = total(tower.layers) + rate(tower.patches.weight) // max(tower.spec.frames, 1)
-    per_image_token = per_patch * tower.spec.merged + total((tower.merger, tower.taps))
-    return Work(total(model.layers), rate(model.head), 12, per_image_token // (1 if _is_trained(tower) else 2))
+    per_patch = total(vision.layers) + rate(vision.patches.weight) // max(vision.spec.frames, 1)
+    per_image_token = per_patch * vision.spec.merged + total((vision.merger, vision.taps))
+    return Work(total(model.layers), rate(model.head), 12, per_image_token // (1 if _is_trained(vision) else 2))

@@ -33,7 +33,7 @@ from jaxcp.runtime.cache import cache_folder
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import shard_count
 
-Trials = dict[str, list[Trial]]  # for each of "attention", "experts", "recurrence", "sparse" and "tower"
+Trials = dict[str, list[Trial]]  # for each of "attention", "experts", "recurrence", "sparse" and "vision"
 
 
 def try_kernels(spec: ModelSpec, cp: CPContext, config: ModelConfig, rows: int, dtype: str) -> Trials:
@@ -42,7 +42,7 @@ def try_kernels(spec: ModelSpec, cp: CPContext, config: ModelConfig, rows: int, 
     cache = cache_folder() / "kernels"
     widest = {replace(problem, window=None): problem for problem in reversed(problems)}.values()
     attention = [try_attention(config.attention, device, problem, cache) for problem in widest]
-    workloads: dict[str, list[Workload]] = {"experts": [], "recurrence": [], "sparse": [], "tower": []}
+    workloads: dict[str, list[Workload]] = {"experts": [], "recurrence": [], "sparse": [], "vision": []}
     if is_fused(config.layer_kernels, device):
         for part in dict.fromkeys(part for layer in spec.layers for part in (layer.mixer, layer.feed_forward)):
             if isinstance(part, ExpertsSpec):
@@ -51,8 +51,8 @@ def try_kernels(spec: ModelSpec, cp: CPContext, config: ModelConfig, rows: int, 
                 workloads["recurrence"].append(_recurrence(part, cp, rows, dtype))
         sparse = dict.fromkeys(_sparse_sizes(each, spec, config, cp) for each in spec.attentions if is_sparse(each))
         workloads["sparse"] = [sparse_workload(cp.local_len, cp.seq_len, sizes, dtype) for sizes in sparse]
-    if spec.tower and is_fused(config.attention, device):
-        workloads["tower"] = [attention_workload(attention_problem(cp, 1, spec.tower.attention, dtype, None))]
+    if spec.vision and is_fused(config.attention, device):
+        workloads["vision"] = [attention_workload(attention_problem(cp, 1, spec.vision.attention, dtype, None))]
     others = {kind: agree([[try_triton(each, device, cache)] for each in some]) for kind, some in workloads.items()}
     return {"attention": agree(attention)} | others
 
@@ -65,10 +65,10 @@ def attention_context(cp: CPContext, config: ModelConfig, trials: Trials) -> CPC
     return with_kernels(cp, choose_kernels("attention", config.attention, any_device(cp.mesh), trials["attention"]))
 
 
-def tower_kernel(device: jax.Device, config: ModelConfig, trials: Trials) -> Kernel:
+def vision_kernel(device: jax.Device, config: ModelConfig, trials: Trials) -> Kernel:
     """cuDNN's calls are causal, so the Triton kernel stands in for it."""
     name = "triton" if config.attention == "cudnn" else config.attention
-    return choose_kernels("attention", name, device, trials["tower"])[0]
+    return choose_kernels("attention", name, device, trials["vision"])[0]
 
 
 def kernels_by_problem(spec: ModelSpec, cp: CPContext, rows: int, dtype: str) -> dict[Problem, Kernel]:

@@ -8,13 +8,13 @@ from dataclasses import replace
 import jax
 from jax.sharding import Mesh
 
+from jaxcp.engine.engine import Engine
 from jaxcp.errors import UserError, one_line
 from jaxcp.models.weights import trainable
 from jaxcp.runtime.cluster import Cluster
 from jaxcp.runtime.host import host_capacity
 from jaxcp.runtime.memory import HostNeed, Need, default_pool_limit, device_capacity, pool_limit
 from jaxcp.runtime.mesh import any_device
-from jaxcp.engine.engine import Engine
 
 _ADVICE = "Run `jaxcp plan` with the same arguments: it shows what takes the memory, and finds settings that fit."
 
@@ -38,7 +38,7 @@ def require_fit(program: jax.stages.Compiled, mesh: Mesh, what: str, beside: int
 
 
 def require_host_fit(engine: Engine, cluster: Cluster) -> bool:
-    """Refuse a run that this host can't hold. Returns whether it also has room to copy a whole checkpoint at once."""
+    """Refuse a run that this host can't hold. Returns whether it also has room to copy all of a checkpoint at once."""
     need, devices = Need.of(engine.step_program), engine.mesh.devices.flatten()
     on_host = sum(device.process_index in cluster.neighbours for device in devices)
     host = replace(host_need(need, engine, on_host, host_capacity()), processes=len(cluster.neighbours))

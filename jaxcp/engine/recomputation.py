@@ -11,16 +11,16 @@ _USABLE = 0.92  # of a device. The rest is for batches on their way, and for gap
 
 
 def fewest_recomputed(
-    compile_with: Callable[[int], jax.stages.Compiled], counts: Sequence[int], budget: int, has_tower: bool
+    compile_with: Callable[[int], jax.stages.Compiled], counts: Sequence[int], budget: int, has_vision: bool
 ) -> tuple[int, jax.stages.Compiled]:
     """Which of these rising `counts` of layers to recompute, and that step. If even all are too few, it is the last.
 
     Memory falls about evenly with each layer, so the two ends give a good guess. It takes one compilation if nothing
-    has to be recomputed, and otherwise usually three. A vision tower is recomputed with the first layer, so there
+    has to be recomputed, and otherwise usually three. A vision encoder is recomputed with the first layer, so there
     that count is tried too.
     """
     room = _USABLE * budget
-    for too_few in counts[: 1 + has_tower]:
+    for too_few in counts[: 1 + has_vision]:
         program = compile_with(too_few)
         if (too_much := Need.of(program).device) <= room:
             return too_few, program

@@ -11,21 +11,21 @@ from jaxtyping import Array, Float, Int
 
 from jaxcp.cp.context import CPContext
 from jaxcp.data.batch import PADDING, Batch, abstract_batch, abstract_images
+from jaxcp.engine.flops import Work, count_work, patch_pairs_work
+from jaxcp.engine.images import encode, with_images
+from jaxcp.engine.optimizer import Optimizer, TrainState, steps_taken
 from jaxcp.kernels.attention.mask import Ranges, document_offsets
+from jaxcp.models.adapters.dropout import token_seeds
 from jaxcp.models.decoder import Context, Decoder, Inputs, Output
 from jaxcp.models.decoder_layer import ExecutionConfig
-from jaxcp.models.adapters.dropout import token_seeds
 from jaxcp.models.row import sharing_unsupported_reason
-from jaxcp.models.spec import TowerSpec
+from jaxcp.models.spec import VisionSpec
 from jaxcp.models.weights import Weights, map_weights, trainable, with_weights
 from jaxcp.objectives.logprobs import Scalar, logprobs_and_predictions
 from jaxcp.objectives.objective import Losses, Objective, Sums
 from jaxcp.runtime.flags import step_options
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import constrain, partition_spec
-from jaxcp.engine.flops import Work, count_work, patch_pairs_work
-from jaxcp.engine.images import encode, with_images
-from jaxcp.engine.optimizer import Optimizer, TrainState, steps_taken
 
 _Inputs = tuple[Batch, Array | None]  # a microbatch, and its tokens' seeds for dropout
 _Found = tuple[Losses, Weights]
@@ -60,8 +60,8 @@ class StepFunctions:
     objective: Objective
     optimizer: Optimizer
     has_dropout: bool = False
-    patches: CPContext | None = None  # for the vision tower, if there are images
-    tower: TowerSpec | None = None
+    patches: CPContext | None = None  # for the vision encoder, if there are images
+    vision: VisionSpec | None = None
 
     @property
     def mesh(self) -> Mesh:
@@ -70,10 +70,10 @@ class StepFunctions:
     def abstract_batch(self, *rows: int) -> Batch:
         sharding = NamedSharding(self.mesh, partition_spec(*(None,) * (len(rows) - 1), "batch", None))
         batch = abstract_batch((*rows, self.cp.seq_len), sharding, self.objective.columns)
-        if self.patches is None or self.tower is None:
+        if self.patches is None or self.vision is None:
             return batch
-        slots = self.patches.seq_len // self.tower.merged
-        return batch._replace(images=abstract_images(batch, slots, self.tower.token_bytes))
+        slots = self.patches.seq_len // self.vision.merged
+        return batch._replace(images=abstract_images(batch, slots, self.vision.token_bytes))
 
     def compile(self, model: Decoder, batch: Batch, tune: bool) -> jax.stages.Compiled:
         """`train`, from shapes alone. The program takes over the memory of the state that it is given."""
@@ -113,8 +113,8 @@ class StepFunctions:
         images, batch = batch.images, jax.tree.map(shard, batch._replace(records=None, images=None), PADDING)
         own_seeds = None if seeds is None else shard(seeds, fill=0)[..., None]
         inputs = Inputs(batch.input_ids, offsets, batch.position_ids, prompts, own_seeds)
-        if images is not None and model.tower is not None and self.patches is not None:
-            features = encode(model.tower, images, self.patches, self.execution, seeds)
+        if images is not None and model.vision is not None and self.patches is not None:
+            features = encode(model.vision, images, self.patches, self.execution, seeds)
             inputs = with_images(inputs, model, images, features, self.cp, self.patches)
         return model(inputs, Context(self.cp, self.execution)), batch
 

@@ -17,10 +17,10 @@ from jaxcp.config.schema import Config, ModelConfig
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.make import context_without_kernels, on_one_host
 from jaxcp.cp.ring import hops
+from jaxcp.engine.kernels import attention_problem
 from jaxcp.models.spec import DenseAttention, LatentAttentionSpec, ModelSpec
 from jaxcp.runtime.gpus import Gpu
 from jaxcp.runtime.sharding import shard_count
-from jaxcp.engine.kernels import attention_problem
 
 SHORT_DOCUMENT = 8192
 

@@ -8,16 +8,16 @@ from typing import Any
 
 from jaxcp.config.fields import listed
 from jaxcp.config.schema import ModelConfig
-from jaxcp.hf.weights.adapter_files import adapter_config
 from jaxcp.hf.config.description import language_fields, published_layout
-from jaxcp.hf.hub import ADAPTER_CONFIG, PASSED_ON, copy_files, read_json, write_json
-from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.hf.config.rope import ROPE_KEYS, full_attention_settings
-from jaxcp.hf.tokenizer.saving import save_tokenizer
+from jaxcp.hf.hub import ADAPTER_CONFIG, PASSED_ON, copy_files, read_json, write_json
 from jaxcp.hf.source import ModelSource
-from jaxcp.hf.weights.tensor_files import Files, Tensors
+from jaxcp.hf.tokenizer.saving import save_tokenizer
 from jaxcp.hf.tokenizer.tokenizer import Tokenizer
+from jaxcp.hf.vision.image_processor import ImageProcessor
+from jaxcp.hf.weights.adapter_files import adapter_config
 from jaxcp.hf.weights.reading import Pretrained
+from jaxcp.hf.weights.tensor_files import Files, Tensors
 from jaxcp.hf.weights.writing import as_published, cast, write_weights
 
 
@@ -41,7 +41,7 @@ class SavedModel:
 
     @property
     def pass_through(self) -> Files:
-        """The source's tensors that are not trained, such as a vision tower. An adapter leaves them in its base."""
+        """The source's tensors that are not trained, such as a vision encoder. An adapter leaves them in its base."""
         return (
             self.pretrained.untrained(published_layout(self.source.fields))
             if self.pretrained and not self.config.lora

@@ -10,8 +10,8 @@ from jaxcp.errors import UserError, explaining_os_errors
 from jaxcp.hf.config.description import describe, family_of, language_fields
 from jaxcp.hf.families import Family
 from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, locate, read_json
-from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.hf.tokenizer.tokenizer import find_tokenizer
+from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.models.spec import ModelSpec
 
 
@@ -26,7 +26,7 @@ class ModelSource:
     untied: bool = False  # the stored model is tied, and this one's head starts as a copy of the embedding
     untrained_tokens: tuple[int, ...] = ()  # that the run is to teach: added ones, and an unused end-of-turn token
     image_tokens: int = 0  # that a row has room for
-    trains_tower: bool = True  # if the spec has one, and `model.freeze` leaves it
+    trains_vision: bool = True  # if the spec has one, and `model.freeze` leaves it
 
     @property
     def language_fields(self) -> dict[str, Any]:
@@ -37,22 +37,24 @@ class ModelSource:
         return family_of(self.fields)
 
     @property
-    def tower_names(self) -> dict[str, str]:
+    def vision_names(self) -> dict[str, str]:
         wrapper = self.family.wrapper
-        return wrapper.tower.names if wrapper and wrapper.tower else {}
+        return wrapper.vision.names if wrapper and wrapper.vision else {}
 
     @property
-    def tower_prefixes(self) -> tuple[str, ...]:
-        """How the names of the tower's tensors start."""
-        return tuple({name.partition("{}")[0] for name in self.tower_names.values() if name.startswith("model.")})
+    def vision_prefixes(self) -> tuple[str, ...]:
+        """How the names of the vision encoder's tensors start."""
+        return tuple({name.partition("{}")[0] for name in self.vision_names.values() if name.startswith("model.")})
 
-    def with_tower(self, processor: ImageProcessor, image_tokens: int, trained: bool) -> "ModelSource":
-        tower = replace(processor.tower, normalization=processor.normalization()) if image_tokens else processor.tower
-        return replace(self, spec=replace(self.spec, tower=tower), image_tokens=image_tokens, trains_tower=trained)
+    def with_vision(self, processor: ImageProcessor, image_tokens: int, trained: bool) -> "ModelSource":
+        vision = (
+            replace(processor.vision, normalization=processor.normalization()) if image_tokens else processor.vision
+        )
+        return replace(self, spec=replace(self.spec, vision=vision), image_tokens=image_tokens, trains_vision=trained)
 
     def overridden(self, **fields: Any) -> "ModelSource":
         saved, spec = describe(self.fields, fields)
-        return replace(self, fields=saved, spec=replace(spec, tower=self.spec.tower))
+        return replace(self, fields=saved, spec=replace(spec, vision=self.spec.vision))
 
     def stops(self) -> list[int]:
         """The tokens at which the stored model stops generating."""

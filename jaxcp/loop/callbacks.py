@@ -60,7 +60,7 @@ class Callbacks:
     args: TrainConfig
     metrics: Metrics
     max_steps: int
-    leads: bool
+    is_main_process: bool
     best: Best
     control: TrainerControl = field(default_factory=TrainerControl)
     failure: BaseException | None = None  # of a listener, which the loop raises when the processes next meet
@@ -97,7 +97,7 @@ class Callbacks:
             metrics.epoch,
             metrics.tokens,
             metrics.lines,
-            self.leads,
+            self.is_main_process,
             best.metric,
             best.step,
         )

@@ -11,23 +11,23 @@ from jax.sharding import Mesh
 
 from jaxcp import __version__
 from jaxcp.config.schema import Config, MeshConfig
+from jaxcp.engine.memory import explaining_exhaustion
+from jaxcp.engine.traffic import order_of_collectives
 from jaxcp.errors import Stopped, explaining_os_errors
 from jaxcp.loop.reporting.console import Console
 from jaxcp.runtime.cluster import Cluster
 from jaxcp.runtime.compiled import keep_compiled_programs
 from jaxcp.runtime.flags import shares_autotuning, unread_gpu_flags
-from jaxcp.runtime.joining import is_first, join
+from jaxcp.runtime.joining import is_main_process, join
 from jaxcp.runtime.mesh import any_device, connect, make_mesh
 from jaxcp.runtime.signals import Signals
-from jaxcp.engine.memory import explaining_exhaustion
-from jaxcp.engine.traffic import order_of_collectives
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class DistributedContext:
-    """Outside the loop, processes meet at the end of each `preparing` block and each `on_first` call."""
+    """Outside the loop, processes meet at the end of each `preparing` block and each `on_main_process` call."""
 
     cluster: Cluster
     console: Console  # silent except on process 0
@@ -46,14 +46,14 @@ class DistributedContext:
         ):
             yield
 
-    def on_first(self, work: Callable[[], T], interruptible: bool = False) -> T:
+    def on_main_process(self, work: Callable[[], T], interruptible: bool = False) -> T:
         """Process 0 does the work. All get its result, which must be what JSON can hold, or its error."""
         with (
             self.cluster.together(),
             explaining_os_errors(),
             self.signals.at_once() if interruptible else nullcontext(),
         ):
-            result = work() if self.cluster.leads else None
+            result = work() if self.cluster.is_main_process else None
         return self.cluster.share(result)
 
     def require_same_collectives(self, program: jax.stages.Compiled, what: str) -> None:
@@ -78,17 +78,17 @@ class DistributedContext:
             )
         # A process that found a program in the cache would leave the others waiting for its share of the tuning.
         if not (several_gpus and self.cluster.count > 1 and shares_autotuning()):
-            keep_compiled_programs(self.console.warn, writes=self.cluster.leads)
+            keep_compiled_programs(self.console.warn, writes=self.cluster.is_main_process)
         return mesh
 
 
 @contextmanager
 def joined(config: Config) -> Iterator[DistributedContext]:
     """Meet the other processes, and make sure that they were asked for the same."""
-    with Console(quiet=not is_first(config.launch)).working("waiting", "for the other processes"):
+    with Console(quiet=not is_main_process(config.launch)).working("waiting", "for the other processes"):
         cluster, signals = join(config.launch), Signals()
     # A launcher may pass a log file off as a terminal.
-    console = Console(quiet=not cluster.leads, bars=cluster.count == 1)
+    console = Console(quiet=not cluster.is_main_process, bars=cluster.count == 1)
     ignored = ("data.train", "data.eval") if config.data.dispatch else ()
     settings = {key: value for key, value in config.flat().items() if key not in ignored}
     try:

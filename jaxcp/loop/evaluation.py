@@ -9,12 +9,12 @@ import numpy as np
 from jaxcp.data.loader import DataLoader
 from jaxcp.data.rows import Part, Rows
 from jaxcp.data.tokenized import IGNORE
+from jaxcp.engine.engine import Engine
+from jaxcp.engine.step import Scores
 from jaxcp.errors import NonFiniteError
+from jaxcp.loop.metrics import Line
 from jaxcp.models.decoder import Decoder
 from jaxcp.objectives.objective import Sums
-from jaxcp.engine.engine import Engine
-from jaxcp.loop.metrics import Line
-from jaxcp.engine.step import Scores
 
 _OCTAVES = 25  # of positions, up to the longest row
 

@@ -10,17 +10,17 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxcp.loop.run import Run
-from jaxcp.loop.saver import Requests, RunSaver, SaveReason
 from jaxcp.data.batch import Batch
+from jaxcp.engine.step import StepResult
 from jaxcp.errors import NonFiniteError
 from jaxcp.formatting import amount
-from jaxcp.runtime.memory import peak_memory
 from jaxcp.loop.callbacks import Callbacks
 from jaxcp.loop.evaluation import Evaluation
 from jaxcp.loop.metrics import Line, Metrics
+from jaxcp.loop.run import Run
+from jaxcp.loop.saver import Requests, RunSaver, SaveReason
 from jaxcp.loop.schedule import Schedule
-from jaxcp.engine.step import StepResult
+from jaxcp.runtime.memory import peak_memory
 
 _ADVICE = "No model was saved. Lower train.learning_rate, or check the data and the weights."
 
@@ -182,7 +182,11 @@ class Loop:
         with ExitStack() as watchers:
             if self.metrics.longest_step is None:
                 watchers.enter_context(self._console.working("running", f"step {number}"))
-            if self.run.config.train.profile and self._cluster.leads and number == min(2, self.schedule.steps):
+            if (
+                self.run.config.train.profile
+                and self._cluster.is_main_process
+                and number == min(2, self.schedule.steps)
+            ):
                 watchers.enter_context(jax.profiler.trace(self.saver.folder.profile))
             return watchers.pop_all()
 

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcp.checkpoints.manifest import Totals
-from jaxcp.objectives.objective import is_reserved
-from jaxcp.errors import UserError, brief
 from jaxcp.engine.flops import Work, total_flops
+from jaxcp.errors import UserError, brief
+from jaxcp.objectives.objective import is_reserved
 
 Line = dict[str, Any]
-
 
 
 class Rates(NamedTuple):

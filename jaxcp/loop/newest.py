@@ -5,34 +5,34 @@ from functools import partial
 from pathlib import Path
 
 from jaxcp.checkpoints.folder import RunFolder
-from jaxcp.checkpoints.manifest import first_whole, read_manifest
+from jaxcp.checkpoints.manifest import first_complete, read_manifest
 from jaxcp.checkpoints.migration import UNRECORDED, same_weights
-from jaxcp.loop.reference import reference_digest
-from jaxcp.loop.run import Run
 from jaxcp.config.schema import Config
+from jaxcp.engine.optimizer import TrainState
 from jaxcp.errors import DamagedError, UserError
 from jaxcp.hf.weights.reading import Pretrained
+from jaxcp.loop.reference import reference_digest
+from jaxcp.loop.run import Run
 from jaxcp.models.weights import is_trainable, named_weights
-from jaxcp.engine.optimizer import TrainState
 
 
 def newest_readable(folder: RunFolder) -> str | None:
     with suppress(DamagedError):  # that is reported when the weights are loaded
         if candidates := folder.newest_weights():
-            return str(first_whole(candidates, lambda path: folder.identity(path) and path))
+            return str(first_complete(candidates, lambda path: folder.identity(path) and path))
     return None
 
 
 def with_token_rows_of(folder: RunFolder, config: Config) -> Config:
     """They were chosen by the training data, which is not read here."""
     candidates = folder.newest_weights()
-    return first_whole(candidates, folder.identity).keep_token_rows(config) if candidates else config
+    return first_complete(candidates, folder.identity).keep_token_rows(config) if candidates else config
 
 
 def load_newest(run: Run, folder: RunFolder | None) -> str:
     """Into the engine. Returns where they came from."""
     engine, asked = run.engine, run.config.model
-    candidates = run.dist.on_first(partial(_trained_weights, run, folder), interruptible=True) if folder else []
+    candidates = run.dist.on_main_process(partial(_trained_weights, run, folder), interruptible=True) if folder else []
     if not folder or not candidates:
         engine.state = TrainState(run.initial_weights(), ())
         return (asked.path or "random, from the seed") + (
@@ -48,14 +48,14 @@ def load_newest(run: Run, folder: RunFolder | None) -> str:
         engine.state = TrainState(run.load(saved, run.frozen_weights(), is_trainable), ())
         return str(path)
 
-    return first_whole([Path(path) for path in candidates], read, run.dist.console.warn)
+    return first_complete([Path(path) for path in candidates], read, run.dist.console.warn)
 
 
 def _trained_weights(run: Run, folder: RunFolder) -> list[str]:
     """The run's weights, the newest first; none if the config names another model than the one that was trained."""
     if not (candidates := folder.newest_weights()):
         return []
-    then, now = first_whole(candidates, folder.identity), run.identity
+    then, now = first_complete(candidates, folder.identity), run.identity
     lora, warn = run.config.model.lora, run.dist.console.warn
     differences = then.differences(now)
     if differences.tensors or differences.adapter:
@@ -91,6 +91,6 @@ def _trained_weights(run: Run, folder: RunFolder) -> list[str]:
 def _had_another_reference(run: Run, folder: RunFolder) -> bool:
     if checkpoints := list(folder.checkpoints().values()):
         with suppress(DamagedError):  # the saved model may be whole
-            recorded = first_whole(checkpoints, read_manifest).origin.reference
+            recorded = first_complete(checkpoints, read_manifest).origin.reference
             return recorded is not None and not same_weights(recorded, reference_digest(run))
     return False

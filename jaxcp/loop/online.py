@@ -12,13 +12,13 @@ import numpy as np
 
 from jaxcp.checkpoints.location import local_path
 from jaxcp.checkpoints.sampler_folder import require_replaceable, write_for_sampler
-from jaxcp.loop.loop import Loop, TrainResult
-from jaxcp.loop.reference import with_reference
-from jaxcp.loop.run import Split
 from jaxcp.errors import ClusterError, UserError
 from jaxcp.formatting import amount
 from jaxcp.loop.evaluation import scores_by_part, scores_of
+from jaxcp.loop.loop import Loop, TrainResult
 from jaxcp.loop.metrics import Line, users_metrics
+from jaxcp.loop.reference import with_reference
+from jaxcp.loop.run import Split
 
 Records = Iterable[Any]
 
@@ -98,7 +98,7 @@ class OnlineRun:
         with self._calling():
             run, saver, path = self._run, self._loop.saver, local_path("folder", folder)
             sources = [files.folder for files in (run.pretrained, run.adapter) if files]
-            run.dist.on_first(partial(require_replaceable, path, [*sources, saver.folder.model]))
+            run.dist.on_main_process(partial(require_replaceable, path, [*sources, saver.folder.model]))
             write = partial(write_for_sampler, path, run.saved_model, merge=merge, step=self.global_step)
             saver.with_tensors(run.engine.state.model, path, write)
         return path

@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from jaxcp import __version__
-from jaxcp.loop.run import Run, Split
 from jaxcp.data.reference import Reference, ReferenceFile
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.formatting import amount
+from jaxcp.loop.evaluation import scores_of
+from jaxcp.loop.run import Run, Split
 from jaxcp.models.decoder import Decoder
 from jaxcp.runtime.cache import hold, token_folder
-from jaxcp.loop.evaluation import scores_of
 
 
 def reference_digest(run: Run) -> str | None:

@@ -12,11 +12,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxcp.checkpoints.identity import ModelIdentity
-from jaxcp.checkpoints.manifest import METRICS, read_manifest
+from jaxcp.checkpoints.manifest import METRICS, Totals, read_manifest
 from jaxcp.checkpoints.tensors import StoredTensors
-from jaxcp.loop.distributed import DistributedContext
-from jaxcp.loop.end_of_turn import trained_stops
-from jaxcp.loop.vision import with_tower_if_needed
 from jaxcp.config.schema import Config
 from jaxcp.data.batch import Batch
 from jaxcp.data.images.rows import ImageRows
@@ -25,30 +22,32 @@ from jaxcp.data.loader import DataLoader
 from jaxcp.data.order import require_known_shuffle
 from jaxcp.data.rows import Rows
 from jaxcp.data.splits import SplitReader, eval_split
+from jaxcp.engine.build import make_engine, try_kernels_for
+from jaxcp.engine.engine import Engine
+from jaxcp.engine.kernels import Trials, agree_on
+from jaxcp.engine.memory import require_fit
+from jaxcp.engine.optimizer import TrainState
 from jaxcp.errors import UserError
 from jaxcp.formatting import amount
-from jaxcp.hf.weights.digests import WeightFiles
-from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.hf.saved_model import SavedModel
 from jaxcp.hf.source import ModelSource, open_source
 from jaxcp.hf.tokenizer.tokenizer import Tokenizer, find_tokenizer
+from jaxcp.hf.vision.image_processor import ImageProcessor
+from jaxcp.hf.weights.digests import WeightFiles
 from jaxcp.hf.weights.reading import Pretrained
+from jaxcp.loop.distributed import DistributedContext
+from jaxcp.loop.end_of_turn import trained_stops
+from jaxcp.loop.evaluation import Evaluation
+from jaxcp.loop.metrics import Line
+from jaxcp.loop.reporting.console import Console
+from jaxcp.loop.reporting.summary import describe_pass_through
+from jaxcp.loop.vision import with_vision_if_needed
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.initial_weights import initialize
 from jaxcp.models.row import sharing_unsupported_reason
 from jaxcp.models.weights import is_trainable, named_weights, trainable, with_weights
 from jaxcp.objectives.function import FunctionObjective
-from jaxcp.loop.reporting.console import Console
-from jaxcp.loop.reporting.summary import describe_pass_through
 from jaxcp.runtime.memory import device_capacity
-from jaxcp.engine.build import make_engine, try_kernels_for
-from jaxcp.engine.engine import Engine
-from jaxcp.loop.evaluation import Evaluation
-from jaxcp.engine.memory import require_fit
-from jaxcp.engine.kernels import Trials, agree_on
-from jaxcp.loop.metrics import Line
-from jaxcp.checkpoints.manifest import Totals
-from jaxcp.engine.optimizer import TrainState
 
 
 @dataclass(frozen=True)
@@ -187,7 +186,7 @@ def agreed_splits(
 ) -> dict[str, Split]:
     cluster, dispatch, processor = dist.cluster, reader.config.data.dispatch, reader.processor
     with dist.preparing():
-        rows = read() if cluster.leads or not dispatch else {}
+        rows = read() if cluster.is_main_process or not dispatch else {}
         facts = {
             name: (len(each), each.digest(), int(ImageRows(each, processor).tokens_by_row.max()) if processor else 0)
             for name, each in rows.items()
@@ -224,14 +223,14 @@ def open_run(
     data = agreed_splits(dist, reader, partial(reader.read, splits)) if splits else {}
     rows = data["train"].rows if "train" in data else None
     find_stops = partial(trained_stops, tokenizer, rows, expects_images(processor), console.warn)
-    stops = dist.on_first(find_stops, interruptible=True) if online or "train" in data else []
+    stops = dist.on_main_process(find_stops, interruptible=True) if online or "train" in data else []
     with dist.preparing():
         image_tokens = {name: split.image_tokens for name, split in data.items()}
-        source = with_tower_if_needed(source, processor, config, image_tokens, weights)
+        source = with_vision_if_needed(source, processor, config, image_tokens, weights)
         if untrained := lora and set(stops) - set(source.stops()):
             source = replace(source, untrained_tokens=tuple(sorted({*untrained, *source.untrained_tokens})))
     if processor or untrained:
-        engine = _engine(config, source, mesh, dist, None if source.spec.tower else engine.trials)
+        engine = _engine(config, source, mesh, dist, None if source.spec.vision else engine.trials)
     pretrained, adapter = _weight_files(engine, dist)
     saved_model = SavedModel(engine.config.model, engine.source, tokenizer, pretrained, stops, processor)
     return Run(dist, engine, reader, data, saved_model, adapter)

@@ -19,25 +19,25 @@ from jaxcp.checkpoints.manifest import (
     Manifest,
     Origin,
     Stack,
+    Totals,
     checkpoint_path,
     list_checkpoints,
     read_manifest,
 )
 from jaxcp.checkpoints.tensors import StoredTensors
 from jaxcp.checkpoints.writer import Writer
-from jaxcp.loop.clock import Clock
-from jaxcp.loop.distributed import DistributedContext
 from jaxcp.config.training import TrainConfig
+from jaxcp.engine.optimizer import WEIGHTS, TrainState, state_arrays
 from jaxcp.errors import ClusterError, DamagedError, Stopped, UserError
 from jaxcp.hf.saved_model import SavedModel
 from jaxcp.hf.weights.tensor_files import Tensors, tensors_of
 from jaxcp.hf.weights.writing import write_shards
+from jaxcp.loop.best import best_of
+from jaxcp.loop.clock import Clock
+from jaxcp.loop.distributed import DistributedContext
+from jaxcp.loop.metrics import Line
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.weights import ParameterSpec, gathered_tensors, trainable
-from jaxcp.loop.best import best_of
-from jaxcp.loop.metrics import Line
-from jaxcp.checkpoints.manifest import Totals
-from jaxcp.engine.optimizer import WEIGHTS, TrainState, state_arrays
 
 SaveReason = Literal["due", "clock", "last"]
 
@@ -91,14 +91,16 @@ class RunSaver:
 
     def log(self, line: str) -> None:
         try:
-            if self.dist.cluster.leads:
+            if self.dist.cluster.is_main_process:
                 self.folder.log(line)
         except UserError as error:  # raised when the processes next meet
             self._log_failure = error
 
     def requests(self, longest_step: float | None, another_step: bool) -> Requests:
         failed = self._log_failure is not None or (self.writer is not None and self.writer.failed)
-        if self.dist.signals.received or not self.dist.cluster.leads or not self.writer:  # one clock decides for all
+        if (
+            self.dist.signals.received or not self.dist.cluster.is_main_process or not self.writer
+        ):  # one clock decides for all
             return Requests(self.dist.signals.received, raise_failure=failed)
         late = self.clock.out_of_time(longest_step, another_step, self.writer.longest_seconds)
         return Requests(signal.SIGUSR1 if late else 0, self.clock.checkpoint_due(), failed)
@@ -148,7 +150,11 @@ class RunSaver:
             self._begin(state, totals, best_step, temporary=False)
             self._finish_writing()
             with self.dist.cluster.together(), self.folder.writing():
-                if diverged and self.dist.cluster.leads and (path := self.folder.checkpoints().get(totals.step)):
+                if (
+                    diverged
+                    and self.dist.cluster.is_main_process
+                    and (path := self.folder.checkpoints().get(totals.step))
+                ):
                     aside = set_aside(path, "diverged")
                     self.dist.console.say(
                         f"diverged   the weights fail on a batch that was good. They are kept as {aside}."
@@ -188,7 +194,7 @@ class RunSaver:
         tensors, result = gathered_tensors(trainable(model)), None
         with self.dist.console.working("saving", str(folder)), self.dist.cluster.together():
             try:
-                result = write(tensors) if self.dist.cluster.leads else None
+                result = write(tensors) if self.dist.cluster.is_main_process else None
             finally:
                 for _ in (
                     tensors if self.dist.cluster.count > 1 else ()

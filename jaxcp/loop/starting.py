@@ -10,32 +10,29 @@ import numpy as np
 from jaxcp.checkpoints import resume
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.location import require_shared
-from jaxcp.checkpoints.manifest import Origin, first_whole
+from jaxcp.checkpoints.manifest import Origin, Totals, first_complete
 from jaxcp.checkpoints.resume import Start
 from jaxcp.checkpoints.writer import Writer
+from jaxcp.config.schema import Config
+from jaxcp.engine.memory import require_fit, require_host_fit
+from jaxcp.errors import DamagedError, Stopped, UserError
+from jaxcp.loop.best import Best
+from jaxcp.loop.callbacks import Callback, Callbacks, events_that_never_fire
 from jaxcp.loop.clock import Clock
 from jaxcp.loop.distributed import DistributedContext, joined
 from jaxcp.loop.loop import Loop
+from jaxcp.loop.metrics import Line, Metrics, Rates
 from jaxcp.loop.reference import reference_digest, with_references
-from jaxcp.loop.run import Run, open_run
-from jaxcp.loop.saver import RunSaver
-from jaxcp.config.schema import Config
-from jaxcp.errors import DamagedError, Stopped, UserError
-from jaxcp.models.decoder import Decoder
-from jaxcp.models.weights import trainable
 from jaxcp.loop.reporting.console import Console
 from jaxcp.loop.reporting.progress import ShowProgress, describe_end
 from jaxcp.loop.reporting.summary import introduce
 from jaxcp.loop.reporting.trackers import Trackers, require_trackers
-from jaxcp.runtime.gpus import peak_flops
-from jaxcp.loop.best import Best
-from jaxcp.loop.callbacks import Callback, Callbacks, events_that_never_fire
-from jaxcp.engine.memory import require_fit, require_host_fit
-from jaxcp.loop.metrics import Line
-from jaxcp.loop.metrics import Metrics
-from jaxcp.loop.metrics import Rates
-from jaxcp.checkpoints.manifest import Totals
+from jaxcp.loop.run import Run, open_run
+from jaxcp.loop.saver import RunSaver
 from jaxcp.loop.schedule import Schedule
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.weights import trainable
+from jaxcp.runtime.gpus import peak_flops
 
 
 @contextmanager
@@ -53,7 +50,7 @@ def open_loop(
             run = open_run(resume.as_it_began(config, start, mesh.shape["dp"]), mesh, dist, splits, online=online)
             per_epoch = config.train.max_steps if online else run.training_loader().batches_per_epoch
             origin, schedule = _origin(config, run), Schedule(run.config.train, per_epoch)
-            dist.on_first(partial(_check, run, start, origin, schedule, folder))
+            dist.on_main_process(partial(_check, run, start, origin, schedule, folder))
             for warning in events_that_never_fire(callbacks):
                 dist.console.warn(warning)
             # An online run keeps a copy of the initial weights, since its records aren't known beforehand.
@@ -79,7 +76,7 @@ def open_loop(
             yield loop
         if not loop.metrics.step:  # an online run may take none
             return
-        dist.on_first(folder.finish)
+        dist.on_main_process(folder.finish)
     console.say(describe_end(loop.metrics.lines))
     console.say(f"saved      {folder.model}")
 
@@ -100,7 +97,7 @@ def _find_start(config: Config, config_file: Path | None, folder: RunFolder, dis
         folder.open(config, config_file)
         return resume.find_start(folder, config.train, dist.console.warn).model_dump_json()
 
-    return Start.model_validate_json(dist.on_first(decide, interruptible=True))
+    return Start.model_validate_json(dist.on_main_process(decide, interruptible=True))
 
 
 def _origin(asked: Config, run: Run) -> Origin:
@@ -136,7 +133,7 @@ def _require_meaningful_best(run: Run) -> None:
 
 
 def _compile(run: Run, keeps_reference: bool) -> bool:
-    """Returns whether the host has room to copy a whole checkpoint at once."""
+    """Returns whether the host has room to copy a complete checkpoint at once."""
     engine, sizes = run.engine, run.engine.bytes_per_device
     reference = sizes["gradients"] * keeps_reference
     run.compile_step("the training step", reference)
@@ -155,18 +152,18 @@ def _begin(
     dist, warn, digest = run.dist, run.dist.console.warn, run.identity.digest
     if not start.candidates:
         run.engine.start(initial_weights())
-        dist.on_first(partial(folder.start, run.config, digest))
+        dist.on_main_process(partial(folder.start, run.config, digest))
         return None, Totals(), []
     try:
-        path, totals, lines = first_whole(start.candidates, lambda path: (path, *run.restore(path)), warn)
+        path, totals, lines = first_complete(start.candidates, lambda path: (path, *run.restore(path)), warn)
     except DamagedError as error:
         with dist.preparing():
-            raise resume.none_whole(error) from None
+            raise resume.none_complete(error) from None
     if start.own:
         damaged = start.candidates[: start.candidates.index(path)]
         named = isinstance(run.config.train.resume_from_checkpoint, str)
-        dist.on_first(partial(resume.set_aside_later, folder, totals.step, damaged, named, warn))
-    dist.on_first(partial(folder.start, run.config, digest, path, continues=start.own))
+        dist.on_main_process(partial(resume.set_aside_later, folder, totals.step, damaged, named, warn))
+    dist.on_main_process(partial(folder.start, run.config, digest, path, continues=start.own))
     dist.console.say(f"continuing from {path}")
     return path, totals, lines
 
@@ -180,9 +177,11 @@ def _loop(
     rates = Rates(schedule.steps_per_epoch, engine.non_embedding_parameters, engine.flop_rates, peak)
     metrics = Metrics(saver.log, rates, totals, lines)
     with Trackers(config, metrics, console.warn) as trackers, console.bar(schedule.steps) as move_bar, saver.saving():
-        dist.on_first(partial(trackers.open, folder.path, folder.plot, folder.tensorboard))
+        dist.on_main_process(partial(trackers.open, folder.path, folder.plot, folder.tensorboard))
         listeners = [ShowProgress(console, move_bar, metrics, schedule.steps), trackers, *callbacks]
-        called = Callbacks(listeners, config.train, metrics, schedule.steps, dist.cluster.leads, Best(config.train))
+        called = Callbacks(
+            listeners, config.train, metrics, schedule.steps, dist.cluster.is_main_process, Best(config.train)
+        )
         loop = Loop(run, schedule, metrics, called, saver)
         try:
             yield loop

@@ -12,16 +12,16 @@ from jaxtyping import Array, Float, Int
 from jaxcp.cp.context import CPContext
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.sparse.interface import NONE, Chosen
-from jaxcp.models.decoder_layer import Carry, ExecutionConfig
 from jaxcp.models.adapters.dropout import Seeds
+from jaxcp.models.decoder_layer import Carry, ExecutionConfig
 from jaxcp.models.embedding import Head, TokenRows, look_up
-from jaxcp.models.moe.experts import imbalance
 from jaxcp.models.hyper_connections import Collapse
 from jaxcp.models.layers import Hidden, RMSNorm
+from jaxcp.models.moe.experts import imbalance
 from jaxcp.models.row import RowContext, row_context
 from jaxcp.models.spec import LatentAttentionSpec, ModelSpec
 from jaxcp.models.stacks import build_stacks, patterns, run_pattern
-from jaxcp.models.vision.encoder import Tower
+from jaxcp.models.vision.encoder import VisionEncoder
 from jaxcp.models.weights import ParameterFactory, Weight
 from jaxcp.runtime.sharding import Placement, constrain
 
@@ -53,10 +53,10 @@ class Decoder(nnx.Module):
 
     def __init__(self, spec: ModelSpec, placement: Placement) -> None:
         params, table = ParameterFactory(placement), (("vocab", "embed"), (spec.vocab, spec.width))
-        self.spec, fed = spec, len(spec.tower.taps) if spec.tower else 0
+        self.spec, fed = spec, len(spec.vision.taps) if spec.vision else 0
         self.embedding = params.weight(*table)
         self.layers, self.periods = build_stacks(spec, placement, lambda number: number < fed)
-        self.tower = Tower(spec.tower, spec.width, placement) if spec.tower else None
+        self.vision = VisionEncoder(spec.vision, spec.width, placement) if spec.vision else None
         self.collapse = Collapse(params, spec.width, spec.streams, spec.norm) if spec.streams else None
         self.final_norm = RMSNorm(params, spec.width, spec.norm)
         self.untied_head = None if spec.tied else params.weight(*table)

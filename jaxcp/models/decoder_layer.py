@@ -18,15 +18,15 @@ from jaxcp.kernels.recurrence.interface import RecurrenceKernel
 from jaxcp.kernels.recurrence.xla import XlaRecurrence
 from jaxcp.kernels.sparse.interface import Chosen, SparseKernel
 from jaxcp.kernels.sparse.xla import XlaSparse
+from jaxcp.models.adapters.dropout import Seeds, next_seeds
+from jaxcp.models.adapters.lora import with_dropout
+from jaxcp.models.hyper_connections import HyperConnection
+from jaxcp.models.layers import FeedForward, Hidden, LayerNorm, RMSNorm
 from jaxcp.models.mixers.attention import Attention
 from jaxcp.models.mixers.compressed_attention import CompressedAttention
-from jaxcp.models.adapters.dropout import Seeds, next_seeds
-from jaxcp.models.moe.experts import Experts, Load
-from jaxcp.models.hyper_connections import HyperConnection
 from jaxcp.models.mixers.latent_attention import LatentAttention
-from jaxcp.models.layers import FeedForward, Hidden, LayerNorm, RMSNorm
-from jaxcp.models.adapters.lora import with_dropout
 from jaxcp.models.mixers.recurrent import DeltaNet, Mamba
+from jaxcp.models.moe.experts import Experts, Load
 from jaxcp.models.row import RowContext
 from jaxcp.models.spec import (
     AttentionSpec,
@@ -38,7 +38,7 @@ from jaxcp.models.spec import (
     LayerSpec,
     MambaSpec,
     ModelSpec,
-    TowerSpec,
+    VisionSpec,
 )
 from jaxcp.models.weights import ParameterFactory
 
@@ -92,7 +92,7 @@ class Carry(NamedTuple):
 
 
 class Layer(nnx.Module):
-    def __init__(self, params: ParameterFactory, model: ModelSpec | TowerSpec, spec: LayerSpec) -> None:
+    def __init__(self, params: ParameterFactory, model: ModelSpec | VisionSpec, spec: LayerSpec) -> None:
         mixer, feed_forward = spec.mixer, spec.feed_forward
 
         def norm(present: object) -> Norm | None:

@@ -44,4 +44,5 @@ def _has_no_values(_: object, weight: Weight) -> bool:
 
 def _stream(path: str) -> int:
     """A weight's own random numbers. What is hashed must stay, so that a seed gives one model in every release."""
-    return zlib.crc32(path.replace("layers.0.", "layers.").replace(".o.", ".out.").encode())
+    name = path.replace("layers.0.", "layers.").replace(".o.", ".out.").replace("vision.", "tower.")
+    return zlib.crc32(name.encode())

@@ -51,8 +51,8 @@ def row_context(
             lengths = cp.from_contiguous(_document_lengths(contiguous))
             rotations[rope, dim] = rope.rotation_by_length(position_ids, dim, lengths)
         elif rope is not None and position_ids.ndim == 3:
-            assert model.tower and model.tower.sections
-            rotations[rope, dim] = rope.rotation_by_axes(position_ids, dim, model.tower.sections)
+            assert model.vision and model.vision.sections
+            rotations[rope, dim] = rope.rotation_by_axes(position_ids, dim, model.vision.sections)
         elif rope is not None:
             rotations[rope, dim] = rope.rotation(position_ids, dim)
     return RowContext(cp, offsets, contiguous, rotations)

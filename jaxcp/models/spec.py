@@ -179,8 +179,8 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
-class TowerSpec:
-    """A vision tower."""
+class VisionSpec:
+    """A vision encoder."""
 
     width: int
     layers: tuple[LayerSpec, ...]
@@ -227,7 +227,7 @@ class ModelSpec:
     balance: float = 0.0  # the weight of the experts' load-balancing loss
     embedding_scale: float = 1.0
     streams: StreamsSpec | None = None  # in place of one residual path
-    tower: TowerSpec | None = None  # None in a run that doesn't use it
+    vision: VisionSpec | None = None  # None in a run that doesn't use it
 
     @property
     def attention_layers(self) -> list[tuple[AnyAttention, int | None]]:

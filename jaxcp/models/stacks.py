@@ -1,4 +1,4 @@
-"""Layers as stacks of weights, and the loops that run them. The decoder and the vision tower both use these."""
+"""Layers as stacks of weights, and the loops that run them. The decoder and the vision encoder both use these."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from jaxcp.models.decoder_layer import Carry, ExecutionConfig, Layer
 from jaxcp.models.layer_loop import Arrays, Visit, run_loops
 from jaxcp.models.layers import Hidden
 from jaxcp.models.row import RowContext
-from jaxcp.models.spec import ModelSpec, TowerSpec
+from jaxcp.models.spec import ModelSpec, VisionSpec
 from jaxcp.models.weights import ParameterFactory, Weight
 from jaxcp.runtime.sharding import Placement
 
@@ -21,7 +21,7 @@ _LONGEST_PERIOD = 16
 
 
 def build_stacks(
-    model: ModelSpec | TowerSpec, placement: Placement, part: Callable[[int], int]
+    model: ModelSpec | VisionSpec, placement: Placement, part: Callable[[int], int]
 ) -> tuple[nnx.List, tuple[int, ...]]:
     """The stacks, and how many of them make up each repeating pattern. No pattern spans two parts of the layers."""
     runs = find_runs([(layer.without_window(), part(number)) for number, layer in enumerate(model.layers)])
@@ -35,7 +35,7 @@ def patterns(stacks: Sequence[Layer], periods: tuple[int, ...]) -> Iterator[list
 
 
 def run_pattern(
-    model: ModelSpec | TowerSpec, pattern: list[Layer], carry: Carry, row: RowContext, execution: ExecutionConfig,
+    model: ModelSpec | VisionSpec, pattern: list[Layer], carry: Carry, row: RowContext, execution: ExecutionConfig,
     added: Sequence[Hidden] = (),
 ) -> Carry:  # fmt: skip
     """Go through all repeats of a pattern of layers. `added[n]`, if there is one, is added to the output of layer n.

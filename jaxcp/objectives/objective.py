@@ -18,7 +18,6 @@ _OWN_FIELDS = re.compile(
 )
 
 
-
 class Sum(NamedTuple):
     """Some rows' part of a mean."""
 

@@ -40,7 +40,7 @@ class Cluster:
         self.warnings: list[str] = []  # about how the processes were started
 
     @property
-    def leads(self) -> bool:
+    def is_main_process(self) -> bool:
         return self.index == 0
 
     def gather(self, value: Any) -> list[Any]:
@@ -90,7 +90,7 @@ class Cluster:
 
     def share(self, value: Any) -> Any:
         """Process 0's value."""
-        return self.gather(value if self.leads else None)[0]
+        return self.gather(value if self.is_main_process else None)[0]
 
     def highest(self, *numbers: int) -> list[int]:
         """For each of these numbers, the highest on any process."""

@@ -47,7 +47,7 @@ def join(config: LaunchConfig) -> Cluster:
     return cluster
 
 
-def is_first(config: LaunchConfig) -> bool:
+def is_main_process(config: LaunchConfig) -> bool:
     """Whether this will be process 0, asked before the processes have met."""
     if jax.distributed.is_initialized():
         return distributed.global_state.process_id == 0

@@ -1,4 +1,9 @@
-"""Which process of how many this one is: from `launch.*`, and from the variables that a launcher sets."""
+"""Which process of how many this one is: from `launch.*`, and from the variables that a launcher sets.
+
+`jax.distributed` can read SLURM's and Open MPI's variables too, but it doesn't say which address it found, so the
+coordinator would have to listen on every interface. It also counts the job's tasks and not the step's, gives each
+process one GPU, and doesn't know Open MPI 5.
+"""
 
 import re
 import zlib

@@ -15,7 +15,8 @@ import jaxcp
 from jaxcp import NonFiniteError, UserError
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.manifest import read_manifest
-from jaxcp.checkpoints.tensors import StoredTensors, tensor_checksums
+from jaxcp.checkpoints.tensors import StoredTensors
+from jaxcp.engine.optimizer import TrainState
 from jaxcp.export import export
 from jaxcp.models import stacks
 from jaxcp.models.weights import gathered_tensors, trainable
@@ -223,15 +224,15 @@ def test_a_checkpoint_is_read_by_tensor_name_whatever_the_grouping_of_layers(run
     model = engine_for("mesh.cp=2 mesh.tp=2 mesh.fsdp=true").abstract_model
     stored = StoredTensors(run / "checkpoint-3", read_manifest(run / "checkpoint-3"))
 
-    weights = stored.onto_mesh(trainable(model))
+    state = stored.onto_mesh(TrainState(model, ()))
 
-    stored.verify(tensor_checksums(weights))
+    stored.verify(stored.checksums(state))
     assert len(model.layers) == 2
-    np.testing.assert_equal(dict(gathered_tensors(weights)), load_file(run / "model/model.safetensors"))
+    np.testing.assert_equal(dict(gathered_tensors(trainable(state.model))), load_file(run / "model/model.safetensors"))
 
 
 @pytest.mark.parametrize("change", [{"num_hidden_layers": 3}, {"num_hidden_layers": 1}, {"intermediate_size": 38}])
 def test_a_checkpoint_is_never_padded_or_cut_to_fit(run, change):
     stored = StoredTensors(run / "checkpoint-3", read_manifest(run / "checkpoint-3"))
     with pytest.raises(UserError, match="does not fit this model"):
-        stored.onto_mesh(trainable(engine_for(model={"config": TINY | change}).abstract_model))
+        stored.onto_mesh(TrainState(engine_for(model={"config": TINY | change}).abstract_model, ()))

@@ -14,11 +14,10 @@ import pytest
 
 from jaxcp import make_mesh
 from jaxcp.checkpoints.arrays import read_part
-from jaxcp.checkpoints.manifest import Manifest, Origin, list_checkpoints
+from jaxcp.checkpoints.manifest import Manifest, Origin, Totals, list_checkpoints
 from jaxcp.checkpoints.writer import Writer
 from jaxcp.errors import UserError
 from jaxcp.runtime.cluster import Cluster
-from jaxcp.checkpoints.manifest import Totals
 
 VALUES = np.arange(4096, dtype=np.float32).reshape(64, 64)
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jaxcp import make_context, ring_attention
 from jaxcp.commands.plan.estimate import Target
 from jaxcp.config.load import load_config
+from jaxcp.engine.build import make_engine
+from jaxcp.engine.traffic import computations
 from jaxcp.hf.source import open_source
 from jaxcp.runtime.gpus import GPUS, described_devices
 from jaxcp.runtime.mesh import arrange
-from jaxcp.engine.build import make_engine
-from jaxcp.engine.traffic import computations
 
 EVENTS = {"collective-permute-start": "<", "collective-permute-done": ">"}
 

@@ -8,9 +8,9 @@ from jax.sharding import PartitionSpec
 from jaxcp import UserError, make_mesh
 from jaxcp.commands.plan import estimate
 from jaxcp.config.load import load_config
-from jaxcp.plan import main, plan
 from jaxcp.engine.memory import explaining_exhaustion
 from jaxcp.engine.traffic import overlapped_share, traffic, transfers
+from jaxcp.plan import main, plan
 from tests.support import TINY
 
 CONFIG = {

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import transformers
 
-from jaxcp.loop.end_of_turn import trained_stops
 from jaxcp.data.completions.formats import CompletionColumns
 from jaxcp.data.corpus import Tokenizing
 from jaxcp.data.formats import Columns
 from jaxcp.hf.tokenizer.tokenizer import Tokenizer
+from jaxcp.loop.end_of_turn import trained_stops
 from tests.chats import said, save_tokenizer
 from tests.support import write_jsonl
 

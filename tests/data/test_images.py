@@ -14,9 +14,9 @@ from jaxcp.data.files.in_memory import write_rows
 from jaxcp.data.images import rows as image_rows
 from jaxcp.data.images.rows import ImageRows
 from jaxcp.data.splits import SplitReader
-from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.hf.source import open_source
 from jaxcp.hf.tokenizer.tokenizer import find_tokenizer
+from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.inspect import inspect
 from jaxcp.loop.reporting.console import Console
 from tests.images import IMAGE_TOKEN, VIDEO_TOKEN, chat, picture, reference_inputs, save_description
@@ -51,11 +51,11 @@ def read(models, tmp_path):
 
 
 def first_row(images):
-    """Its tokens, and its pixels as the tower gets them."""
-    batch, tower = images.rows.batch(np.array([0])), images.processor.tower
-    pixels = images.pixels(np.array([0]), range(images.tokens_by_row[0]), tower.token_bytes)
+    """Its tokens, and its pixels as the vision encoder gets them."""
+    batch, vision = images.rows.batch(np.array([0])), images.processor.vision
+    pixels = images.pixels(np.array([0]), range(images.tokens_by_row[0]), vision.token_bytes)
     scale, shift = np.array(images.processor.normalization())[:, :, None]
-    return batch.input_ids[batch.segment_ids > 0], pixels.reshape(-1, 3, tower.patch_size**2) * scale + shift
+    return batch.input_ids[batch.segment_ids > 0], pixels.reshape(-1, 3, vision.patch_size**2) * scale + shift
 
 
 def assert_as_transformers(images, folder, record):

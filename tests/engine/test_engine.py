@@ -6,8 +6,8 @@ import optax
 import pytest
 
 import jaxcp
-from jaxcp.models.initial_weights import initialize
 from jaxcp.engine.optimizer import Optimizer
+from jaxcp.models.initial_weights import initialize
 from tests.support import (
     assert_same_steps,
     batch_of,

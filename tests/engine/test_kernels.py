@@ -10,13 +10,13 @@ import pytest
 from jaxcp import UserError
 from jaxcp.cp.layout import Stripes
 from jaxcp.cp.make import with_kernels
+from jaxcp.engine import kernels
 from jaxcp.hf.weights.reading import Pretrained
 from jaxcp.kernels import select
 from jaxcp.kernels.attention.cudnn import CudnnKernel
 from jaxcp.kernels.attention.xla import XlaKernel
 from jaxcp.kernels.experts.xla import XlaExperts
 from jaxcp.models.initial_weights import initialize
-from jaxcp.engine import kernels
 from tests import cudnn_double
 from tests.support import (
     TINY,

@@ -6,7 +6,7 @@ from jaxcp.engine import recomputation
 
 
 @pytest.mark.parametrize(
-    ("tower", "period", "budget", "wanted", "compilations"),
+    ("vision", "period", "budget", "wanted", "compilations"),
     [
         (0, 1, 100, 0, 1),
         (0, 1, 50, 7, 3),  # 92% of 50 is 46, and 30 + 25 × 0.625 is 45.6
@@ -17,17 +17,17 @@ from jaxcp.engine import recomputation
     ],
 )
 def test_the_fewest_layers_that_fit_are_found_in_few_compilations(
-    tower, period, budget, wanted, compilations, monkeypatch
+    vision, period, budget, wanted, compilations, monkeypatch
 ):
     compiled = []
 
     def compile_with(count):
         compiled.append(count)
-        return SimpleNamespace(device=30 + (32 - count) * 0.625 + tower * (count == 0))
+        return SimpleNamespace(device=30 + (32 - count) * 0.625 + vision * (count == 0))
 
     monkeypatch.setattr(recomputation.Need, "of", lambda program: program)
 
-    count, program = recomputation.fewest_recomputed(compile_with, range(0, 33, period), budget, tower > 0)
+    count, program = recomputation.fewest_recomputed(compile_with, range(0, 33, period), budget, vision > 0)
 
     assert (count, len(compiled)) == (wanted, compilations)
     assert program.device == compile_with(wanted).device

@@ -4,9 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from jaxcp.engine import build, styles
 from jaxcp.runtime.gpus import GPUS, nearest_gpu
-from jaxcp.engine import build
-from jaxcp.engine import styles
 from tests.support import TINY, engine_for
 
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "num_hidden_layers": 1}

@@ -6,8 +6,8 @@ import transformers
 from jaxcp import UserError
 from jaxcp.config.schema import ModelConfig
 from jaxcp.data.files.manual import manual_topics
-from jaxcp.hf.tokenizer.long_text import PIECE, encode_in_pieces
 from jaxcp.hf.source import open_source
+from jaxcp.hf.tokenizer.long_text import PIECE, encode_in_pieces
 from jaxcp.hf.tokenizer.tokenizer import find_tokenizer
 from tests.chats import save_tokenizer
 from tests.support import TINY

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from jaxcp import Trainer
-from jaxcp.checkpoints import clock, writer
+from jaxcp.checkpoints import writer
 from jaxcp.checkpoints.manifest import list_checkpoints
+from jaxcp.loop import clock
+from jaxcp.loop.metrics import Metrics
 from jaxcp.runtime import time_limit
 from jaxcp.runtime.memory import HostNeed
-from jaxcp.loop.metrics import Metrics
 from tests.support import assert_same_steps, logged, random_documents, tiny_config
 
 

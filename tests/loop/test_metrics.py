@@ -2,10 +2,9 @@ import json
 
 import pytest
 
-from jaxcp.engine.flops import Work
-from jaxcp.loop.metrics import Metrics
-from jaxcp.loop.metrics import Rates
 from jaxcp.checkpoints.manifest import Totals
+from jaxcp.engine.flops import Work
+from jaxcp.loop.metrics import Metrics, Rates
 
 
 def test_a_line_has_the_mean_loss_since_the_last_and_exact_totals_past_2_to_the_31():

@@ -8,6 +8,7 @@ import pytest
 
 from jaxcp import UserError, make_mesh
 from jaxcp.cp.experts import Rounds
+from jaxcp.engine.flops import Work
 from jaxcp.hf.weights.reading import Pretrained
 from jaxcp.kernels.experts.triton import TritonExperts
 from jaxcp.kernels.experts.xla import XlaExperts
@@ -17,7 +18,6 @@ from jaxcp.models.moe.experts import Experts, Router
 from jaxcp.models.spec import RouterSpec
 from jaxcp.models.weights import ParameterFactory, gathered_tensors
 from jaxcp.runtime.sharding import Placement
-from jaxcp.engine.flops import Work
 from tests.support import (
     batch_of,
     engine_for,

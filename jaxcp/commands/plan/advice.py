@@ -6,8 +6,8 @@ from dataclasses import replace
 from jaxcp.commands.plan.estimate import Plan, Target, estimate
 from jaxcp.config.load import load_config
 from jaxcp.config.schema import Config
-from jaxcp.runtime.mesh import any_device
 from jaxcp.engine.engine import Engine
+from jaxcp.runtime.mesh import any_device
 
 _MOST_GPUS = 512
 _ACCUMULATION = "train.gradient_accumulation_steps"

@@ -6,8 +6,14 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxcp.commands.plan.vision import tower_needs, tower_work
+from jaxcp.commands.plan.vision import vision_needs, vision_work
 from jaxcp.config.schema import Config, MeshConfig
+from jaxcp.engine.build import make_engine
+from jaxcp.engine.engine import Engine
+from jaxcp.engine.flops import Work, attention_work, total_flops
+from jaxcp.engine.memory import host_need
+from jaxcp.engine.styles import recommend, style_overheads
+from jaxcp.engine.traffic import overlapped_share, traffic, transfers
 from jaxcp.errors import UserError
 from jaxcp.hf.source import ModelSource
 from jaxcp.objectives.make import negative_logprobs
@@ -16,12 +22,6 @@ from jaxcp.runtime.flags import prepare_environment
 from jaxcp.runtime.gpus import MEMORY_FRACTION, PER_HOST, Gpu, described_devices, nearest_gpu
 from jaxcp.runtime.memory import Need, device_capacity
 from jaxcp.runtime.mesh import any_device, arrange, make_mesh
-from jaxcp.engine.build import make_engine
-from jaxcp.engine.engine import Engine
-from jaxcp.engine.memory import host_need
-from jaxcp.engine.flops import Work, attention_work, total_flops
-from jaxcp.engine.styles import recommend, style_overheads
-from jaxcp.engine.traffic import overlapped_share, traffic, transfers
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Plan:
     # On known GPUs with `cp` above 1: the seconds that each style adds to a step, with long and with short documents.
     style_overheads: dict[str, tuple[float, float]] = field(default_factory=dict)
     recommended_style: str | None = None
-    tower: dict[str, float] | None = None  # with images: the vision tower's own share
+    tower: dict[str, float] | None = None  # with images: the vision encoder's own share
     recomputed_layers: int = 0
     overlapped_traffic: float | None = None  # on GPUs: the share of the traffic with matrix work scheduled beside it
 
@@ -103,7 +103,7 @@ def estimate(config: Config, source: ModelSource, target: Target, views: Sequenc
         fits=not need.shortfall(capacity) and not (host and host.shortfall()),
         style_overheads=overheads,
         recommended_style=recommend(overheads),
-        tower=tower_needs(engine, views),
+        tower=vision_needs(engine, views),
         recomputed_layers=engine.recomputed_layers,
         overlapped_traffic=None if any_device(mesh).platform == "cpu" else overlapped_share(moved),
     )
@@ -113,6 +113,6 @@ def estimate(config: Config, source: ModelSource, target: Target, views: Sequenc
 def _full_step(engine: Engine, views: Sequence[int]) -> Work:
     rows, seq_len = engine.batch_size, engine.config.data.seq_len
     attention = float(attention_work(jnp.arange(seq_len), engine.spec))
-    tower = tower_work(engine, views)
-    labels = seq_len - 1 - tower.image_tokens
-    return Work(rows * seq_len, rows * labels, rows * (attention + tower.attention), rows * tower.image_tokens)
+    vision = vision_work(engine, views)
+    labels = seq_len - 1 - vision.image_tokens
+    return Work(rows * seq_len, rows * labels, rows * (attention + vision.attention), rows * vision.image_tokens)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from jaxcp.commands.plan.estimate import Plan
+from jaxcp.engine.styles import SHORT_DOCUMENT
 from jaxcp.formatting import amount
 from jaxcp.runtime.memory import gigabytes
-from jaxcp.engine.styles import SHORT_DOCUMENT
 
 
 def describe_plan(plan: Plan) -> Iterator[str]:
@@ -15,10 +15,10 @@ def describe_plan(plan: Plan) -> Iterator[str]:
     limit = "" if plan.host_capacity is None else f", of {gigabytes(plan.host_capacity)}"
     yield f"host       {gigabytes(plan.host_bytes)} of offloaded activations on each host{limit}"
     yield f"compute    {plan.flops_per_step:.3g} FLOPs a step, if each row is one document"
-    if tower := plan.tower:
+    if vision := plan.tower:
         yield (
-            f"images     on {tower['image_tokens']:,} tokens of each row, the busiest device's tower takes "
-            f"{tower['flops_per_device']:.3g} FLOPs and {gigabytes(tower['activation_bytes'])} of activations"
+            f"images     on {vision['image_tokens']:,} tokens of each row, the busiest device's vision encoder takes "
+            f"{vision['flops_per_device']:.3g} FLOPs and {gigabytes(vision['activation_bytes'])} of activations"
         )
     yield f"traffic    {gigabytes(sum(plan.traffic_bytes.values()))} through each device's collectives in a step"
     yield from (f"             {kind:<20}{gigabytes(size):>12}" for kind, size in plan.traffic_bytes.items())

@@ -1,4 +1,4 @@
-"""The vision tower's part of a plan. It depends on the images, so `plan` reads data that has any."""
+"""The vision encoder's part of a plan. It depends on the images, so `plan` reads data that has any."""
 
 import os
 from collections.abc import Sequence
@@ -8,35 +8,35 @@ from itertools import islice
 import jax
 import numpy as np
 
-from jaxcp.loop.run import reader_for
-from jaxcp.loop.vision import with_tower_if_needed
 from jaxcp.config.schema import Config
 from jaxcp.data.files.records import Reader
 from jaxcp.data.files.sources import find_files
 from jaxcp.data.images.rows import ImageRows
 from jaxcp.data.images.store import tokens_of
-from jaxcp.errors import UserError
-from jaxcp.hf.vision.image_processor import ImageProcessor
-from jaxcp.hf.source import ModelSource
-from jaxcp.models.decoder import Decoder
-from jaxcp.models.weights import Weights, trainable, with_weights
-from jaxcp.loop.reporting.console import Console
-from jaxcp.runtime.sharding import shard_count
 from jaxcp.engine.engine import Engine
 from jaxcp.engine.flops import Work, patch_pairs_work, total_flops
 from jaxcp.engine.images import encode
+from jaxcp.errors import UserError
+from jaxcp.hf.source import ModelSource
+from jaxcp.hf.vision.image_processor import ImageProcessor
+from jaxcp.loop.reporting.console import Console
+from jaxcp.loop.run import reader_for
+from jaxcp.loop.vision import with_vision_if_needed
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.weights import Weights, trainable, with_weights
+from jaxcp.runtime.sharding import shard_count
 
 ASSUMED_VIEW = 1024  # tokens in each image, where there is no data
 _RECORDS_TO_SKIM = 1000
 
 
 def source_with_images(config: Config, source: ModelSource, console: Console) -> tuple[ModelSource, list[int]]:
-    """With the tower if a run would use it, and the tokens of each view in the fullest row."""
+    """With the vision encoder if a run would use it, and the tokens of each view in the fullest row."""
     processor = ImageProcessor.of(source.fields, source.folder, config.data.image_processor)
     if processor is None or not _mentions_images(config):
         if processor and not config.data.image_tokens:
             console.say("images     none were found in the data, so this plan is for text. See data.image_tokens.")
-        source = with_tower_if_needed(source, processor, config, {})
+        source = with_vision_if_needed(source, processor, config, {})
         whole, rest = divmod(source.image_tokens, ASSUMED_VIEW)
         return source, [ASSUMED_VIEW] * whole + [rest] * (rest > 0)
     reader, _, _ = reader_for(config, source, console)
@@ -44,17 +44,17 @@ def source_with_images(config: Config, source: ModelSource, console: Console) ->
     most = {name: int(split.tokens_by_row.max()) for name, split in splits.items()}
     fullest = splits[max(most, key=most.__getitem__)]
     views = fullest.placed(int(fullest.tokens_by_row.argmax()))[0]
-    return with_tower_if_needed(source, processor, config, most), tokens_of(views).tolist()
+    return with_vision_if_needed(source, processor, config, most), tokens_of(views).tolist()
 
 
-def tower_work(engine: Engine, views: Sequence[int]) -> Work:
+def vision_work(engine: Engine, views: Sequence[int]) -> Work:
     """Of one row."""
     pairs = float(np.square(views, dtype=float).sum())
     return Work(0, 0, pairs * patch_pairs_work(engine.abstract_model), sum(views))
 
 
-def tower_needs(engine: Engine, views: Sequence[int]) -> dict[str, float] | None:
-    """What the busiest device does and holds for the tower, in a step whose rows all have these views."""
+def vision_needs(engine: Engine, views: Sequence[int]) -> dict[str, float] | None:
+    """What the busiest device does and holds for the vision encoder, in a step whose rows all have these views."""
     patches, images = engine.functions.patches, engine.functions.abstract_batch(engine.microbatch_size).images
     if patches is None or images is None or not views:
         return None
@@ -65,8 +65,8 @@ def tower_needs(engine: Engine, views: Sequence[int]) -> dict[str, float] | None
     rows = engine.batch_size / shard_count(engine.mesh, "batch") / shard_count(engine.mesh, "heads")
 
     def total(weights: Weights, model: Decoder, images: object) -> jax.Array:
-        tower = with_weights(model, weights).tower
-        return sum(x.astype("float32").sum() ** 2 for x in encode(tower, images, patches, engine.execution, None))  # type: ignore
+        vision = with_weights(model, weights).vision
+        return sum(x.astype("float32").sum() ** 2 for x in encode(vision, images, patches, engine.execution, None))  # type: ignore
 
     sizes = jax.jit(jax.value_and_grad(total)).lower(trainable(model), model, images).compile().memory_analysis()
     assert sizes is not None

@@ -38,7 +38,7 @@ class Processor(Protocol):
 
 
 def expects_images(processor: Processor | None) -> bool:
-    """Whether the model exists only with its tower. Its template then reads every message as a list of parts."""
+    """Whether the model exists only with its vision encoder. Its template reads each message as a list of parts."""
     return processor is not None and not processor.is_optional
 
 

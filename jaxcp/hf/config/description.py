@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxcp.errors import SettingError, UserError, brief, did_you_mean
-from jaxcp.hf.weights.layout import WRAPPED, CheckpointLayout
-from jaxcp.hf.families import FAMILIES, WRAPPED_FAMILIES, Family
 from jaxcp.hf.config.rope import Ropes
-from jaxcp.hf.vision.encoders import TowerFamily
-from jaxcp.models.spec import ModelSpec, TowerSpec
+from jaxcp.hf.families import FAMILIES, WRAPPED_FAMILIES, Family
+from jaxcp.hf.vision.encoders import VisionFamily
+from jaxcp.hf.weights.layout import WRAPPED, CheckpointLayout
+from jaxcp.models.spec import ModelSpec, VisionSpec
 
 # Fields that can't change a training step: bookkeeping, settings for generation, and notes left by other tools.
 _INERT = re.compile(
@@ -66,7 +66,7 @@ def published_layout(fields: dict[str, Any]) -> CheckpointLayout:
 
 
 def whole_layout(fields: dict[str, Any]) -> CheckpointLayout:
-    """The names of the parameters in the class of `transformers` that has the tower."""
+    """The names of the parameters in the class of `transformers` that has the vision encoder."""
     family = family_of(fields)
     if family.wrapper is None or not is_wrapped(fields):
         return CheckpointLayout()
@@ -74,18 +74,18 @@ def whole_layout(fields: dict[str, Any]) -> CheckpointLayout:
     return CheckpointLayout(prefix, pass_through=family.checkpoint_layout.pass_through)
 
 
-def describe_tower(fields: dict[str, Any]) -> tuple[TowerFamily, TowerSpec]:
+def describe_vision(fields: dict[str, Any]) -> tuple[VisionFamily, VisionSpec]:
     """Of a saved config.json that has one which can be trained."""
     wrapper, given, text = family_of(fields).wrapper, fields.get(_VISION) or {}, language_fields(fields)
-    assert wrapper and wrapper.tower
-    kind = wrapper.tower
+    assert wrapper and wrapper.vision
+    kind = wrapper.vision
     try:
         if not isinstance(given, dict):
             raise ValueError(f"it is {brief(given)}, and must be a mapping")
         own: dict[Any, Any] = {kind.aliases.get(key, key): value for key, value in given.items()}
         for key in sorted(own.keys() - {*kind.model_fields, *kind.inert}):
             if own[key] not in (None, False, {}) and not _INERT.fullmatch(key) and not _NOTES.fullmatch(key):
-                raise ValueError(f"{key} is {brief(own[key])}, and jaxcp knows no such option of the tower")
+                raise ValueError(f"{key} is {brief(own[key])}, and jaxcp knows no such option of the encoder")
         parsed = kind.model_validate(own | {key: fields[key] for key in kind.outer if key in fields})
         width = text.get("hidden_size", family_of(fields).model_fields["hidden_size"].default)
         if getattr(parsed, "out_hidden_size", width) != width:
@@ -115,7 +115,7 @@ def describe(own: dict[str, Any] | None, overrides: dict[str, Any]) -> tuple[dic
             _refuse_misspelt_nulls(own)
         elif family in FAMILIES.values():
             kind = own["model_type"]
-            raise UserError(f"model_type is {kind}, which has a vision tower. From scratch, use {_text_type(family)}")
+            raise UserError(f"model_type is {kind}, which has a vision encoder. From scratch, use {_text_type(family)}")
         else:
             overrides = {key: x for key, x in own.items() if not _OF_THE_WHOLE.fullmatch(key)}
             own = {key: x for key, x in own.items() if key not in overrides}
@@ -149,7 +149,7 @@ def _describe_wrapped(own: dict[str, Any], overrides: dict[str, Any]) -> tuple[d
     text.setdefault("quantization_config", outer.pop("quantization_config", None))
     if overrides.get("model_type") == own["model_type"]:
         overrides = overrides | {"model_type": kind}
-    if wrapper.tower and isinstance(vision := overrides.get(_VISION), dict) and isinstance(own.get(_VISION, {}), dict):
+    if wrapper.vision and isinstance(vision := overrides.get(_VISION), dict) and isinstance(own.get(_VISION, {}), dict):
         outer[_VISION] = own.get(_VISION, {}) | vision
         overrides = {key: x for key, x in overrides.items() if key != _VISION}
     overrides = {key: x for key, x in (overrides | nested).items() if key != _TEXT}

@@ -38,7 +38,7 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 _INSEPARABLE: list[type[Family]] = [Qwen3VL, Qwen3VLMoe, Idefics3]
-# By the `model_type` of the whole model, with its vision tower.
+# By the `model_type` of the whole model, with its vision encoder.
 WRAPPED_FAMILIES: dict[str, type[Family]] = {
     family.wrapper.model_type: family for family in (*FAMILIES.values(), *_INSEPARABLE) if family.wrapper
 }

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.weights.layout import WRAPPED, CheckpointLayout
 from jaxcp.hf.config.rope import RopeDefaults, Ropes, resolve_rope
-from jaxcp.hf.vision.encoders import TowerFamily
+from jaxcp.hf.vision.encoders import VisionFamily
+from jaxcp.hf.weights.layout import WRAPPED, CheckpointLayout
 from jaxcp.models.mixers.rope import LongRope, Rope
 from jaxcp.models.spec import AttentionSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, ModelSpec, NormSpec, RouterSpec
 
@@ -20,13 +20,13 @@ Zero = Annotated[float | None, Field(ge=0, le=0)]
 
 
 class Wrapper(NamedTuple):
-    """The model with a vision tower that has a family as its `text_config`."""
+    """The model with a vision encoder that has a family as its `text_config`."""
 
     model_type: str
     architecture: str
     prefix: str = WRAPPED  # of the language model's tensors, as published
     loads_whole: bool = False  # whether `AutoModelForCausalLM` gives this class, and not the language model alone
-    tower: type[TowerFamily] | None = None  # None if it can only be copied
+    vision: type[VisionFamily] | None = None  # None if it can only be copied
     inseparable: str | None = None  # its `text_config`'s `model_type`, if no class of `transformers` has that alone
 
 

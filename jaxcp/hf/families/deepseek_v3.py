@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.families.base import Layers, Positive, SharedExpertsFamily
 from jaxcp.hf.config.rope import Ropes
+from jaxcp.hf.families.base import Layers, Positive, SharedExpertsFamily
 from jaxcp.models.spec import IndexerSpec, LatentAttentionSpec, LayerSpec
 
 IndexerTypes = list[Literal["full", "shared"]]

@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.weights.layout import CheckpointLayout
-from jaxcp.hf.families.base import ExpertsFamily, Layers, Positive, Zero
-from jaxcp.hf.weights.names import CORRECTION_BIAS
 from jaxcp.hf.config.rope import RopeDefaults, Ropes
 from jaxcp.hf.config.rope_of_pooled_keys import COMPRESS_THETA, resolve_pooled_rope
+from jaxcp.hf.families.base import ExpertsFamily, Layers, Positive, Zero
+from jaxcp.hf.weights.layout import CheckpointLayout
+from jaxcp.hf.weights.names import CORRECTION_BIAS
 from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.spec import (
     CompressedAttentionSpec,

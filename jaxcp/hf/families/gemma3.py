@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.weights.layout import CheckpointLayout
-from jaxcp.hf.families.base import Layers, WindowedFamily, Wrapper
 from jaxcp.hf.config.rope import RopeDefaults, Ropes
+from jaxcp.hf.families.base import Layers, WindowedFamily, Wrapper
+from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.spec import FeedForwardSpec, ModelSpec
 
-_TOWER = ("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector.")
+_VISION = ("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector.")
 
 
 class Gemma3(WindowedFamily):
@@ -20,7 +20,7 @@ class Gemma3(WindowedFamily):
     wrapper = Wrapper("gemma3", "Gemma3ForConditionalGeneration", "language_model.model.", loads_whole=True)
     rope = RopeDefaults(1000000.0, sliding_theta=10000.0, sliding_key="rope_local_base_freq")
     names: ClassVar[dict[str, str]] = {"feed_forward_norm": "pre_feedforward_layernorm"}
-    checkpoint_layout = CheckpointLayout(pass_through=_TOWER)
+    checkpoint_layout = CheckpointLayout(pass_through=_VISION)
 
     vocab_size: Count = 262208
     hidden_size: Count = 2304

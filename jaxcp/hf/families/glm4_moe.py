@@ -1,8 +1,8 @@
 """GLM-4.5 and its successors of that class: partial RoPE, and routed and shared experts after some dense layers."""
 
 from jaxcp.config.fields import Count
-from jaxcp.hf.families.base import Layers, Positive, SharedExpertsFamily
 from jaxcp.hf.config.rope import RopeDefaults
+from jaxcp.hf.families.base import Layers, Positive, SharedExpertsFamily
 
 
 class Glm4Moe(SharedExpertsFamily):

@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 from jaxcp.config.fields import Count
-from jaxcp.hf.weights.layout import CheckpointLayout
-from jaxcp.hf.families.base import ExpertsFamily, Layers, Positive, WindowedFamily
 from jaxcp.hf.config.rope import RopeDefaults
+from jaxcp.hf.families.base import ExpertsFamily, Layers, Positive, WindowedFamily
+from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec
 

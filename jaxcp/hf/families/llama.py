@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Literal
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.weights.layout import TEXT_MODEL, CheckpointLayout
-from jaxcp.hf.families.base import Family, Layers, WindowedFamily, Wrapper, Zero
 from jaxcp.hf.config.rope import RopeDefaults
-from jaxcp.hf.vision.encoders import Idefics3Tower
+from jaxcp.hf.families.base import Family, Layers, WindowedFamily, Wrapper, Zero
+from jaxcp.hf.vision.encoders import Idefics3Vision
+from jaxcp.hf.weights.layout import TEXT_MODEL, CheckpointLayout
 from jaxcp.models.spec import AttentionSpec, FeedForwardSpec, LayerSpec
 
 
@@ -62,10 +62,10 @@ class SmolLM3(Llama, WindowedFamily):
 
 
 class Idefics3(Llama):
-    """Llama with a SigLIP tower, as SmolVLM is."""
+    """Llama with a SigLIP vision encoder, as SmolVLM is."""
 
     wrapper = Wrapper(
-        "idefics3", "Idefics3ForConditionalGeneration", TEXT_MODEL, tower=Idefics3Tower, inseparable="llama"
+        "idefics3", "Idefics3ForConditionalGeneration", TEXT_MODEL, vision=Idefics3Vision, inseparable="llama"
     )
     inert = ("perceiver_config", "pixel_shuffle_factor")  # left over from the code that trained it, as the next are
     checkpoint_layout = CheckpointLayout(pass_through=("model.vision_model.", "model.connector."))

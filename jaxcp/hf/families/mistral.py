@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 from jaxcp.config.fields import Count
-from jaxcp.hf.weights.layout import CheckpointLayout
-from jaxcp.hf.families.base import ExpertsFamily, Positive, WindowedFamily, Zero
 from jaxcp.hf.config.rope import RopeDefaults
+from jaxcp.hf.families.base import ExpertsFamily, Positive, WindowedFamily, Zero
+from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec
 
 _PUBLISHED = (("mlp", "block_sparse_moe"), ("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3"))

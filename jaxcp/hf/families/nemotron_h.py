@@ -8,9 +8,9 @@ from pydantic import Field
 
 from jaxcp.config.fields import Count
 from jaxcp.errors import brief
-from jaxcp.hf.weights.layout import CheckpointLayout
-from jaxcp.hf.families.base import MOST_LAYERS, GroupedExpertsFamily, Layers, Positive, Zero
 from jaxcp.hf.config.rope import Ropes
+from jaxcp.hf.families.base import MOST_LAYERS, GroupedExpertsFamily, Layers, Positive, Zero
+from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.spec import AttentionSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, MambaSpec, ModelSpec, NormSpec
 

@@ -1,8 +1,8 @@
 """OLMo 3: norms after each half, and across all heads' queries and keys. Only full attention scales its RoPE."""
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.families.base import Positive, WindowedFamily
 from jaxcp.hf.config.rope import RopeDefaults
+from jaxcp.hf.families.base import Positive, WindowedFamily
 
 
 class Olmo3(WindowedFamily):

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.families.base import Family, Positive, Zero
 from jaxcp.hf.config.rope import RopeDefaults
+from jaxcp.hf.families.base import Family, Positive, Zero
 from jaxcp.models.spec import FeedForwardSpec
 
 

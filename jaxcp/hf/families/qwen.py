@@ -8,13 +8,13 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from jaxcp.config.fields import Count, Whole
-from jaxcp.hf.weights.layout import CheckpointLayout
-from jaxcp.hf.families.base import ExpertsFamily, Layers, WindowedFamily, Wrapper
 from jaxcp.hf.config.rope import RopeDefaults
-from jaxcp.hf.vision.encoders import Qwen3VLTower
+from jaxcp.hf.families.base import ExpertsFamily, Layers, WindowedFamily, Wrapper
+from jaxcp.hf.vision.encoders import Qwen3VLVision
+from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec
 
-_M_ROPE = RopeDefaults(500000.0, inert=("mrope_section", "mrope_interleaved"))  # the tower reads those
+_M_ROPE = RopeDefaults(500000.0, inert=("mrope_section", "mrope_interleaved"))  # the vision encoder reads those
 
 
 class Qwen2(WindowedFamily):
@@ -73,7 +73,7 @@ class Qwen3Moe(ExpertsFamily, Qwen3):
 
 
 class Qwen3VL(Qwen3):
-    wrapper = Wrapper("qwen3_vl", "Qwen3VLForConditionalGeneration", tower=Qwen3VLTower, inseparable="qwen3_vl_text")
+    wrapper = Wrapper("qwen3_vl", "Qwen3VLForConditionalGeneration", vision=Qwen3VLVision, inseparable="qwen3_vl_text")
     rope = _M_ROPE
     checkpoint_layout = CheckpointLayout(pass_through=("model.visual.",))
 
@@ -84,7 +84,7 @@ class Qwen3VL(Qwen3):
 
 class Qwen3VLMoe(Qwen3Moe):
     wrapper = Wrapper(
-        "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", tower=Qwen3VLTower, inseparable="qwen3_vl_moe_text"
+        "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", vision=Qwen3VLVision, inseparable="qwen3_vl_moe_text"
     )
     rope = _M_ROPE
     checkpoint_layout = CheckpointLayout(experts="transposed", pass_through=("model.visual.",))

@@ -3,10 +3,10 @@
 from typing import Literal
 
 from jaxcp.config.fields import Count
-from jaxcp.hf.weights.layout import CheckpointLayout
-from jaxcp.hf.families.base import ExpertsFamily, Family, Layers, Wrapper
 from jaxcp.hf.config.rope import RopeDefaults
-from jaxcp.hf.vision.encoders import Qwen35Tower
+from jaxcp.hf.families.base import ExpertsFamily, Family, Layers, Wrapper
+from jaxcp.hf.vision.encoders import Qwen35Vision
+from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, LayerSpec
 
 
@@ -14,12 +14,12 @@ class Qwen35(Family):
     architecture = "Qwen3_5ForCausalLM"
     attention_traits = {"qk_norm": True, "gated": True}
     norm_plus_one = True
-    wrapper = Wrapper("qwen3_5", "Qwen3_5ForConditionalGeneration", tower=Qwen35Tower)
+    wrapper = Wrapper("qwen3_5", "Qwen3_5ForConditionalGeneration", vision=Qwen35Vision)
     inert = (  # transformers reads none of these
         *("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
         *("mlp_only_layers", "norm_topk_prob", "decoder_sparse_step"),
     )
-    # Text has the same position along all of M-RoPE's axes, so only the tower reads its sections.
+    # Text has the same position along all of M-RoPE's axes, so only the vision encoder reads its sections.
     rope = RopeDefaults(rotated=0.25, inert=("mrope_section", "mrope_interleaved"))
     checkpoint_layout = CheckpointLayout(experts="fused", pass_through=("model.visual.", "mtp."))
 
@@ -60,7 +60,7 @@ class Qwen35(Family):
 
 class Qwen35Moe(Qwen35, ExpertsFamily):
     architecture = "Qwen3_5MoeForCausalLM"
-    wrapper = Wrapper("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", tower=Qwen35Tower)
+    wrapper = Wrapper("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", vision=Qwen35Vision)
 
     hidden_size: Count = 2048
     num_hidden_layers: Layers = 40

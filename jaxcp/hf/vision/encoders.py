@@ -1,4 +1,4 @@
-"""Vision towers: what a `vision_config` may say, the `TowerSpec` that it means, and the names of their tensors."""
+"""Vision encoders: what a `vision_config` may say, the `VisionSpec` that it means, and the names of their tensors."""
 
 import math
 from typing import Annotated, Any, ClassVar, Literal
@@ -8,12 +8,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from jaxcp.config.fields import Count, Whole
 from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.mixers.rope import Rope
-from jaxcp.models.spec import AttentionSpec, FeedForwardSpec, LayerSpec, NormSpec, TowerSpec
+from jaxcp.models.spec import AttentionSpec, FeedForwardSpec, LayerSpec, NormSpec, VisionSpec
 
 Depth = Annotated[Count, Field(le=4096)]
 
 
-class TowerFamily(BaseModel):
+class VisionFamily(BaseModel):
     """It is given `vision_config`, with the fields named in `outer` from the config round that."""
 
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
@@ -28,12 +28,12 @@ class TowerFamily(BaseModel):
     hidden_act: Literal["gelu_pytorch_tanh", "gelu"] = "gelu_pytorch_tanh"
     image_token_id: Whole
 
-    def spec(self, rope_settings: dict[str, Any]) -> TowerSpec:
+    def spec(self, rope_settings: dict[str, Any]) -> VisionSpec:
         """`rope_settings` are the language model's."""
         raise NotImplementedError
 
     def processor_defaults(self) -> dict[str, Any]:
-        """The image processor's settings that must suit the tower."""
+        """The image processor's settings that must suit the vision encoder."""
         raise NotImplementedError
 
     def layers(self, count: int, heads: int, inner: int, rope: Rope | None) -> tuple[LayerSpec, ...]:
@@ -45,7 +45,7 @@ class TowerFamily(BaseModel):
         return (LayerSpec(attention, FeedForwardSpec(inner, True, activation)),) * count
 
 
-class Qwen3VLTower(TowerFamily):
+class Qwen3VLVision(VisionFamily):
     outer = ("image_token_id", "video_token_id")
     aliases: ClassVar[dict[str, str]] = {"num_attention_heads": "num_heads", "num_hidden_layers": "depth"}
     processor = "Qwen2VLImageProcessorPil"
@@ -74,7 +74,7 @@ class Qwen3VLTower(TowerFamily):
     deepstack_visual_indexes: list[Whole] = [8, 16, 24]
     rope_parameters: dict[Literal["rope_type", "rope_theta"], Any] | None = None
 
-    def spec(self, rope_settings: dict[str, Any]) -> TowerSpec:
+    def spec(self, rope_settings: dict[str, Any]) -> VisionSpec:
         own, sections = self.rope_parameters or {}, rope_settings.get("mrope_section", self.sections)
         theta, side, taps = own.get("rope_theta", 10000.0), math.isqrt(self.num_position_embeddings), self.taps()
         if own.get("rope_type", "axial") not in ("axial", "default") or not isinstance(theta, int | float):
@@ -87,7 +87,7 @@ class Qwen3VLTower(TowerFamily):
             raise ValueError(f"num_position_embeddings is {self.num_position_embeddings}. It must be a square")
         if taps != sorted(set(taps) & set(range(self.depth))):
             raise ValueError(f"deepstack_visual_indexes is {taps}. It must be rising numbers below depth, {self.depth}")
-        return TowerSpec(
+        return VisionSpec(
             width=self.hidden_size,
             layers=self.layers(self.depth, self.num_heads, self.intermediate_size, Rope(float(theta))),
             norm=NormSpec(1e-6, centered=True),
@@ -111,7 +111,7 @@ class Qwen3VLTower(TowerFamily):
         }
 
 
-class Qwen35Tower(Qwen3VLTower):
+class Qwen35Vision(Qwen3VLVision):
     sections: ClassVar[list[int]] = [11, 11, 10]
 
     image_token_id: Whole = 248056
@@ -122,7 +122,7 @@ class Qwen35Tower(Qwen3VLTower):
         return []
 
 
-class Idefics3Tower(TowerFamily):
+class Idefics3Vision(VisionFamily):
     outer = ("image_token_id", "scale_factor")
     inert = ("initializer_range", "use_base_siglip", "size", "max_image_size", "tie_word_embeddings")
     processor = "Idefics3ImageProcessorPil"
@@ -147,12 +147,12 @@ class Idefics3Tower(TowerFamily):
     layer_norm_eps: float = Field(1e-6, gt=0)
     attention_dropout: float = Field(0.0, ge=0, le=0)
 
-    def spec(self, rope_settings: dict[str, Any]) -> TowerSpec:
+    def spec(self, rope_settings: dict[str, Any]) -> VisionSpec:
         if (side := self.image_size // self.patch_size) % self.scale_factor or not side:
             raise ValueError(f"image_size ÷ patch_size is {side}. It must be a multiple of scale_factor")
         layers = self.layers(self.num_hidden_layers, self.num_attention_heads, self.intermediate_size, None)
         norm = NormSpec(self.layer_norm_eps, centered=True)
-        return TowerSpec(self.hidden_size, layers, norm, self.patch_size, self.scale_factor, side)
+        return VisionSpec(self.hidden_size, layers, norm, self.patch_size, self.scale_factor, side)
 
     def processor_defaults(self) -> dict[str, Any]:
         return {"max_image_size": {"longest_edge": self.image_size}}

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from jaxcp.errors import SettingError, UserError, brief, did_you_mean, one_line
-from jaxcp.hf.config.description import describe_tower, family_of
+from jaxcp.hf.config.description import describe_vision, family_of
 from jaxcp.hf.hub import read_json, write_json
 from jaxcp.hf.imports import from_transformers
-from jaxcp.hf.vision.encoders import Idefics3Tower, TowerFamily
-from jaxcp.models.spec import TowerSpec
+from jaxcp.hf.vision.encoders import Idefics3Vision, VisionFamily
+from jaxcp.models.spec import VisionSpec
 
 SETTINGS, NESTED_SETTINGS = "preprocessor_config.json", "processor_config.json"
 _AROUND, _WHOLE_IMAGE = "<fake_token_around_image>", "<global-img>"
@@ -25,7 +25,7 @@ _AS_BYTES = {"do_rescale": False, "do_normalize": False, "return_tensors": "np"}
 
 @dataclass(frozen=True)
 class ImageProcessor:
-    """Nothing is read or checked until an image needs it, so a run on text takes any tower."""
+    """Nothing is read or checked until an image needs it, so a run on text takes any vision encoder."""
 
     fields: dict[str, Any]  # the model's config.json
     folder: Path | None
@@ -34,7 +34,7 @@ class ImageProcessor:
     @staticmethod
     def of(fields: dict[str, Any], folder: Path | None, overrides: dict[str, Any]) -> "ImageProcessor | None":
         wrapper = family_of(fields).wrapper
-        if wrapper and wrapper.tower and wrapper.model_type == fields["model_type"]:
+        if wrapper and wrapper.vision and wrapper.model_type == fields["model_type"]:
             return ImageProcessor(fields, folder, overrides)
         if overrides:
             raise UserError(f"data.image_processor is set, but jaxcp trains {fields['model_type']} on text alone.")
@@ -55,7 +55,7 @@ class ImageProcessor:
         return not (wrapper and wrapper.inseparable)
 
     @property
-    def tower(self) -> TowerSpec:
+    def vision(self) -> VisionSpec:
         return self._described[1]
 
     def fingerprint(self) -> str:
@@ -69,15 +69,15 @@ class ImageProcessor:
         return repr((own.size.longest_edge, own.size.shortest_edge, int(own.resample), self.normalization()))
 
     def normalization(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """For each channel, the scale and the shift that take a byte to the tower's input."""
+        """For each channel, the scale and the shift that take a byte to the vision encoder's input."""
         return _normalization(self._loaded)
 
     def views(self, width: int, height: int) -> list[tuple[int, int]]:
         """The rows and columns of tokens in each view of an image of this size."""
-        own, side = self._loaded, self.tower.patch_size * self.tower.merge_size
+        own, side = self._loaded, self.vision.patch_size * self.vision.merge_size
         if self._cuts_tiles:
             rows, columns = self._tiles(width, height)
-            return [(self.tower.table_side // self.tower.merge_size,) * 2] * (rows * columns + 1)
+            return [(self.vision.table_side // self.vision.merge_size,) * 2] * (rows * columns + 1)
         smart_resize = from_transformers("smart_resize", "transformers.models.qwen2_vl.image_processing_pil_qwen2_vl")
         try:
             height, width = smart_resize(height, width, side, own.size.shortest_edge, own.size.longest_edge)
@@ -95,11 +95,11 @@ class ImageProcessor:
 
     def pixels(self, image: Any) -> list[np.ndarray]:
         """For each view of a Pillow image, bytes as [token, patch × channel × row × column]."""
-        size, merge, found = self.tower.patch_size, self.tower.merge_size, self._loaded([image], **self._options)
+        size, merge, found = self.vision.patch_size, self.vision.merge_size, self._loaded([image], **self._options)
         if not self._cuts_tiles:
-            frames = found["pixel_values"].reshape(-1, merge**2, 3, self.tower.frames, size**2)
+            frames = found["pixel_values"].reshape(-1, merge**2, 3, self.vision.frames, size**2)
             return [frames[:, :, :, 0].astype(np.uint8).reshape(len(frames), -1)]
-        tiles, tokens = found["pixel_values"][0].astype(np.uint8), self.tower.table_side // merge
+        tiles, tokens = found["pixel_values"][0].astype(np.uint8), self.vision.table_side // merge
         cut = tiles[..., : tokens * merge * size, : tokens * merge * size].reshape(-1, 3, *(tokens, merge, size) * 2)
         return list(cut.transpose(0, 2, 5, 3, 6, 1, 4, 7).reshape(len(tiles), tokens**2, -1))
 
@@ -114,20 +114,20 @@ class ImageProcessor:
             if "image_processor" in nested:
                 write_json(folder / NESTED_SETTINGS, nested | {"image_processor": settings})
         if self.folder is None and self._cuts_tiles:
-            write_json(folder / NESTED_SETTINGS, {"image_seq_len": self.tower.table_side**2 // self.tower.merged})
+            write_json(folder / NESTED_SETTINGS, {"image_seq_len": self.vision.table_side**2 // self.vision.merged})
 
     def _outer(self, key: str) -> Any:
         wrapper = family_of(self.fields).wrapper
-        field = wrapper.tower.model_fields.get(key) if wrapper and wrapper.tower else None
+        field = wrapper.vision.model_fields.get(key) if wrapper and wrapper.vision else None
         return self.fields.get(key, field.default) if field else None
 
     @cached_property
-    def _described(self) -> tuple[TowerFamily, TowerSpec]:
-        return describe_tower(self.fields)
+    def _described(self) -> tuple[VisionFamily, VisionSpec]:
+        return describe_vision(self.fields)
 
     @property
     def _cuts_tiles(self) -> bool:
-        return isinstance(self._described[0], Idefics3Tower)
+        return isinstance(self._described[0], Idefics3Vision)
 
     @property
     def _options(self) -> dict[str, Any]:

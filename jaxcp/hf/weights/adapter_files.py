@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxcp.config.schema import LoraConfig
 from jaxcp.errors import UserError, brief
-from jaxcp.hf.weights.layout import CheckpointLayout, own_name
 from jaxcp.hf.config.description import describe_saved, family_of, is_wrapped, whole_layout
-from jaxcp.hf.weights.names import HEAD, PEFT_PREFIX, adapter_name, embedding_name, token_rows_name
 from jaxcp.hf.source import ModelSource
+from jaxcp.hf.weights.layout import CheckpointLayout, own_name
+from jaxcp.hf.weights.names import HEAD, PEFT_PREFIX, adapter_name, embedding_name, token_rows_name
 from jaxcp.hf.weights.tensor_files import Files, Tensors, to_save
 from jaxcp.hf.weights.token_tables import with_token_tables
 
@@ -28,12 +28,15 @@ THEIR_NAMES = {"alpha": "lora_alpha"} | {
         "ensure_weight_tying",
     )
 }
-TOWERS = (".*vision_tower.*", ".*vision_model.*")  # these have projections of the same names as the language model's
+VISION_MODULES = (
+    ".*vision_tower.*",
+    ".*vision_model.*",
+)  # these have projections of the same names as the language model's
 WHOLE_CLASS = "auto_mapping"  # under this key, an adapter's config names a class that AutoModelForCausalLM doesn't load
 
 
-def has_tower_in_peft(fields: dict[str, Any], adapter: dict[str, Any]) -> bool:
-    """Whether the model that PEFT puts the adapter on has a vision tower."""
+def has_vision_in_peft(fields: dict[str, Any], adapter: dict[str, Any]) -> bool:
+    """Whether the model that PEFT puts the adapter on has a vision encoder."""
     wrapper = family_of(fields).wrapper
     return WHOLE_CLASS in adapter or (wrapper is not None and wrapper.loads_whole and is_wrapped(fields))
 
@@ -53,12 +56,12 @@ def adapter_config(lora: LoraConfig, source: ModelSource) -> dict[str, Any]:
     base = os.path.expanduser(source.name or "")
     settings = {their: getattr(lora, ours) for ours, their in THEIR_NAMES.items()}
     wrapper = source.family.wrapper if is_wrapped(source.fields) else None
-    if wrapper and (wrapper.inseparable or source.spec.tower):
+    if wrapper and (wrapper.inseparable or source.spec.vision):
         settings[WHOLE_CLASS] = {"base_model_class": wrapper.architecture, "parent_library": "transformers"}
-    if has_tower_in_peft(source.fields, settings) and isinstance(lora.target_modules, list):
-        towers = source.family.checkpoint_layout.pass_through
+    if has_vision_in_peft(source.fields, settings) and isinstance(lora.target_modules, list):
+        encoders = source.family.checkpoint_layout.pass_through
         settings["exclude_modules"] = next(
-            (each for each in TOWERS if any(re.fullmatch(each, x) for x in towers)), None
+            (each for each in VISION_MODULES if any(re.fullmatch(each, x) for x in encoders)), None
         )
     settings["revision"] = source.revision
     return {key: value for key, value in settings.items() if value} | {
@@ -74,11 +77,11 @@ def adapter_config(lora: LoraConfig, source: ModelSource) -> dict[str, Any]:
 def as_adapter(tensors: Tensors, fields: dict[str, Any], config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
     """From a model's trained tensors to those of an adapter's file. `fields` is the model's config.json.
 
-    Where the base can be loaded with or without its tower, a tensor gets its name in both classes. PEFT passes over the
-    names that a model lacks, so with only one of them it would apply none of the adapter to the other class.
+    Where the base can be loaded with or without its vision encoder, a tensor gets its name in both classes. PEFT
+    passes over the names that a model lacks, so with only one it would apply none of the adapter to the other class.
     """
     layouts = (
-        [whole_layout(fields)] if has_tower_in_peft(fields, config) else [CheckpointLayout(), whole_layout(fields)]
+        [whole_layout(fields)] if has_vision_in_peft(fields, config) else [CheckpointLayout(), whole_layout(fields)]
     )
     for name, values in tensors:
         yield from {layout.rename(PEFT_PREFIX + name.removeprefix(PEFT_PREFIX)): values for layout in layouts}.items()

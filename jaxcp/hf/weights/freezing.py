@@ -8,21 +8,21 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from jaxcp.errors import UserError, brief, did_you_mean
-from jaxcp.hf.config.description import describe_tower, is_wrapped, whole_layout
-from jaxcp.hf.weights.names import HEAD, name_weights
+from jaxcp.hf.config.description import describe_vision, is_wrapped, whole_layout
 from jaxcp.hf.source import ModelSource
+from jaxcp.hf.weights.names import HEAD, name_weights
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.spec import ModelSpec, TowerSpec
+from jaxcp.models.spec import ModelSpec, VisionSpec
 from jaxcp.models.weights import named_weights
 
-Stacked = TypeVar("Stacked", ModelSpec, TowerSpec)
+Stacked = TypeVar("Stacked", ModelSpec, VisionSpec)
 
 
 def frozen_tensors(patterns: list[str], model: Decoder, source: ModelSource) -> set[str]:
-    """A tensor answers to its name in the language model, and to that in the whole model. A tower with no images to
-    learn from is frozen too."""
+    """A tensor answers to its name in the language model, and to that in the whole model. A vision encoder with no
+    images to learn from is frozen too."""
     own = [name for weight in named_weights(model).values() for name in weight.spec.names]
-    frozen = set() if source.trains_tower else {name for name in own if name.startswith(source.tower_prefixes)}
+    frozen = set() if source.trains_vision else {name for name in own if name.startswith(source.vision_prefixes)}
     if not patterns:
         return frozen
     whole = whole_layout(source.fields)
@@ -42,12 +42,14 @@ def frozen_tensors(patterns: list[str], model: Decoder, source: ModelSource) -> 
 
 
 def _not_in_model(model: Decoder, source: ModelSource) -> list[str]:
-    """In a run on text, a pattern may name the tower, which is then only copied."""
+    """In a run on text, a pattern may name the vision encoder, which is then only copied."""
     names = [f"{prefix}weight" for prefix in source.family.checkpoint_layout.pass_through]
-    if source.tower_names and is_wrapped(source.fields) and model.tower is None:
+    if source.vision_names and is_wrapped(source.fields) and model.vision is None:
         with suppress(UserError):
-            whole = Decoder(replace(model.spec, tower=describe_tower(source.fields)[1]), model.embedding.spec.placement)
-            name_weights(whole, source.family.names, source.tower_names)
+            whole = Decoder(
+                replace(model.spec, vision=describe_vision(source.fields)[1]), model.embedding.spec.placement
+            )
+            name_weights(whole, source.family.names, source.vision_names)
             names += [name for weight in named_weights(whole).values() for name in weight.spec.names]
     return names
 
@@ -77,5 +79,5 @@ def with_stacks_split(model: Decoder, frozen: Collection[str]) -> ModelSpec:
             spec, layers=tuple(replace(x, frozen=frozenset(y)) for x, y in zip(spec.layers, marks, strict=True))
         )
 
-    tower = model.spec.tower
-    return replace(split(model.spec, "layers."), tower=tower and split(tower, "tower.layers."))
+    vision = model.spec.vision
+    return replace(split(model.spec, "layers."), vision=vision and split(vision, "vision.layers."))

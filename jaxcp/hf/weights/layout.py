@@ -51,7 +51,7 @@ class CheckpointLayout:
 
     def rename(self, name: str) -> str:
         outer = PEFT_PREFIX if name.startswith(PEFT_PREFIX) else ""
-        if name.removeprefix(outer).startswith(self.pass_through):  # a tower's names are the same everywhere
+        if name.removeprefix(outer).startswith(self.pass_through):  # a vision encoder's names are the same everywhere
             return name
         inner = self._rename_modules(name.removeprefix(outer))
         if inner.startswith(HEAD.removesuffix("weight")) and self.prefix == _NESTED:

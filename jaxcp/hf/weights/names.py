@@ -67,12 +67,14 @@ _NAMES = {
 }
 
 
-def name_weights(model: Decoder, family_names: Mapping[str, str], tower_names: Mapping[str, str] | None = None) -> None:
+def name_weights(
+    model: Decoder, family_names: Mapping[str, str], vision_names: Mapping[str, str] | None = None
+) -> None:
     """For a model that has only shapes yet."""
     table = _NAMES | dict(family_names)
     for path, weight in named_weights(model).items():
-        if path.startswith("tower."):
-            weight.redescribe(name=_in_tower(path.split(".")[1:], tower_names or {}))
+        if path.startswith("vision."):
+            weight.redescribe(name=_in_vision(path.split(".")[1:], vision_names or {}))
             continue
         parts = [path] if path in table else path.split(".")
         if parts[0] == "layers":
@@ -82,7 +84,7 @@ def name_weights(model: Decoder, family_names: Mapping[str, str], tower_names: M
         weight.redescribe(name=".".join(filter(None, (table.get(part, part) for part in parts))))
 
 
-def _in_tower(parts: list[str], names: Mapping[str, str]) -> str:
+def _in_vision(parts: list[str], names: Mapping[str, str]) -> str:
     if parts[0] == "layers":
         del parts[1]  # the number of the stack
     elif (module := ".".join(parts[:2])) in names:

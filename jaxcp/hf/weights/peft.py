@@ -10,15 +10,15 @@ from pydantic import ValidationError
 
 from jaxcp.config.schema import LoraConfig
 from jaxcp.errors import UserError, brief, did_you_mean
-from jaxcp.hf.weights.adapter_files import THEIR_NAMES, TOWERS, token_ids
-from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.hf.config.description import whole_layout
 from jaxcp.hf.hub import ADAPTER_CONFIG, locate, read_json
-from jaxcp.hf.weights.names import HEAD, adapter_name, embedding_name, token_rows_name
 from jaxcp.hf.source import ModelSource
+from jaxcp.hf.weights.adapter_files import THEIR_NAMES, VISION_MODULES, token_ids
+from jaxcp.hf.weights.layout import CheckpointLayout
+from jaxcp.hf.weights.names import HEAD, adapter_name, embedding_name, token_rows_name
+from jaxcp.models.adapters.lora import add_adapters, freeze, projections
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.embedding import TokenRows
-from jaxcp.models.adapters.lora import add_adapters, freeze, projections
 from jaxcp.models.spec import ExpertsSpec
 from jaxcp.models.weights import named_weights
 
@@ -47,8 +47,8 @@ def attach_lora(model: Decoder, config: LoraConfig, source: ModelSource, dtype: 
     for spec in (weight.spec for weight in named_weights(model).values() if weight.spec.name in saved):
         if both := frozen.intersection(spec.names):
             raise UserError(
-                f"model.lora.modules_to_save names {min(both)}, which is frozen: it is in model.freeze, or in a tower "
-                "with no images to learn from. Give more of the module's name, or leave it out."
+                f"model.lora.modules_to_save names {min(both)}, which is frozen: it is in model.freeze, or in a vision "
+                "encoder with no images to learn from. Give more of the module's name, or leave it out."
             )
     roles: Roles = {}
     whole = whole_layout(source.fields)
@@ -140,13 +140,13 @@ def _without_frozen(chosen: list[str], names: Roles, frozen: set[str]) -> list[s
         )
     if chosen and all(state == {True} for state in states.values()):
         raise UserError(
-            "model.lora.target_modules names only frozen projections, or a tower's where no data has images."
+            "model.lora.target_modules names only frozen projections, or a vision encoder's where no data has images."
         )
     return [role for role in chosen if states[role] == {False}]
 
 
 def _as_targets(chosen: list[str], names: Roles, experts: bool, whole: CheckpointLayout) -> list[str] | str:
-    """A tower's names may end as the language model's do, and then only a pattern for whole names tells them apart."""
+    """A vision encoder's names may end as the language model's do. Only a pattern for whole names tells them apart."""
     if any(role.startswith(whole.pass_through) for role in chosen):
         modules = sorted(whole.rename(role).removesuffix(".weight") for role in chosen)
         return "|".join(re.escape(module).replace(r"\{\}", r"\d+") for module in modules)
@@ -197,7 +197,7 @@ def _as_target(role: str, experts: bool, others: Collection[str] = ()) -> str:
 
 def _of_adapter(name: str, asked: LoraConfig) -> LoraConfig:
     theirs = read_json(locate("model.lora.path", name, (ADAPTER_CONFIG,)) / ADAPTER_CONFIG)
-    if theirs.get("exclude_modules") in TOWERS:
+    if theirs.get("exclude_modules") in VISION_MODULES:
         del theirs["exclude_modules"]
     odd = [key for key in _UNSUPPORTED if theirs.get(key) or (theirs.get(key) == 0 and theirs[key] is not False)]
     odd += [key for key, plain in (("peft_type", "LORA"), ("bias", "none")) if theirs.get(key, plain) != plain]

@@ -12,15 +12,15 @@ import numpy as np
 from flax import nnx
 
 from jaxcp.errors import UserError
-from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.hf.families import Family
 from jaxcp.hf.hub import ADAPTER_FILES, WEIGHT_FILES, locate
-from jaxcp.hf.weights.names import EXPERT_TABLE, HEAD, PEFT_PREFIX
 from jaxcp.hf.source import ModelSource
+from jaxcp.hf.weights.layout import CheckpointLayout
+from jaxcp.hf.weights.names import EXPERT_TABLE, HEAD, PEFT_PREFIX
 from jaxcp.hf.weights.tensor_files import DTYPES, Files, Rearranged, index, unrounded
 from jaxcp.hf.weights.token_tables import with_token_tables
-from jaxcp.models.decoder import Decoder
 from jaxcp.models.adapters.lora import IS_ADAPTER
+from jaxcp.models.decoder import Decoder
 from jaxcp.models.weights import ParameterSpec, is_trainable, map_weights, named_weights, with_weights
 
 Bounds = tuple[tuple[int, int], ...]  # of a shard along a tensor's other axes, without its padding

@@ -11,9 +11,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from jaxcp.errors import one_line
-from jaxcp.hf.weights.adapter_files import as_adapter
 from jaxcp.hf.config.description import language_fields, published_layout
 from jaxcp.hf.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json, write_json
+from jaxcp.hf.weights.adapter_files import as_adapter
 from jaxcp.hf.weights.names import CORRECTION_BIAS, EXPERT_TABLE
 from jaxcp.hf.weights.tensor_files import DTYPES, Files, Tensors, tensors_of
 

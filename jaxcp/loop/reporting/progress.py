@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxcp.formatting import amount, duration
-from jaxcp.loop.reporting.console import Console
 from jaxcp.loop.callbacks import Callback
 from jaxcp.loop.metrics import Line, Metrics, eval_sets, objective_metrics
+from jaxcp.loop.reporting.console import Console
 
 _DETAILS = re.compile(r".*/(chosen|rejected|low_mean|high_mean|min_length|max_length)|reward_std|frac_.*")
 

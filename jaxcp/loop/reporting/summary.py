@@ -9,16 +9,16 @@ import jax
 from jaxcp.config.objective import ObjectiveConfig
 from jaxcp.data.report import describe_rows
 from jaxcp.data.rows import Rows
+from jaxcp.engine.engine import Engine
+from jaxcp.engine.kernels import kernels_by_problem
 from jaxcp.formatting import amount
 from jaxcp.hf.config.rope import extended, full_attention_settings
+from jaxcp.loop.reporting.console import Console
+from jaxcp.loop.schedule import Schedule
 from jaxcp.models.row import sharing_unsupported_reason
 from jaxcp.models.spec import ModelSpec, is_sparse
 from jaxcp.models.weights import named_weights
-from jaxcp.loop.reporting.console import Console
 from jaxcp.runtime.mesh import any_device
-from jaxcp.engine.engine import Engine
-from jaxcp.engine.kernels import kernels_by_problem
-from jaxcp.loop.schedule import Schedule
 
 
 def introduce(console: Console, engine: Engine, splits: dict[str, Rows], schedule: Schedule | None = None) -> None:
@@ -38,7 +38,7 @@ def describe_engine(engine: Engine) -> Iterator[str]:
     )
     if lora := config.model.lora:
         targets = lora.target_modules
-        if isinstance(targets, str):  # a pattern for whole names, with the tower's among them
+        if isinstance(targets, str):  # a pattern for whole names, with the vision encoder's among them
             targets = sorted({module.rpartition(".")[2] for module in targets.split("|")})
         yield (
             f"lora       rank {lora.r}, alpha {lora.alpha:g}, on {', '.join(targets[:12])}: "
@@ -52,7 +52,7 @@ def describe_engine(engine: Engine) -> Iterator[str]:
             yield f"           the rows of {amount(len(rows.ids), 'token')} ({ids}) are trained too{why}"
     elif engine.trained_parameters < engine.parameters and config.model.freeze:
         yield f"frozen     {', '.join(config.model.freeze)}: {amount(engine.trained_parameters, 'parameter')} trained"
-    yield from describe_tower(engine)
+    yield from describe_vision(engine)
     if source.stored_vocab < source.spec.vocab:
         yield f"tokens     the vocabulary grows from {source.stored_vocab:,} to {source.spec.vocab:,}"
     yield from describe_objective(config.objective, source.spec)
@@ -71,14 +71,14 @@ def describe_engine(engine: Engine) -> Iterator[str]:
     yield from describe_kernels(engine)
 
 
-def describe_tower(engine: Engine) -> Iterator[str]:
-    if (tower := engine.abstract_model.tower) is None or (patches := engine.functions.patches) is None:
+def describe_vision(engine: Engine) -> Iterator[str]:
+    if (vision := engine.abstract_model.vision) is None or (patches := engine.functions.patches) is None:
         return
-    frozen = [weight.spec.frozen for weight in named_weights(tower).values()]
+    frozen = [weight.spec.frozen for weight in named_weights(vision).values()]
     trained = "adapted" if engine.config.model.lora else "partly frozen" if any(frozen) else "trained"
     state = "frozen" if all(frozen) else trained
     yield (
-        f"tower      {amount(len(tower.spec.layers), 'layer')}, {state}, {patches.kernel.name} kernel, room for "
+        f"vision     {amount(len(vision.spec.layers), 'layer')}, {state}, {patches.kernel.name} kernel, room for "
         f"{amount(engine.source.image_tokens, 'image token')} in a row, {patches.local_len:,} patches on a device"
     )
 

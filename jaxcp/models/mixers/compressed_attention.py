@@ -14,8 +14,8 @@ from jaxcp.cp.pooling import Pooling
 from jaxcp.cp.sparse import attend_sparsely
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.sparse.interface import NONE, Chosen, Selection, SharedKeys
-from jaxcp.models.mixers.indexer import Indexer
 from jaxcp.models.layers import GroupedLinear, Hidden, Linear, RMSNorm, unit_rms
+from jaxcp.models.mixers.indexer import Indexer
 from jaxcp.models.row import RowContext
 from jaxcp.models.spec import CompressedAttentionSpec, NormSpec
 from jaxcp.models.weights import ParameterFactory

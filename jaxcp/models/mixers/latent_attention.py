@@ -9,9 +9,9 @@ from jaxcp.cp.sparse import attend_sparsely
 from jaxcp.kernels.attention.interface import Queries
 from jaxcp.kernels.attention.latent import LatentQueries
 from jaxcp.kernels.sparse.interface import Chosen, Selection
-from jaxcp.models.mixers.indexer import TokenIndexer
-from jaxcp.models.layers import Hidden, Linear, RMSNorm, project_groups
 from jaxcp.models.adapters.lora import Adapter
+from jaxcp.models.layers import Hidden, Linear, RMSNorm, project_groups
+from jaxcp.models.mixers.indexer import TokenIndexer
 from jaxcp.models.row import RowContext
 from jaxcp.models.spec import LatentAttentionSpec, NormSpec
 from jaxcp.models.weights import ParameterFactory

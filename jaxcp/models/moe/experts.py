@@ -8,9 +8,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcp.kernels.base import ALWAYS_KEPT, contract
 from jaxcp.kernels.experts.interface import Choices, ExpertKernel, ExpertWeights, RoutingWeights
-from jaxcp.models.moe.mixing import Mixture, mix_experts
 from jaxcp.models.initializers import DistinctExperts
 from jaxcp.models.layers import FeedForward, Hidden, Linear, project
+from jaxcp.models.moe.mixing import Mixture, mix_experts
 from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec, RouterSpec
 from jaxcp.models.weights import ParameterFactory
 from jaxcp.runtime.sharding import BY_TOKEN

@@ -1,4 +1,4 @@
-"""The vision tower: patches go through layers like the decoder's, and each square of them merges into one token.
+"""The vision encoder: patches go through layers like the decoder's, and each square of them merges into one token.
 
 An image is one view, or is cut into several. Each view's patches attend to each other, in both directions.
 """
@@ -13,13 +13,13 @@ from jaxtyping import Array, Int, UInt8
 from jaxcp.cp.context import CPContext
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.experts.interface import Activation
-from jaxcp.models.decoder_layer import Carry, ExecutionConfig
 from jaxcp.models.adapters.dropout import Seeds
-from jaxcp.models.layers import Hidden, LayerNorm, Linear, project_groups
 from jaxcp.models.adapters.lora import with_dropout
+from jaxcp.models.decoder_layer import Carry, ExecutionConfig
+from jaxcp.models.layers import Hidden, LayerNorm, Linear, project_groups
 from jaxcp.models.mixers.rope import Rope, Rotation
 from jaxcp.models.row import Rotations, RowContext
-from jaxcp.models.spec import TowerSpec
+from jaxcp.models.spec import VisionSpec
 from jaxcp.models.stacks import build_stacks, patterns, run_pattern
 from jaxcp.models.weights import ParameterFactory
 from jaxcp.runtime.sharding import Placement, constrain
@@ -50,7 +50,7 @@ class Patches(NamedTuple):
 
 
 class PatchEmbedding(nnx.Module):
-    def __init__(self, params: ParameterFactory, spec: TowerSpec) -> None:
+    def __init__(self, params: ParameterFactory, spec: VisionSpec) -> None:
         shape = spec.width, 3, *([spec.frames] if spec.frames else []), spec.patch_size, spec.patch_size
         self.weight = params.weight((None,) * len(shape), shape)
         self.bias = params.weight((None,), (spec.width,), "zeros")
@@ -65,7 +65,7 @@ class PatchEmbedding(nnx.Module):
 class Merger(nnx.Module):
     """From each token's patches to the decoder's width."""
 
-    def __init__(self, params: ParameterFactory, spec: TowerSpec, width: int, norm_of_merged: bool) -> None:
+    def __init__(self, params: ParameterFactory, spec: VisionSpec, width: int, norm_of_merged: bool) -> None:
         wide, deep = spec.width * spec.merged, spec.merger_is_mlp
         self.norm = LayerNorm(params, wide if norm_of_merged else spec.width, spec.norm.eps)
         self.up = Linear(params, ("embed", wide), ("mlp", wide), bias=True) if deep else None
@@ -77,8 +77,8 @@ class Merger(nnx.Module):
         return self.down(x if self.up is None else _GELU(self.up(x).astype(jnp.float32)).astype(x.dtype))
 
 
-class Tower(nnx.Module):
-    def __init__(self, spec: TowerSpec, width: int, placement: Placement) -> None:
+class VisionEncoder(nnx.Module):
+    def __init__(self, spec: VisionSpec, width: int, placement: Placement) -> None:
         params = ParameterFactory(placement)
         self.patches = PatchEmbedding(params, spec)
         self.positions = params.weight((None, None), (spec.table_side**2, spec.width))
