@@ -1,4 +1,8 @@
-"""How long a run is, its learning rates, and when it logs, evaluates and saves: `Trainer`'s arithmetic, on the host."""
+"""How long a run is, its learning rates, and when it logs, evaluates and saves: `Trainer`'s arithmetic, on the host.
+
+The rate is an argument of the step. An optax schedule would log float32 where `Trainer` logs float64, and would compile
+the run's length into the program, so that a longer run would miss the compilation cache.
+"""
 
 import math
 from dataclasses import dataclass

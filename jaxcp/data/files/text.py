@@ -1,4 +1,7 @@
-"""The records of JSON, CSV, TSV and plain text files, one at a time, each with the line on which it starts."""
+"""The records of JSON, CSV, TSV and plain text files, one at a time, each with the line on which it starts.
+
+`datasets` reads a JSON array whole, `pyarrow` reads none, and neither goes on after a broken line.
+"""
 
 import csv
 import itertools

@@ -1,4 +1,7 @@
-"""What a `config.json` means under overrides, and the one to save. Whatever is not understood is refused."""
+"""What a `config.json` means under overrides, and the one to save. Whatever is not understood is refused.
+
+`transformers` doesn't parse it here, because it passes over options that it doesn't know.
+"""
 
 import re
 from dataclasses import replace

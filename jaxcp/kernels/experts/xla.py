@@ -6,6 +6,7 @@
             gather → up → activation → down → add to the tokens' sums
 
 The inner loops' lengths come from the routing. Nothing is kept for the backward pass, which repeats the first product.
+`jax.lax.ragged_dot` would be shorter, but on a CPU it costs as much as running every expert on every token.
 """
 
 from collections.abc import Callable
