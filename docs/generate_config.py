@@ -12,29 +12,24 @@ from jaxcp.config.trainer_keys import FOREIGN, RENAMED, WITH_USE_PEFT, WITHOUT_E
 
 INTRODUCTION = f"""# Config
 
-<!-- Made by `make docs` from jaxcp/config/. Edit the schema, not this page. -->
+<!-- Made by `make docs` from jaxcp/config/. -->
 
-`CONFIG` is a YAML file or the name of a preset (`demo`). Each `key=value` after it sets one key, and the value is YAML:
-`mesh.cp=4 train.learning_rate=1e-4 'data.train=[a.jsonl, b.jsonl]'`. Relative paths start from the working directory.
+`CONFIG` is a YAML file or a preset (`demo`). Each `key=value` after it sets one key to a YAML value, as in
+`mesh.cp=4 'data.train=[a.jsonl, b.jsonl]'`. Relative paths start from the working directory.
 
-All mistakes are reported together. An unknown key is refused, and so is a file of more than {MAX_CHARACTERS:,}
-characters, {MAX_VALUES:,} values or {MAX_DEPTH} levels. Under `train`, names and defaults are those of
-`TrainingArguments`, except that there is no default batch size and `logging_steps` is 1.
+Unknown keys are refused, and so is a file of more than {MAX_CHARACTERS:,} characters, {MAX_VALUES:,} values or
+{MAX_DEPTH} levels. Under `train`, names and defaults are those of `TrainingArguments`, except for the batch size and
+`logging_steps`. As there, a warm-up or a period below 1 is a fraction of the run.
 """
 PASTED = """
 ## Pasted keys
 
-Keys of `TrainingArguments` and of TRL's `sft`, `dpo` and `grpo` scripts may stand under `train`, or at the top of the
-file. `bf16` sets `model.dtype`, and `eval_strategy: no` is accepted where `data.eval` is not set. `dataset_config`,
-`dataset_train_split` and `dataset_test_split` choose within `dataset_name`. These have another name here:
+Keys of `TrainingArguments` and of TRL's scripts may stand under `train`, or at the top of the file. `bf16` sets
+`model.dtype`, and `eval_strategy: no` is accepted without `data.eval`. `dataset_config`, `dataset_train_split` and
+`dataset_test_split` choose within `dataset_name`. TRL's keys for `objective` keep their names, and these are renamed:
 
 | Key | Is |
 |---|---|"""
-REFUSED = """
-These are accepted where they say what jaxcp does anyway:
-
-| Key | Accepted | Otherwise |
-|---|---|---|"""
 
 
 def code(value: Any) -> str:
@@ -51,7 +46,7 @@ def row(key: str, field: FieldInfo) -> str:
     meaning = " ".join(field.description.split())
     if allowed := choices(field.annotation):
         allowed += [True, False] * (bool in get_args(field.annotation))
-        meaning += f" One of: {', '.join(map(code, allowed))}."
+        meaning += f" Choices: {', '.join(map(code, allowed))}."
     return f"| `{key}` | {'required' if field.is_required() else code(field.default)} | {meaning} |"
 
 
@@ -67,13 +62,15 @@ def lines() -> Iterator[str]:
             yield f"\n{Source.__doc__}\n\n{head}"
             yield from (row(key, field) for key, field in Source.model_fields.items())
     yield PASTED
-    yield from (f"| `{key}` | `{ours}` |" for key, ours in RENAMED.items() if key != ours)
-    for key, (ours, default) in WITH_USE_PEFT.items():
-        yield f"| `{key}` | `model.lora.{ours}`. Under `use_peft` its default is TRL's, {code(default)} |"
+    for ours in dict.fromkeys(ours for key, ours in RENAMED.items() if ours not in (key, f"objective.{key}")):
+        yield f"| {', '.join(code(key) for key in RENAMED if RENAMED[key] == ours)} | `{ours}` |"
+    lora = (f"`{key}` ({code(default)})" for key, (_, default) in WITH_USE_PEFT.items())
+    yield f"\nUnder `use_peft`, these set `model.lora`, with TRL's defaults: {', '.join(lora)}."
     yield f"\nThese change no result, and are passed over with a note: {', '.join(map(code, WITHOUT_EFFECT))}."
-    yield REFUSED
-    for key, (exact, advice) in FOREIGN.items():
-        yield f"| `{key}` | {', '.join(map(code, exact))} | {advice or 'Not supported.'} |"
+    fixed = (f"`{key}` ({', '.join(map(code, exact))})" for key, (exact, _) in FOREIGN.items() if any(exact))
+    yield f"\nThese are accepted only with the values shown, which jaxcp follows anyway: {', '.join(fixed)}."
+    off = (key for key, (exact, _) in FOREIGN.items() if not any(exact))
+    yield f"\nThese must be off or unset, and the error names any substitute: {', '.join(map(code, off))}."
 
 
 if __name__ == "__main__":

@@ -27,34 +27,31 @@ def _scaling(value: Any) -> Any:
 
 class ObjectiveConfig(Section):
     type: Literal["sft", "dpo", "grpo", "custom"] = "sft"
-    """What is minimized. `custom` is a function that is given as `jaxcp.Trainer(loss=…)`."""
+    """What is minimized."""
     beta: float | None = Field(None, ge=0)
-    """How strongly the model is held near the reference. Defaults to 0.1 under `dpo`, and to 0 under `grpo`."""
+    """How strongly the model is held near the reference. Defaults to 0.1 under `dpo`, and 0 under `grpo`."""
     loss_type: Annotated[list[Name], Field(min_length=1), BeforeValidator(listed)] | None = None
-    """Under `dpo`, one or a list of `sigmoid` (the default), `sigmoid_norm`, `hinge`, `ipo` and `sft`. Under `grpo`,
-    one of `dapo` (the default), `grpo` and `cispo`."""
+    """One of the objective's losses, or under `dpo` a list to add up."""
     loss_weights: Annotated[list[float], BeforeValidator(listed)] | None = None
-    """Under `dpo`, a weight for each `loss_type`. They default to 1."""
+    """A weight for each loss in that list, 1 by default."""
     epsilon: float = Field(0.2, ge=0)
-    """Under `grpo`, how far below 1 the probability ratio is clipped."""
+    """How far below 1 GRPO's ratio is clipped."""
     epsilon_high: float | None = Field(None, ge=0)
-    """How far above 1 it is clipped. Defaults to `epsilon`. Under `cispo` it is the largest ratio itself, and
-    defaults to 5."""
+    """How far above 1 it is clipped. Defaults to `epsilon`. Under `cispo` it is the cap itself, 5 by default."""
     delta: float | None = Field(10.0, gt=0)
-    """Under `grpo`, the largest probability ratio, so that a token which the sampler found very unlikely can't take
-    over a step. Null is no cap, which is TRL's default."""
+    """Caps the ratio, so that one unlikely token can't take over a step. TRL's default is null, which is no cap."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
-    """Under `grpo`, whether each label has its own ratio, or each completion has one."""
+    """Whether each label has its own ratio, or each completion has one."""
     scale_rewards: Annotated[Literal["group", "none"], BeforeValidator(_scaling)] = "group"
-    """Whether advantages are divided by the standard deviation of their record's rewards."""
+    """Whether advantages are divided by the standard deviation of their group's rewards."""
     temperature: float = Field(1.0, gt=0)
-    """Under `grpo` and `custom`, it divides the logits. Give the sampler's."""
+    """Divides the logits under `grpo` and `custom`. Give the sampler's."""
     disable_dropout: bool | None = None
-    """Turn `model.lora.dropout` off. Defaults to `true` under `dpo` alone."""
+    """Turn LoRA's dropout off, as `dpo` does by default."""
     columns: Names = []
-    """Under `custom`, the columns of the data that the loss reads."""
+    """The columns that a `custom` loss reads."""
     reference: bool = False
-    """Under `custom`, whether the loss reads the reference's log-probabilities."""
+    """Whether a `custom` loss reads the reference's log-probabilities."""
     _function: Callable[..., Any] | None = PrivateAttr(None)
 
     @property

@@ -44,55 +44,50 @@ def _token_ids(value: Any, check: Any) -> Any:
 
 class LoraConfig(Section):
     r: Annotated[Count, Field(le=4096)] = 8
-    """The rank. Any key under `model.lora`, or `lora: {}`, trains an adapter and freezes the model."""
+    """The rank. Any key here, or `lora: {}`, trains an adapter."""
     alpha: float = Field(8, gt=0)
-    """The adapter's output is multiplied by `alpha / r`."""
+    """Scales the adapter by `alpha / r`."""
     target_modules: Annotated[Any, AfterValidator(_targets)] = None
-    """As in PEFT: a list of the projections' names, a regular expression for the whole name, or `all-linear`. Defaults
-    to PEFT's choice for the family, or where it has none to attention's projections."""
+    """A list, a regular expression or `all-linear`. Defaults to PEFT's choice, or else attention's projections."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """Dropout on the adapters' inputs. Its masks depend on `train.seed` and not on the mesh."""
+    """Its masks are the same on any mesh, and are not PyTorch's."""
     use_rslora: bool = False
-    """Multiply by `alpha / √r` instead."""
+    """Scale by `alpha / √r`."""
     modules_to_save: Names = []
-    """Modules that are trained whole and saved with the adapter, such as `[embed_tokens, lm_head]`."""
+    """Modules that are trained whole."""
     ensure_weight_tying: bool = False
-    """Keep a tied embedding and head tied when `modules_to_save` names either. Otherwise PEFT's rule unties them."""
+    """Keep the embedding and head tied when `modules_to_save` names either."""
     trainable_token_indices: Annotated[list[Token] | dict[str, list[Token]] | None, WrapValidator(_token_ids)] = None
-    """Tokens whose rows are trained: a list for the embedding and a tied head, or a list for each of `embed_tokens`
-    and `lm_head`. Defaults to the added tokens, and an end-of-turn token at which the model doesn't stop yet."""
+    """Tokens whose rows are trained: a list, or one for each of `embed_tokens` and `lm_head`. Defaults to
+    added tokens and a new end-of-turn token."""
     path: Name | None = None
-    """A PEFT adapter to start from: a folder or a hub name. It sets the keys above, except `dropout`."""
+    """A PEFT adapter to start from. It sets the keys above, except `dropout`."""
     frozen_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The type in which frozen matrices are held. `auto` is the compute type."""
+    """The type of frozen matrices. `auto` is the compute type."""
 
 
 class ModelConfig(Section):
     path: Name | None = None
-    """A Hugging Face model with safetensors weights: a folder or a hub name."""
+    """A folder or a hub name."""
     revision: Name | None = None
-    """The hub's branch, tag or commit of `path`."""
+    """Its branch, tag or commit."""
     config: dict[str, Any] = {}
-    """Fields of `config.json`. Alone: a model to train from scratch. With `path`: overrides of its own."""
+    """Overrides of `config.json`, or without `path` a model to train from scratch."""
     tokenizer: Name | None = None
-    """A folder, a hub name, or the built-in `bytes`. Defaults to `path`. Tokenized data needs none."""
+    """A folder, a hub name or `bytes`. Defaults to `path`. Tokenized data needs none."""
     add_tokens: Names = []
-    """Tokens to add to the tokenizer, with the next free ids. The embedding and the head grow where they must."""
+    """Tokens that get the next free ids."""
     freeze: Names = []
-    """Tensors that are not trained and get no adapter. Each entry is the name of a module, such as `visual`, or a glob
-    or regular expression for the tensors' names."""
+    """Modules or patterns that are not trained and get no adapter."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The compute type: `auto` is bfloat16 on a GPU and float32 on a CPU. float32 never uses TF32. Master weights,
-    optimizer state, softmax statistics and the loss are always float32."""
+    """The compute type: `auto` is bfloat16 on a GPU and float32, which never uses TF32, on a CPU. Master weights,
+    optimizer state, softmax statistics and the loss are float32."""
     save_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """One type for all saved weights. `auto` saves none more coarsely than the run computed with it; a coarser type
-    loses small updates."""
+    """One type for all saved weights. `auto` saves none more coarsely than the run computed with it."""
     attention: Literal["auto", "xla", "triton", "cudnn"] = "auto"
-    """The kernel for dense attention. On a GPU, `auto` checks `cudnn` and `triton`, times them, and takes the faster;
-    on a CPU it is `xla`. A named one that can't run is an error."""
+    """The kernel for dense attention."""
     layer_kernels: Literal["auto", "xla", "triton"] = "auto"
-    """The kernels for experts, recurrent layers and sparse attention. `auto` is the fused `triton` on a GPU where it
-    passes a check, and otherwise `xla`. A named one that can't run is an error."""
+    """The kernels for experts, recurrences and sparse attention."""
     lora: LoraConfig | None = None
 
     def conflicts(self) -> Iterator[str]:
@@ -104,23 +99,21 @@ class ModelConfig(Section):
 
 class MeshConfig(Section):
     dp: Count | None = None
-    """Data parallel: groups that take different rows. Defaults to the accelerators left over, or 1 on a CPU."""
+    """Groups that take different rows. Defaults to the accelerators left over, or on a CPU to 1 or the processes
+    left over."""
     cp: Count = 1
-    """Context parallel: devices that share each row's tokens."""
+    """Devices that share each row's tokens."""
     tp: Count = 1
-    """Tensor parallel: devices that share heads, feed-forward width and vocabulary. Must divide the query heads."""
+    """Devices that share heads, feed-forward width and vocabulary."""
     fsdp: Literal[False, True, "cp"] = False
-    """`true` shards weights, gradients and optimizer state over `dp` and `cp` too. `cp` shards them over that axis
-    alone, so that weights need not cross hosts."""
+    """Shard weights, gradients and optimizer state over `dp` and `cp`, or over `cp` alone."""
     expert_parallel: bool = False
-    """Each routed expert stays on one of the `dp` × `cp` ranks, and tokens travel to it. No token is dropped, and the
-    ranks need not divide the experts."""
+    """Spread the experts over the `dp` × `cp` ranks, which need not divide them."""
     cp_style: Literal["auto", "ring", "ulysses", "hybrid", "allgather"] = "auto"
-    """How attention crosses the `cp` devices. `hybrid` is Ulysses inside groups of devices, and a ring between them.
-    `auto` is the style that `plan` recommends on GPUs, and `ring` on emulated devices."""
+    """How attention crosses devices. `hybrid` is Ulysses inside groups, and a ring between them."""
     ulysses: Count | None = None
-    """Under `hybrid`, the devices in each group. It must divide `cp`. Defaults to the most that lie on one host and
-    divide the query heads."""
+    """The size of those groups, which must divide `cp`. Defaults to the most on one host that divide a `tp` rank's
+    query heads."""
 
     def conflicts(self) -> Iterator[str]:
         if self.ulysses is not None and self.cp_style != "hybrid":
@@ -138,15 +131,15 @@ class Source(Section):
     path: Name
     """A file, glob, folder or hub dataset."""
     weight: float | None = Field(None, gt=0)
-    """Its share of the training tokens, relative to the others' weights. Give every source one, or none."""
+    """Its relative share of the tokens. Give every source one, or none."""
     split: Name | None = None
-    """Of a hub dataset or a saved `DatasetDict`. Defaults to `train`, or in `data.eval` to `validation` or `test`."""
+    """Defaults to `train`, or in `data.eval` to `validation` or `test`."""
     subset: Name | None = None
     """Of a hub dataset that has several."""
     revision: Name | None = None
     """A hub dataset's branch, tag or commit."""
     name: Annotated[Name, Field(pattern=r"^[\w.-]+$")] | None = None
-    """In `data.eval`: the set that it belongs to. Each set has metrics of its own, such as `eval_NAME_loss`."""
+    """The eval set that it belongs to, whose metrics are `eval_NAME_loss` and the like."""
     format: Format | None = None
     """In place of `data.format`."""
     text_column: Name | None = None
@@ -180,43 +173,41 @@ def _iso_date(value: Any) -> str:
 
 class DataConfig(Section):
     train: Sources | None = None
-    """A file, glob, folder or hub dataset, or a list of these. Only `predict` and `plan` do without it."""
+    """A source, or a list of them, read in order. `predict`, `plan` and online runs need none."""
     eval: Annotated[list[Source], Field(min_length=1), BeforeValidator(_named_sets)] | None = None
-    """Like `train`, or a mapping from names to such sets. Evaluated every `train.eval_steps` and at the end."""
+    """The same, or a mapping from names to such sets. A run ends by evaluating it."""
     eval_fraction: float | None = Field(None, gt=0, lt=1)
-    """In place of `eval`: hold out this part of the records of `train`."""
+    """Hold out this part of `train` instead."""
     format: Format = "auto"
-    """Which columns to train on. `auto` takes the first format of this list that a record has."""
+    """Which columns to train on."""
     text_column: Name | None = None
-    """Train on this column as text, whatever else the records have."""
+    """Train on this column as text."""
     weight_column: Name | None = None
-    """A column with a number for each record, or a list with one for each token, that multiplies the loss."""
+    """A column with a loss weight for each record or token."""
     ignore_columns: Names = []
-    """Columns, or keys of messages, to pass over. It lets through data that looks meant for another objective."""
+    """Columns, or keys of messages, to pass over."""
     bad_rows: Literal["error", "skip"] = "error"
-    """What to do with a record that can't be trained on. `skip` counts them, and names the first few."""
+    """What to do with a bad record."""
     allow_dropped: Annotated[list[Literal["reasoning", "tool_calls", "messages"]], BeforeValidator(listed)] = []
-    """Train even if the chat template drops tool calls, whole messages, or the reasoning of every reply."""
+    """What the chat template may drop."""
     chat_template: Name | None = None
-    """In place of the tokenizer's own: a Jinja file, Jinja itself, or a model whose template to take."""
+    """A Jinja file, Jinja itself, or a model whose template to take."""
     date: Annotated[str, BeforeValidator(_iso_date)] | None = None
-    """The date that a chat template prints, such as `2026-03-01`. Defaults to the day on which the run begins."""
+    """The date that a template prints, such as `2026-03-01`. Defaults to the run's first day."""
     image_processor: dict[str, Any] = {}
-    """Overrides of the model's `preprocessor_config.json`, such as `size`."""
+    """Overrides of `preprocessor_config.json`."""
     image_tokens: Annotated[Count, Field(le=MAX_SEQ_LEN)] | None = None
-    """The most image tokens in a row, for an online run and for `plan` with no data. Otherwise the data's fullest row
-    decides."""
+    """The most image tokens in a row, for an online run or for `plan` with no data."""
     seq_len: Annotated[Count, Field(le=MAX_SEQ_LEN)]
-    """Tokens in a row, up to 16,777,216. `cp` need not divide it."""
+    """Tokens in a row, up to 16,777,216."""
     packing: bool = True
-    """Put several documents in a row. They never see each other, and one that fits a row is never split."""
+    """Put several documents in a row. One that fits is never split."""
     overlong: Literal["auto", "split", "cut", "drop", "error"] = "auto"
-    """What to do with a document longer than a row. `auto` splits text and tokens, cuts conversations, parts a group of
-    rollouts over rows, and leaves out a pair or a rollout."""
+    """What to do with a document longer than a row."""
     shuffle: bool = True
-    """Take the rows in a new order each epoch, by `train.seed`. `false` keeps the order of the files."""
+    """Reorder the rows each epoch."""
     dispatch: bool = False
-    """Only process 0 opens the data, and hands out the batches. The others ignore their data paths."""
+    """Only process 0 opens the data."""
     _first_rules: bool = PrivateAttr(False)
 
     @property
@@ -254,18 +245,18 @@ class DataConfig(Section):
 
 class LaunchConfig(Section):
     coordinator: str | None = None
-    """`HOST:PORT` of process 0. This and the next two are also read from SLURM, Open MPI and torchrun."""
+    """`HOST:PORT` of process 0."""
     num_processes: Count | None = None
-    """How many processes there are: one for each host, or one for each GPU."""
+    """How many processes there are."""
     process_id: Annotated[Whole, Field(ge=0)] | None = None
-    """Which this one is, from 0."""
+    """This one's number, from 0."""
     timeout_seconds: Annotated[Count, Field(le=86400)] = 300
-    """How long to wait for the others to start, and after a failure for them to come and save a checkpoint."""
+    """How long to wait for the others, at the start or after a failure."""
 
 
 class Config(Section):
     output_dir: Name
-    """The run's folder. Nothing else is written, caches in the user's cache folder aside."""
+    """The run's folder. Nothing else is written, except caches."""
     model: ModelConfig
     mesh: MeshConfig = MeshConfig()
     objective: ObjectiveConfig = ObjectiveConfig.model_validate({})

@@ -44,29 +44,28 @@ def _trackers(value: Any) -> Any:
 
 class TrainConfig(Section):
     global_batch_size: Count | None = None
-    """Rows in one optimizer step, on any mesh. Give exactly one of this and `per_device_train_batch_size`."""
+    """Rows in a step. Give either this or the next key."""
     per_device_train_batch_size: Count | None = None
-    """Rows in a microbatch of one `dp` group. Multiplied by `dp` and the accumulation, never by `cp` or `tp`."""
+    """Rows in one `dp` group's microbatch. `cp` and `tp` never multiply it."""
     per_device_eval_batch_size: Count | None = None
-    """Rows that one `dp` group evaluates at a time. Defaults to its training microbatch, and changes no number."""
+    """Defaults to the training microbatch, and changes no number."""
     gradient_accumulation_steps: Count = 1
-    """Microbatches in a step. Times `dp`, it must divide the global batch size."""
+    """Microbatches in a step."""
     num_train_epochs: float = Field(3.0, gt=0)
     """Passes over the data."""
     max_steps: Whole = -1
-    """Optimizer steps. Unless it is -1, it overrides `num_train_epochs`."""
+    """Optimizer steps. Unless it is -1, it overrides the epochs."""
     learning_rate: float = Field(5e-5, ge=0)
     """The peak rate."""
     lr_scheduler_type: _Schedule = "linear"
     """The schedule. `constant` has no warm-up, as in `Trainer`."""
     lr_scheduler_kwargs: dict[str, Any] | None = None
-    """`num_cycles` for the cosines, and one of `min_lr` and `min_lr_rate` for `cosine_with_min_lr`.
-    `warmup_stable_decay` needs `num_decay_steps`, and takes `num_stable_steps`, `warmup_type`, `decay_type` and
-    `min_lr_ratio`."""
+    """`num_cycles` for the cosines; `min_lr` or `min_lr_rate` for `cosine_with_min_lr`; `num_decay_steps` and
+    optionally `num_stable_steps`, `warmup_type`, `decay_type` and `min_lr_ratio` for `warmup_stable_decay`."""
     warmup_steps: float = Field(0, ge=0)
-    """Steps of linear warm-up; below 1, a fraction of the run."""
+    """Steps of linear warm-up."""
     weight_decay: float = Field(0.0, ge=0)
-    """AdamW's decay. Biases and norm weights have none."""
+    """AdamW's decay. Biases and norms have none."""
     adam_beta1: float = Field(0.9, ge=0, lt=1)
     """AdamW's β₁."""
     adam_beta2: float = Field(0.999, ge=0, lt=1)
@@ -76,53 +75,48 @@ class TrainConfig(Section):
     max_grad_norm: float = Field(1.0, ge=0)
     """Clip the gradient to this norm. 0 turns clipping off."""
     average_tokens_across_devices: bool = True
-    """`false` makes each `dp` group divide by its own label count, so that the result depends on `dp`."""
+    """`false` makes the result depend on `dp`."""
     gradient_checkpointing: Literal["auto"] | bool = "auto"
-    """Keep only a layer's input and attention output, and compute the rest again in the backward pass. The
-    feed-forward then runs in chunks of tokens. `true` does so in all layers, `auto` in as few as memory demands."""
+    """Recompute layers in the backward pass: all, or as few as memory demands."""
     offload_activations: bool = False
-    """Gradient checkpointing, with what it keeps held in host memory."""
+    """Hold what checkpointing keeps in host memory."""
     recompute_attention: bool = False
-    """Gradient checkpointing that keeps only each layer's input, and runs attention again in the backward pass. It
-    halves what is kept or offloaded."""
+    """Gradient checkpointing that recomputes attention too."""
     profile: bool = False
-    """Record a JAX profiler trace of the second step (or the only one) in `output_dir/profile`."""
+    """Trace the second step, or the only one."""
     logging_steps: float = Field(1, gt=0)
-    """Steps between logged lines; below 1, a fraction of the run."""
+    """Steps between logged lines."""
     eval_strategy: Literal["steps", "epoch"] | None = None
-    """`epoch` evaluates after each epoch. `steps` evaluates every `eval_steps`, or else every `logging_steps`."""
+    """`steps` goes by `eval_steps`, or else `logging_steps`."""
     eval_steps: float | None = Field(None, gt=0)
-    """Steps between evaluations; below 1, a fraction of the run."""
+    """Steps between evaluations."""
     eval_on_start: bool = False
-    """Evaluate before training too, as step 0."""
+    """Evaluate before training too."""
     load_best_model_at_end: bool = False
-    """Save the model of the best evaluation, and not the last. Each best evaluation so far gets a checkpoint."""
+    """Save the best evaluation's model."""
     metric_for_best_model: Name | None = None
-    """The metric that says which is best, with or without `eval_`. With `load_best_model_at_end` it defaults to `loss`.
-    `save_total_limit` never deletes the best checkpoint."""
+    """With or without `eval_`; `loss` where one is needed. Its best checkpoint is never deleted."""
     greater_is_better: bool | None = None
-    """Defaults to `false` for a loss or a perplexity, and otherwise to `true`."""
+    """Defaults to `false` only for a loss or a perplexity."""
     overwrite_output_dir: bool = False
-    """Replace the run in `output_dir`, finished or not, and its checkpoints."""
+    """Replace the run there, with its checkpoints."""
     save_strategy: Annotated[Literal["steps", "epoch", "best", "no"], BeforeValidator(_no)] = "steps"
-    """When to write a checkpoint: every `save_steps`, after each epoch or at each new best evaluation, and at the end.
-    With `no`, only when a signal or a failure stops the run, or for `load_best_model_at_end`."""
+    """When to write checkpoints, besides at the end. `no` writes only those for a signal, a failure or the best
+    model."""
     save_steps: float = Field(500, gt=0)
-    """Steps between checkpoints; below 1, a fraction of the run."""
+    """Steps between checkpoints."""
     save_minutes: float | None = Field(30.0, gt=0)
-    """Also write a checkpoint when this many minutes have passed without one. The next checkpoint replaces it. Null
-    turns this off, and so does `save_strategy=no`."""
+    """Also save after this long, unless it is null or the strategy is `no`."""
     save_total_limit: Annotated[Whole, Field(ge=0)] | None = None
-    """Keep only this many of the newest checkpoints. Null or 0 keeps all."""
+    """Checkpoints to keep. Null or 0 keeps all."""
     resume_from_checkpoint: Annotated[bool | str | None, BeforeValidator(_flag_or_name)] = None
-    """Null continues from the newest checkpoint in `output_dir`, if there is one. `true` insists on one, `false`
-    refuses to continue, and a checkpoint's folder names it."""
+    """Null continues if it can, `true` insists, `false` refuses to, and a folder names the checkpoint."""
     report_to: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_trackers)] = []
-    """Where metrics go besides `metrics.jsonl`: a name, a list, or `none`. Each needs jaxcp's extra of its name."""
+    """A name, a list or `none`. Each needs the extra of its name."""
     run_name: Name | None = None
-    """The run's name in Weights & Biases. Defaults to `output_dir`."""
+    """For Weights & Biases. Defaults to `output_dir`."""
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 42
-    """Seeds the order of the rows, dropout, and weights made from scratch."""
+    """Seeds the rows' order, dropout and initial weights."""
 
     @model_validator(mode="before")
     @classmethod
