@@ -5,6 +5,7 @@ import pytest
 
 from jaxcp.config.load import load_config
 from jaxcp.data.splits import SplitReader
+from jaxcp.data.trees.stored import Sharing
 from jaxcp.loop.reporting.console import Console
 from tests.chats import save_tokenizer
 from tests.support import TINY, load_reference_model, reference_libraries, save_reference_model, write_jsonl
@@ -36,11 +37,11 @@ def completions_of(record):
     return record.get("completion_ids") or [record["chosen_ids"], record["rejected_ids"]]
 
 
-def rows_of(folder, records, overrides="", tokenizer=None, shared=True):
+def rows_of(folder, records, overrides="", tokenizer=None, sharing=Sharing.ALL):
     raw = {"output_dir": "unused", "model": {"config": TINY}, "train": {"global_batch_size": 1}}
     raw["data"] = {"train": write_jsonl(folder / "records.jsonl", records), "seq_len": 64, "shuffle": False}
     config = load_config(raw, overrides.split())
-    return SplitReader(config, tokenizer, 300, Console(), shared).read(["train"])["train"]
+    return SplitReader(config, tokenizer, 300, Console(), sharing).read(["train"])["train"]
 
 
 def save_model_for_trl(folder, **fields):

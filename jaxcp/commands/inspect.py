@@ -15,6 +15,7 @@ from jaxcp.data.images.store import read_source, tokens_of
 from jaxcp.data.report import describe_rows
 from jaxcp.data.rows import Rows
 from jaxcp.data.tokenized import IGNORE
+from jaxcp.data.trees.layout import Branch
 from jaxcp.errors import explaining_os_errors
 from jaxcp.formatting import amount
 from jaxcp.hf.source import open_source
@@ -25,6 +26,7 @@ from jaxcp.loop.run import reader_for
 
 _RUN_ENDS, _MOST_RUNS = 100, 12  # tokens shown at each end of a long span; spans shown of a document
 _MOST_COMPLETIONS = 16
+_NEAREST = 64  # sequences above, among which a sequence's fork is looked for
 _BAR = 40
 _REPEATED_TAG = re.compile(r"(<[\w|]{1,30}>)\1{7,}")  # such as an image's tokens
 
@@ -69,25 +71,65 @@ class _Shown(NamedTuple):
 
 
 def _show(console: Console, rows: Rows, views: np.ndarray, span: int, how: _Shown, names: Sequence[str]) -> None:
-    """`names` are those of the first completions. Each has the mean, over its labels, of each column of the loss."""
-    tokens, values, (root, *others) = rows.corpus.tokens(), rows.corpus.columns(len(rows.stored)), rows.pieces(span)
-    completions, length, labels = [x for x in others if x.completion], rows.spans.length[span], rows.spans.targets[span]
+    """The trunk, and then each sequence from where it leaves those above it, or from its first label if that is sooner.
+
+    `names` are those of the first completions. Each has the mean, over its labels, of each column of the loss.
+    """
+    trees, root, branches = rows.fitting.trees, int(rows.spans.owner[span]), sorted(rows.branches(span))
+    length, labels, tokens = rows.spans.length[span], rows.spans.targets[span], rows.corpus.tokens()
+    apart = f" ({rows.spans.apart[span]:,} apart)" * bool(rows.spans.apart[span] > length)
     console.say("")
-    console.say(f"{place(*rows.origin(span))}: {amount(length, 'token')}, {labels:,} ⟦trained⟧")
-    for text in _images(rows, views, slice(root.source.start, (completions or [root])[-1].source.stop)):
+    console.say(f"{place(*rows.origin(span))}: {amount(length, 'token')}{apart}, {labels:,} ⟦trained⟧")
+    sources = {(source.start, source.stop) for branch in branches for source, _ in trees.tokens(root, branch)}
+    for text in (text for ends in sorted(sources) for text in _images(rows, views, slice(*ends))):
         console.say(text)
-    # A prompt's last token stands before each completion.
-    own = tokens[root.source.start : root.source.stop + bool(completions)]
-    console.show(("prompt: " * bool(completions), "bold"), *_marked(own, how))
-    for piece in completions if how.whole else completions[:_MOST_COMPLETIONS]:
-        own = np.arange(piece.source.start + 1, piece.source.stop)
-        labelled = own[tokens[own, 1] != IGNORE]
-        means = dict(zip(rows.stored, values[labelled].mean(0), strict=True)) if rows.stored and len(labelled) else {}
-        name = names[piece.completion - 1] if names else f"completion {piece.completion - 1}"
-        about = "".join(f", {column} {mean:.4g}" for column, mean in means.items() if not np.isnan(mean))
-        console.show((f"{name}{about}: ", "bold"), *_marked(tokens[own], how, predicted_from=0))
-    if not how.whole and len(completions) > _MOST_COMPLETIONS:
-        console.say(f"… {len(completions) - _MOST_COMPLETIONS:,} more completions")
+    if not rows.spans.sequences[span]:
+        console.show(*_marked(tokens[trees.starts[root] :][branches[0].start : branches[0].stop], how))
+        return
+    # A trunk's last token is stored with each sequence, which may also have another first token.
+    trunk = int(rows.index["length"][root])
+    trunk += (
+        len({tokens[next(trees.tokens(root, Branch(x.document, trunk, trunk + 1)))[0].start, 0] for x in branches}) == 1
+    )
+    above = list[tuple[str, np.ndarray]]()
+    for branch in branches if how.whole else branches[:_MOST_COMPLETIONS]:
+        pieces = [tokens[source] for source, _ in trees.tokens(root, branch._replace(start=0))]
+        own, (stored, _) = np.concatenate(pieces[::-1]), trees.labels(branch)
+        own[: len(own) - (stored.stop - stored.start), 1] = IGNORE
+        if not above:
+            console.show(("shared: " if rows.columns is None else "prompt: ", "bold"), *_marked(own[:trunk], how))
+        common, parent = max(((_common(own[:, 0], ids), name) for name, ids in above[-_NEAREST:]), default=(0, ""))
+        first = max(min(common, int(np.append(own[:, 1] != IGNORE, True).argmax())), trunk)
+        name = _name(rows, root, branch.document, names)
+        about = f", forks from {parent} after {amount(common, 'token')}" * (first > trunk)
+        console.show((f"{name}{_columns(rows, stored)}{about}: ", "bold"), *_marked(own[first:], how, predicted_from=0))
+        above.append((name, own[:, 0].copy()))
+    if not how.whole and len(branches) > _MOST_COMPLETIONS:
+        console.say(
+            f"… {len(branches) - _MOST_COMPLETIONS:,} more {'sequences' if rows.columns is None else 'completions'}"
+        )
+
+
+def _common(one: np.ndarray, other: np.ndarray) -> int:
+    return int(np.append(one[: len(other)] != other[: len(one)], True).argmax())
+
+
+def _name(rows: Rows, root: int, document: int, names: Sequence[str]) -> str:
+    sequences = rows.fitting.trees.sequences(root)
+    number = int(rows.index["completion"][document])
+    own = sequences[rows.index["completion"][sequences] == number]
+    if rows.columns is None and len(own) == len(sequences):
+        return f"sequence {document - own[0]}"
+    name = names[number] if names else f"{'sequence' if rows.columns is None else 'completion'} {number}"
+    return name + f" turn {document - own[0]}" * (len(own) > 1)
+
+
+def _columns(rows: Rows, stored: slice) -> str:
+    values = rows.corpus.columns(len(rows.stored))[stored]
+    if not rows.stored or not len(values := values[rows.corpus.tokens()[stored, 1] != IGNORE]):
+        return ""
+    means = zip(rows.stored, values.mean(0), strict=True)
+    return "".join(f", {column} {mean:.4g}" for column, mean in means if not np.isnan(mean))
 
 
 def _images(rows: Rows, views: np.ndarray, tokens: slice) -> Iterator[str]:
@@ -104,7 +146,7 @@ def _images(rows: Rows, views: np.ndarray, tokens: slice) -> Iterator[str]:
 def _sizes(rows: Rows) -> Iterator[str]:
     chosen = np.union1d(rows.spans.owner, rows.overlong.which)
     index = rows.index[chosen]
-    index["length"] = rows.fitting.lengths[chosen]
+    index["length"] = rows.fitting.trees.sizes[chosen]
     filled = np.add.reduceat(rows.spans.length[rows.members], rows.bounds[:-1]) / rows.seq_len
     yield f"           rows are {filled.min():.0%} to {filled.max():.0%} full, with a median of {np.median(filled):.0%}"
     for entry in index[index["length"] > rows.seq_len][:3]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,13 @@ import numpy as np
 from jaxcp.checkpoints.atomic import PARTIAL
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.config.schema import Config
-from jaxcp.data.rows import Rows
+from jaxcp.data.rows import Labelled, Rows
 from jaxcp.data.splits import eval_split
 from jaxcp.engine.step import Scores
 from jaxcp.errors import UserError
 from jaxcp.formatting import amount
 from jaxcp.loop.distributed import joined
-from jaxcp.loop.evaluation import Evaluation, Tallies, scores_by_part
+from jaxcp.loop.evaluation import Evaluation, Tallies, scores_by_sequence
 from jaxcp.loop.metrics import Line
 from jaxcp.loop.newest import load_newest, newest_readable, with_token_rows_of
 from jaxcp.loop.reference import with_references
@@ -105,7 +106,7 @@ class _PredictionsFile(ExitStack):
 
 def _score(run: Run, evaluation: Evaluation, file: _PredictionsFile | None) -> Line:
     dist, tally = run.dist, Tallies()
-    cluster, console = dist.cluster, dist.console
+    cluster, console, lines = dist.cluster, dist.console, cache(lambda name: _Lines(run.rows[eval_split(name)], name))
     if file is not None:
         dist.on_main_process(file.open)
     with console.bar(evaluation.batches) as move_bar, closing(evaluation.scores()) as batches:
@@ -113,7 +114,7 @@ def _score(run: Run, evaluation: Evaluation, file: _PredictionsFile | None) -> L
             tally.add(name, scores, sums)
             with dist.preparing():  # where a signal ends it
                 if file is not None and cluster.is_main_process:
-                    file.write(_lines(run.rows[eval_split(name)], name, number, scores))
+                    file.write(lines(name).of_batch(number, scores))
             move_bar(done, "")
     metrics = tally.metrics("With these weights")
     if file is not None:
@@ -121,16 +122,39 @@ def _score(run: Run, evaluation: Evaluation, file: _PredictionsFile | None) -> L
     return metrics
 
 
-def _lines(rows: Rows, name: str, number: int, scores: Scores) -> Iterator[str]:
-    for (span, completion, _), own in scores_by_part(rows, number, scores):
-        file, line = rows.origin(span)
+class _Lines:
+    """One for each document, completion, sequence or turn. Those of a parted record wait until all are scored."""
+
+    def __init__(self, rows: Rows, name: str) -> None:
+        self._rows, self._name, self._waiting = rows, name, list[tuple[Labelled, Scores]]()
+
+    def of_batch(self, number: int, scores: Scores) -> Iterator[str]:
+        spans = self._rows.spans
+        for span, found in groupby(scores_by_sequence(self._rows, number, scores), lambda pair: pair[0].span):
+            self._waiting += found
+            if not (
+                spans.sequences[span] and span + 1 < len(spans.owner) and spans.owner[span + 1] == spans.owner[span]
+            ):
+                self._waiting.sort(key=lambda pair: pair[0].document)
+                for place, own in groupby(self._waiting, lambda pair: self._place(pair[0].document)):
+                    yield self._line(span, place, Scores(*map(np.concatenate, zip(*(x for _, x in own), strict=True))))
+                self._waiting = []
+
+    def _place(self, document: int) -> dict[str, int]:
+        """A conversation has one line, whatever sequences its template makes of it."""
+        entry, rows = self._rows.index[document], self._rows
+        place = {"completion" if rows.columns is not None else "sequence": entry["completion"], "turn": entry["turn"]}
+        return {key: int(number) for key, number in place.items() if number >= 0}
+
+    def _line(self, span: int, place: dict[str, int], own: Scores) -> str:
+        file, line = self._rows.origin(span)
         summary = {
-            **({"set": name} if name else {}),
-            "index": int(rows.numbers[span]),
-            **({} if completion is None else {"completion": completion}),
+            **({"set": self._name} if self._name else {}),
+            "index": int(self._rows.numbers[span]),
+            **place,
             "file": str(file),
             "line": line,
             "loss": -float((own.logprobs * own.loss_weights).mean(dtype=np.float64)) if len(own.logprobs) else 0.0,
             "num_tokens": len(own.logprobs),
         }
-        yield json.dumps(summary | {"logprobs": own.logprobs.tolist(), "predictions": own.predictions.tolist()}) + "\n"
+        return json.dumps(summary | {"logprobs": own.logprobs.tolist(), "predictions": own.predictions.tolist()}) + "\n"

@@ -102,6 +102,7 @@ def _cut_to_fit(run: Run, one: Mesh) -> tuple[Engine, Engine]:
             whole = config.changed(train=simplest, mesh={"cp": 1, "tp": 1, "fsdp": False, "ulysses": None})
             alone = make_engine(whole, source, one, asked.trials)
             sharded = make_engine(config, source, asked.mesh, asked.trials)
+            alone.trees = sharded.trees = asked.trees
             too_large = not _fits(alone) or not _fits(sharded)
         if not dist.cluster.highest(too_large)[0]:
             break
@@ -130,7 +131,9 @@ def _fits(engine: Engine) -> bool:
 
 def trace(run: Run, steps: int) -> Trace:
     """Each side computes its own reference, if the objective has one."""
-    run = with_references(replace(run, engine=replace(run.engine)), run.initial_weights, steps, cached=False)
+    run = replace(run, engine=replace(run.engine))
+    run.engine.make_room(run.splits["train"].trees)
+    run = with_references(run, run.initial_weights, steps, cached=False)
     engine, console, where = run.engine, run.dist.console, f"on {amount(run.engine.mesh.size, 'device')}"
     run.compile_step(f"the step {where}")
     loader, found = run.training_loader(), []

@@ -212,8 +212,8 @@ class DataConfig(Section):
 
     @property
     def first_rules(self) -> bool:
-        """Whether rows are filled as in a run that the first release began: it cut pairs and rollouts, and gave a row
-        to a document with no label left."""
+        """Whether rows are filled as in a run that the first release began: it cut pairs and rollouts, gave a row to
+        a document with no label left, shared only a prompt, and took a conversation as one sequence."""
         return self._first_rules
 
     def under_first_rules(self) -> "DataConfig":

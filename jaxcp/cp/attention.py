@@ -14,7 +14,7 @@ from jaxcp.cp.style import Style
 from jaxcp.cp.ulysses import Ulysses
 from jaxcp.kernels.attention.interface import Keys, PerQuery, Queries, delta_of
 from jaxcp.kernels.attention.latent import LatentQueries
-from jaxcp.kernels.attention.mask import Mask, Ranges, TreeRanges, causal_ranges, prompt_ranges
+from jaxcp.kernels.attention.mask import Mask, Ranges, TreeRanges, causal_ranges, within_window
 from jaxcp.kernels.base import ATTENTION, PROJECTION
 from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, mesh_axes, partition_spec, per_device
 
@@ -24,13 +24,13 @@ _Residuals = tuple[Queries, Keys, Keys, Mask, Sinks, Queries, PerQuery]
 
 def attend(
     cp: CPContext, q: Queries | LatentQueries, k: Keys, v: Keys, offsets: Int[Array, "batch seq"], scale: float,
-    window: int | None = None, sinks: Sinks = None, prompts: Ranges | None = None,
+    window: int | None = None, sinks: Sinks = None, earlier: tuple[Ranges, ...] = (),
 ) -> Queries:  # fmt: skip
     """All arrays are in the order of the shards. `offsets` count from 0 in each document, and are -1 for padding.
 
-    `prompts` gives each token a further range of the row, which it sees as if that directly preceded its document.
+    `earlier` gives each token further ranges of the row, which it sees as if they directly preceded its document.
     """
-    return attend_within(cp, q, k, v, causal_mask(cp, offsets, window, prompts), scale, window, sinks)
+    return attend_within(cp, q, k, v, causal_mask(cp, offsets, window, earlier), scale, window, sinks)
 
 
 def attend_within(
@@ -44,9 +44,11 @@ def attend_within(
     return attend_in_style(cp.mesh, cp.on_device(scale, window, q.shape[2], k.shape[2]), BY_HEAD, q, k, v, mask, sinks)
 
 
-def causal_mask(cp: CPContext, offsets: Int[Array, "batch seq"], window: int | None, prompts: Ranges | None) -> Mask:
+def causal_mask(
+    cp: CPContext, offsets: Int[Array, "batch seq"], window: int | None, earlier: tuple[Ranges, ...]
+) -> Mask:
     own = causal_ranges(cp.index(), offsets, cp.short_window(window))
-    return own if prompts is None else TreeRanges(own, (prompt_ranges(prompts, offsets, cp.short_window(window)),))
+    return TreeRanges(own, within_window(earlier, offsets, cp.short_window(window))) if earlier else own
 
 
 def _query_spec(q: Queries | LatentQueries) -> Any:

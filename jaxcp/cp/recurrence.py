@@ -4,16 +4,16 @@
     all-gather what each shard does to a state        one small matrix pair for each head
     each rank works out the state that it starts from, and then its true outputs
 
-The short convolution gets the last few tokens of the shards before it in the same way.
+The short convolution gets the last few tokens of the shards before it in the same way. For trees, see `branches`.
 """
 
 from dataclasses import dataclass
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxcp.cp.branches import Branches, across_forks, recur_on_trees
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.ulysses import share_heads
 from jaxcp.kernels.base import pad_axis, pad_to_multiple
@@ -21,18 +21,24 @@ from jaxcp.kernels.recurrence.interface import RecurrenceKernel, Steps, Values
 from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, partition_spec, per_device, shard_count
 
 Channels = Float[Array, "batch seq channels"]
+_WHOLE_ROWS = partition_spec("batch")
 
 
-def recur(cp: CPContext, kernel: RecurrenceKernel, steps: Steps) -> Values:
-    """Where `tp` doesn't divide the groups, they are repeated, and then empty heads are added until it does."""
-    heads = steps.v.shape[2]
-    copies, padded, groups = share_heads(heads, steps.k.shape[2], shard_count(cp.mesh, "heads"))
+def recur(cp: CPContext, kernel: RecurrenceKernel, steps: Steps, branches: Branches | None = None) -> Values:
+    """Where the ranks that share the heads don't divide the groups, those are repeated, and empty heads are added."""
+    heads, ranks = steps.v.shape[2], shard_count(cp.mesh, "heads") * (cp.layout.ranks if branches else 1)
+    copies, padded, groups = share_heads(heads, steps.k.shape[2], ranks)
     q, k = (pad_axis(jnp.repeat(x, copies, axis=2), 2, groups) for x in steps[:2])
     v, log_decay, beta = jax.tree.map(lambda x: pad_axis(x, 2, padded), steps[2:5])
-    local = partial(kernel.run, ranks=_Ranks(cp.axis) if cp.layout.ranks > 1 else None)
-    specs = Steps(*[BY_HEAD] * 5, BY_TOKEN)  # type: ignore[call-arg, arg-type]
-    on_mesh = per_device(cp.mesh, local, (specs,), BY_HEAD)
-    return on_mesh(Steps(q, k, v, log_decay, beta, steps.starts))[:, :, :heads]
+
+    def local(steps: Steps, branches: Branches | None) -> Values:
+        if branches is not None:
+            return recur_on_trees(cp.axis, kernel, steps, branches)
+        return kernel.run(steps, _Ranks(cp.axis) if cp.layout.ranks > 1 else None)
+
+    specs = Steps(*[BY_HEAD] * 5, BY_TOKEN), _WHOLE_ROWS  # type: ignore[call-arg, arg-type]
+    on_mesh = per_device(cp.mesh, local, specs, BY_HEAD)
+    return on_mesh(Steps(q, k, v, log_decay, beta, steps.starts), branches)[:, :, :heads]
 
 
 @dataclass(frozen=True)
@@ -47,12 +53,13 @@ class _Ranks:
 
 
 def convolve(
-    cp: CPContext, x: Channels, weight: Float[Array, "channels kernel"], offsets: Int[Array, "batch seq"]
-) -> Channels:
+    cp: CPContext, x: Channels, weight: Float[Array, "channels kernel"], offsets: Int[Array, "batch seq"],
+    branches: Branches | None = None,
+) -> Channels:  # fmt: skip
     """A causal convolution of each channel within each document, in float32. The last weight is the token's own."""
     channels, reach = x.shape[2], weight.shape[1] - 1
 
-    def local(x: Channels, weight: Array, offsets: Array) -> Channels:
+    def local(x: Channels, weight: Array, offsets: Array, branches: Branches | None) -> Channels:
         longer = jnp.concatenate([tokens_before(cp, x, reach), x], axis=1)
 
         def term(number: int) -> Channels:
@@ -60,11 +67,16 @@ def convolve(
             # So that the gradient is one sum: in jax 0.10, one that keeps an axis of 1 is slow on a CPU.
             return seen.astype(jnp.float32) * jax.lax.broadcast(weight[number], x.shape[:2])
 
-        return sum(map(term, range(reach)), term(reach))
+        y = sum(map(term, range(reach)), term(reach))
+        if branches is None or not reach:
+            return y
+        return jax.vmap(lambda y, at, more: y.at[at].add(more, mode="drop"))(
+            y, *across_forks(cp.axis, x, weight, branches)
+        )
 
-    tp, specs = shard_count(cp.mesh, "heads"), (BY_HEAD, partition_spec(None, "heads"), BY_TOKEN)
+    tp, specs = shard_count(cp.mesh, "heads"), (BY_HEAD, partition_spec(None, "heads"), BY_TOKEN, _WHOLE_ROWS)
     on_mesh = per_device(cp.mesh, local, specs, BY_HEAD)
-    return on_mesh(pad_to_multiple(x, 2, tp), pad_to_multiple(weight.T, 1, tp), offsets)[..., :channels]
+    return on_mesh(pad_to_multiple(x, 2, tp), pad_to_multiple(weight.T, 1, tp), offsets, branches)[..., :channels]
 
 
 def tokens_before(cp: CPContext, x: Channels, count: int) -> Channels:

@@ -103,7 +103,7 @@ class Ring:
         return [part.view(x.dtype) for part, x in zip(arrived, arrays, strict=True)], meanwhile
 
     def _route(self, ranges: Mask) -> range:
-        """A shared prompt may lie any distance before a completion, whatever the window."""
+        """A fork may lie any distance before its branch, whatever the window."""
         return hops(self.layout, self.layer.window if isinstance(ranges, Ranges) else None)
 
     def _on_block(self, ranges: Mask, hop: ArrayLike) -> Mask:

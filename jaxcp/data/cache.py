@@ -33,19 +33,18 @@ from jaxcp.data.files.sources import place
 from jaxcp.data.findings import Finding, Findings
 from jaxcp.data.images.sources import Stamp
 from jaxcp.data.images.store import VIEW, changes, write_images
-from jaxcp.data.images.tokens import RecordImages
-from jaxcp.data.tokenized import IGNORE, Document
+from jaxcp.data.tokenized import IGNORE, Document, Node
 from jaxcp.runtime.cache import CORPUS_FILES, hold, size_limit, trim, unwritable
 
-FORMAT = 11  # part of the folder's name: raise it when the same files would give other bytes here
+FORMAT = 12  # part of the folder's name: raise it when the same files would give other bytes here
 
 _ENTRY = np.dtype(
     [
         *(("length", "<i4"), ("targets", "<i4"), ("file", "<i4"), ("line", "<i8"), ("joined", "?"), ("prompted", "?")),
-        *(("is_completion", "?"), ("reward", "<f8"), ("cut_off", "<f4")),
+        *(("reward", "<f8"), ("cut_off", "<f4"), *((name, "<i4") for name in ("completion", "turn", *Node._fields))),
     ]
 )
-_PACK_ENTRY = struct.Struct("<iiiq???df").pack
+_PACK_ENTRY = struct.Struct("<iiiq??df7i").pack
 _BLOCK = 2**20  # tokens
 
 
@@ -56,7 +55,7 @@ class TokenizedRecord(NamedTuple):
     prompted: bool  # a conversation or completion, whose later part makes no sense without its start
     findings: Iterable[Finding] = ()
     bad: str | None = None  # why it was skipped
-    images: tuple[RecordImages, np.ndarray] | None = None  # with where each view begins among the record's tokens
+    pixel_settings: str = ""  # of the processor, if it has images
     stamps: Sequence[Stamp] = ()
 
 
@@ -165,10 +164,10 @@ def _build(folder: Path, records: Iterable[TokenizedRecord]) -> None:
 def _write(files: Mapping[str, IO[bytes]], records: Iterable[TokenizedRecord]) -> None:
     tokens, weights, columns, index = (files[f"{name}.bin"] for name in ("tokens", "weights", "columns", "documents"))
     digest, findings = hashlib.sha256(), Findings()
-    for file, line, documents, prompted, found, bad, images, stamps in records:
+    for file, line, documents, prompted, found, bad, pixel_settings, stamps in records:
         files["stamps.json"].writelines(json.dumps(stamp).encode() + b"\n" for stamp in stamps)
-        if images:
-            digest.update(write_images(files, images[0], tokens.tell() // 8 + images[1]))
+        if pixel_settings:
+            digest.update(pixel_settings.encode() + write_images(files, documents, tokens.tell() // 8))
         findings.add(found, file, line)
         if bad:
             findings.add_bad(file, line, bad)
@@ -183,9 +182,12 @@ def _write(files: Mapping[str, IO[bytes]], records: Iterable[TokenizedRecord]) -
                 columns.seek(tokens.tell() // 2 * document.columns.shape[1])
                 columns.write(own := document.columns.astype("<f4").tobytes())
                 digest.update(own)
+            in_tree = document.completion, document.turn
+            if document.node.skipped or document.completion not in (-1, n - 1):  # more than a prompt's completion
+                digest.update(repr((in_tree, document.node)).encode())
             tokens.write(pairs)
             sizes, flags = (len(document.ids), np.count_nonzero(document.labels[1:] != IGNORE)), (n > 0, prompted)
-            index.write(_PACK_ENTRY(*sizes, file, line, *flags, document.is_completion, *document.outcome))
+            index.write(_PACK_ENTRY(*sizes, file, line, *flags, *document.outcome, *in_tree, *document.node))
     if 0 < weights.tell() < tokens.tell() // 2:
         weights.seek(tokens.tell() // 2 - 1)
         weights.write(b"\0")

@@ -4,8 +4,9 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,18 +14,21 @@ import numpy as np
 
 from jaxcp.data.cache import FORMAT, Corpus, TokenizedRecord, corpus_in_memory, open_corpus
 from jaxcp.data.chat.conversations import Chat
+from jaxcp.data.chat.serving import as_served
 from jaxcp.data.chat.template import Marked, Template
 from jaxcp.data.completions.rollouts import Rollouts
 from jaxcp.data.files.in_memory import as_json
 from jaxcp.data.files.records import Reader
 from jaxcp.data.files.sources import place, suffix
 from jaxcp.data.findings import Finding, Kind
-from jaxcp.data.formats import Columns, Completion, Finish, check_text
+from jaxcp.data.formats import Columns, Completion, Finish, Parsed, check_text
 from jaxcp.data.images.records import Pending
-from jaxcp.data.images.sources import Stamp
-from jaxcp.data.images.tokens import Processor, expects_images
+from jaxcp.data.images.sources import ImageSource, Stamp
+from jaxcp.data.images.tokens import Measured, Processor, expects_images
 from jaxcp.data.labelling import Encoder, Text, documents_of
 from jaxcp.data.tokenized import Document, Weight, check_vocabulary, check_weight_count
+from jaxcp.data.trees.building import tree_of
+from jaxcp.data.trees.items import naming
 from jaxcp.errors import SettingError, UserError
 from jaxcp.runtime.cache import RECORDS_FILE, is_cache_entry, token_folder
 
@@ -34,16 +38,25 @@ _IMAGE = 2**12  # an image counts as so many characters
 OnProgress = Callable[[float, int], None]  # is given the fraction of the files read, and the number of records
 
 
+class _Item(NamedTuple):
+    """A record, or one of its items if it is a list."""
+
+    name: str  # for messages
+    images: Pending
+    texts: Sequence[Sequence[Text]] = ()  # each with its sequences
+    documents: Sequence[Document] = ()  # if it came as tokens
+    weight: Weight = 1.0
+    finish: Finish | None = None
+
+
 class _Parsed(NamedTuple):
     file: int
     line: int
-    images: Pending
-    texts: Sequence[Text] = ()
-    documents: Sequence[Document] = ()  # of a record that came as tokens
+    items: Sequence[_Item] = ()
     findings: tuple[Finding, ...] = ()
-    weight: Weight = 1.0
-    finish: Finish | None = None
+    finish: Finish | None = None  # joins the items
     bad: str | None = None  # why it is skipped
+    stamps: Sequence[Stamp] = ()  # of the images of a record that is skipped
 
 
 @dataclass(frozen=True)
@@ -137,98 +150,131 @@ class _Builder:
 
     def parsed(self, file: int, line: int, record: object) -> _Parsed:
         try:
-            return self._parse(file, line, record, self.template)
+            parsed = self.columns[file].parse(record, self.vocab)
+            findings, items = list(parsed.findings), []
+            for name, each in parsed.items or [("", parsed)]:
+                with naming(name):
+                    items.append(self._rendered(name, each, file, findings))
         except UserError as error:
-            return self._skipped(file, line, error)
+            return self._skipped(_Parsed(file, line), error)
+        return _Parsed(file, line, items, tuple(dict.fromkeys(findings)), parsed.finish if parsed.items else None)
 
-    def _parse(self, file: int, line: int, record: object, template: Template | None) -> _Parsed:
-        columns, folder = self.columns[file], self.folders[file]
-        content, findings, weight, finish, column, sampled = columns.parse(record, self.vocab)
-        images = Pending(self.processor, columns.expects_images, columns.has_completions, sampled)
+    def _rendered(self, name: str, parsed: Parsed, file: int, findings: list[Finding]) -> _Item:
+        columns, folder, template, content = self.columns[file], self.folders[file], self.template, parsed.content
+        images = Pending(self.processor, columns.expects_images, parsed.sampled)
+        findings += parsed.findings
         if content is None or isinstance(content, list):
-            images.find((), content and column, folder)
-            return _Parsed(file, line, images, (), content or (), findings)
+            images.find((), content and parsed.images, folder)
+            return _Item(name, images, (), content or ())
         if template is None:
             raise SettingError("text needs a tokenizer. Set model.tokenizer to a folder, a hub name or bytes.")
-        texts: list[Text]
+        texts: list[Any]
         if isinstance(content, Rollouts):
-            (prompt,) = images.find([content.prompt], column, folder)
-            texts = list(content._replace(prompt=prompt).rendered(template))
+            (prompt,) = images.find([content.prompt], parsed.images, folder)
+            texts = content._replace(prompt=prompt).rendered(template, columns.flat)
         else:
-            given = images.find([content] if isinstance(content, str | Completion | Chat) else content, column, folder)
-            prompt, texts = given[0], [template.mark(text) if isinstance(text, Chat) else text for text in given]
-        marked = [text for text in texts if isinstance(text, Marked)]
-        for text in marked:
+            each = [content] if isinstance(content, str | Completion | Chat) else content
+            prompt, *_ = given = images.find(each, parsed.images, folder)
+            sequences = (lambda chat: [template.mark(chat)]) if columns.flat else partial(as_served, template)
+            texts = [sequences(text) if isinstance(text, Chat) else [text] for text in given]
+        findings += [(Kind.CONVERSATION, "")] * isinstance(prompt, Chat)
+        for text in (text for group in texts for text in group if isinstance(text, Marked)):
             check_text(text.text)
-        found = [(Kind.CONVERSATION, "")] * isinstance(prompt, Chat) + [x for text in marked for x in text.findings]
-        findings = tuple(dict.fromkeys((*findings, *found)))
-        return _Parsed(file, line, images, texts, (), findings, weight, finish)
+            findings += text.findings
+        return _Item(name, images, texts, (), parsed.weight, parsed.finish)
 
     def tokenized(self, batch: list[_Parsed]) -> list[TokenizedRecord]:
-        if any(item.images.sources for item in batch):
+        if any(item.images.sources for record in batch for item in record.items):
             with ThreadPoolExecutor() as decoders:
                 batch = list(decoders.map(self._with_images, batch))
-        texts, records = [text for item in batch for text in item.texts], []
+        texts, records = [text for record in batch for item in record.items for text in item.texts], []
         reserved = [self.processor.token_id, self.processor.video_token_id] if self.processor else []
-        documents = documents_of(texts, self.tokenizer, list(filter(None, reserved))) if self.tokenizer else iter(())
-        for item in batch:
-            own = [next(documents) for _ in item.texts]
-            for document in own:
+        documents: Iterator[list[Document]] = iter(())
+        if texts and self.tokenizer and self.template:
+            documents = documents_of(texts, self.tokenizer, list(filter(None, reserved)), self.template.syntax)
+        for record in batch:
+            own = [[next(documents) for _ in item.texts] for item in record.items]
+            for document in (each for item in own for text in item for each in text):
                 if document.ids.max(initial=0) >= self.vocab:
-                    where = place(self.files[item.file], item.line)
+                    where = place(self.files[record.file], record.line)
                     check_vocabulary(f"{where}: the tokenized text", document.ids, self.vocab)
             try:
-                records.append(_finished(item, own))
+                records.append(_finished(record, own))
             except UserError as error:
-                records.append(_finished(self._skipped(item.file, item.line, error, item.images.stamps), []))
+                records.append(_finished(self._skipped(record, error), []))
         return records
 
-    def _with_images(self, item: _Parsed) -> _Parsed:
+    def _with_images(self, record: _Parsed) -> _Parsed:
+        known: dict[ImageSource, Measured] = {}
+        items = []
         try:
-            item.images.measure()
-            if (measured := item.images.measured) is None or not item.texts or self.tokenizer is None:
-                return item
-            if (token := self.tokenizer.token(measured.processor.token_id)) is None:
-                raise SettingError(
-                    f"the tokenizer lacks the image token {measured.processor.token_id}. Use the model's own."
-                )
-            marked = (text for text in item.texts if isinstance(text, Marked))
-            return item._replace(texts=[text if text.follows else measured.in_text(text, token) for text in marked])
+            for item in record.items:
+                with naming(item.name):
+                    item.images.measure(known)
+                    items.append(item._replace(texts=[self._with_views(item, group) for group in item.texts]))
         except UserError as error:
-            return self._skipped(item.file, item.line, error, item.images.stamps)
+            return self._skipped(record, error)
+        return record._replace(items=items)
 
-    def _skipped(self, file: int, line: int, error: UserError, stamps: Sequence[Stamp] = ()) -> _Parsed:
+    def _with_views(self, item: _Item, texts: Sequence[Any]) -> Sequence[Text]:
+        if (measured := item.images.measured) is None or self.tokenizer is None:
+            return texts
+        if (token := self.tokenizer.token(measured.processor.token_id)) is None:
+            raise SettingError(
+                f"the tokenizer lacks the image token {measured.processor.token_id}. Use the model's own."
+            )
+        return [text if text.follows else measured.first(text.images).in_text(text, token) for text in texts]
+
+    def _skipped(self, record: _Parsed, error: UserError) -> _Parsed:
         """Raises the error, with its place, unless the record may be skipped."""
         if not self.skip_bad or isinstance(error, SettingError):
-            raise UserError(f"{place(self.files[file], line)}: {error}") from None
-        return _Parsed(file, line, Pending(None, stamps=list(stamps)), bad=str(error))
+            raise UserError(f"{place(self.files[record.file], record.line)}: {error}") from None
+        stamps = [stamp for item in record.items for stamp in item.images.stamps]
+        return _Parsed(record.file, record.line, bad=str(error), stamps=stamps)
 
 
-def _finished(item: _Parsed, tokenized: list[Document]) -> TokenizedRecord:
-    """`tokenized` has a document for each of the record's texts."""
+def _finished(record: _Parsed, tokenized: list[list[list[Document]]]) -> TokenizedRecord:
+    """`tokenized` has the sequences of each text of each item."""
+    items, findings, stamps, settings, prompted = [], list(record.findings), list(record.stamps), "", False
+    for item, texts in zip(record.items, tokenized, strict=True):
+        with naming(item.name):
+            items.append(_documents(item, texts))
+            if item.name and not all(len(each.ids) for each in items[-1]):
+                raise UserError("the sequence has no tokens.")
+        images = item.images
+        findings += images.findings
+        stamps += images.stamps
+        settings = images.measured.processor.pixel_settings() if images.measured and items[-1] else settings
+        prompted |= bool(settings or (item.texts and not isinstance(item.texts[0][0], str)))
+    documents = record.finish(items) if record.finish else items[0] if items else []
+    if documents and documents[0].completion >= 0:
+        documents = tree_of(documents)
+    once = dict.fromkeys(findings), list(dict.fromkeys(stamps))
+    return TokenizedRecord(record.file, record.line, documents, prompted, once[0], record.bad, settings, once[1])
+
+
+def _documents(item: _Item, tokenized: list[list[Document]]) -> list[Document]:
     images, documents = item.images, list(item.documents)
     if item.texts:
-        if images.measured:
-            own = 1 if images.sampled else len(tokenized)
-            tokenized = [*map(images.measured.repeated, tokenized[:own]), *tokenized[own:]]
-        check_weight_count(item.weight, len(tokenized[0].ids))
-        documents = [document.weighted(item.weight) for document in tokenized]
-        documents = item.finish(documents) if item.finish else documents
-    elif images.measured and not images.only_in_prompt(documents):
-        documents = list(map(images.measured.unlabelled, documents))
-    starts = images.starts(documents)
-    placed = (images.measured, starts) if images.measured and starts is not None else None
-    prompted = bool(placed or (item.texts and not isinstance(item.texts[0], str)))
-    findings = (*item.findings, *images.findings)
-    return TokenizedRecord(item.file, item.line, documents, prompted, findings, item.bad, placed, images.stamps)
+        if measured := images.measured:
+            for texts, own in islice(zip(item.texts, tokenized, strict=True), 1 if images.sampled else None):
+                own[:] = (measured.first(text.images).repeated(each) for text, each in zip(texts, own, strict=True))  # type: ignore[union-attr]
+        if isinstance(item.weight, np.ndarray) and len(tokenized[0]) > 1:
+            raise UserError(
+                "the weight column is a list, but the template rewrites earlier turns. Weight the messages."
+            )
+        check_weight_count(item.weight, len(tokenized[0][0].ids))
+        weighted = [[each.weighted(item.weight) for each in own] for own in tokenized]
+        weighted = [[replace(each, completion=0) for each in own] if len(own) > 1 else own for own in weighted]
+        documents = item.finish(weighted) if item.finish else weighted[0]
+    return images.placed(documents)
 
 
-def _size(item: _Parsed) -> int:
-    characters = sum(len(text if isinstance(text, str) else text.text) for text in item.texts)
-    embedded = sum(len(each.content) // 64 for each in item.images.sources if isinstance(each.content, bytes))
-    return (
-        characters
-        + embedded
-        + _IMAGE * len(item.images.sources)
-        + sum(len(document.ids) for document in item.documents)
-    )
+def _size(record: _Parsed) -> int:
+    size = 0
+    for item in record.items:
+        size += sum(len(text if isinstance(text, str) else text.text) for group in item.texts for text in group)
+        size += sum(len(each.content) // 64 for each in item.images.sources if isinstance(each.content, bytes))
+        size += _IMAGE * len(item.images.sources) + sum(len(each.ids) for each in item.documents)
+        size += item.documents[0].position if item.documents else 0
+    return size

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from jaxcp.data.findings import Finding, Kind
 from jaxcp.data.forms import CONVERSATIONS, NAMES, Form, rewritten
 from jaxcp.data.refusals import CHANGES_MEANING, GUARDED, refuse_other_meanings, refuse_other_objectives
 from jaxcp.data.tokenized import PER_TOKEN, Document, Weight, read_tokens
+from jaxcp.data.trees.items import are_records, as_record, items_of, naming, numbered
 from jaxcp.data.values import boolean_of, number_of, text_of, unpacked
 from jaxcp.errors import SettingError, UserError, brief
 
@@ -40,7 +41,7 @@ _FORMAT_COLUMNS = {column for name in FORMATS for column in (*FORMATS[name], *_O
 _NESTED = _FORMAT_COLUMNS - _TEXTUAL
 _IMAGES = ("images", "image")
 _WEIGHT = "weight column"  # under this name the parser holds `data.weight_column`
-_HAS_IMAGES = "has images"  # and under this one that the record has some
+_HAS_IMAGES = "has images"  # and under this one the record's images, if it has any
 _CHAT_MARKERS = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>")
 _PYTHON_MESSAGES = re.compile(r"\s*\[\{'(role': '|from': '(human|gpt|system)|content': .*?'role': ')", re.DOTALL)
 
@@ -52,16 +53,17 @@ class Completion(NamedTuple):
 
 
 Text = str | Completion | Chat
-Finish = Callable[[list[Document]], list[Document]]
+Finish = Callable[[list[list[Document]]], list[Document]]
 
 
 class Parsed(NamedTuple):
-    content: Text | tuple[Any, ...] | list[Document] | None  # None if the record asks to be left out
+    content: Text | tuple[Any, ...] | list[Document] | None  # None if it asks to be left out
     findings: tuple[Finding, ...] = ()
     weight: Weight = 1.0  # that is still to be applied to the tokens of `content`
-    finish: Finish | None = None  # makes the record's documents from those of its texts, if they differ
+    finish: Finish | None = None  # makes the record's documents from those of each text or item
     images: list[Any] | None = None  # the column of that name, if the record has it
     sampled: bool = False  # whether its documents are a prompt, and completions that a model wrote
+    items: tuple[tuple[str, "Parsed"], ...] = ()  # in place of `content`, with their names, if the record is a list
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,7 @@ class Columns:
     sees: bool = False  # whether the model takes images
     expects_images: bool = False  # whether every sign of an image must have one. Otherwise it may be text
     names: tuple[str, ...] = ()  # of the columns that the loss reads
-
-    has_completions: ClassVar[bool] = False  # whether a record's documents are a prompt and its completions
+    flat: bool = False  # whether a conversation is one sequence under any template: see `DataConfig.first_rules`
 
     @property
     def verdicts(self) -> tuple[str, ...]:
@@ -96,7 +97,7 @@ class Columns:
 
     def knows(self, name: str) -> bool:
         is_guarded = name in GUARDED or name in VERDICTS or CHANGES_MEANING.fullmatch(name)
-        return bool(is_guarded) or (name in _FORMAT_COLUMNS | NAMES and not self.text)
+        return bool(is_guarded) or (name in _FORMAT_COLUMNS | NAMES | {"sequences"} and not self.text)
 
     def name_of(self, column: str) -> str | None:
         return _name_of(self, column)
@@ -119,7 +120,7 @@ class Columns:
         images = self._take_images(columns) if self.sees else None
         read.update(verdicts, _IMAGES if images is not None else ())
         keys = tuple(key for key in record if _name_of(self, key) not in read) if read else tuple(record)
-        parsed = self.read(keys, columns | {_HAS_IMAGES: True} if images else columns, vocab)
+        parsed = self.read(keys, columns | {_HAS_IMAGES: images} if images else columns, vocab)
         return parsed if images is None else parsed._replace(images=images)
 
     def _take_images(self, columns: dict[str, Any]) -> list[Any] | None:
@@ -141,6 +142,8 @@ class Columns:
             found = tuple(kind for kind in found if any(columns[name] != "" for name in FORMATS[kind])) or found
         if found == ("alpaca", "text") and _is_rendering(columns):
             found = ("text",)  # Alpaca's own files have each record rendered, which is what TRL trains
+        if "sequences" in columns and (not found or are_records(columns["sequences"])):
+            return self._read_sequences(keys, columns, vocab, found)
         if not GUARDED.isdisjoint(columns):
             prompted = not found or found[0] != "text"
             refuse_other_objectives(columns, prompted, partial(self._trains, found, columns))
@@ -155,6 +158,32 @@ class Columns:
                 "data.ignore_columns=[loss_mask]."
             )
         return Parsed(_content(found[0], columns, self.ignored), findings, weight)
+
+    def read_items(self, items: dict[str, Any], columns: dict[str, Any], vocab: int) -> tuple[tuple[str, Parsed], ...]:
+        """Each as a record of SFT, within a record that has these `columns`."""
+        inherited = {name: columns[name] for name in OF_CHATS if name in columns}
+        inherited |= {"images": columns[_HAS_IMAGES]} if _HAS_IMAGES in columns else {}
+        inherited |= {self.weight: columns[_WEIGHT]} if self.weight and _WEIGHT in columns else {}
+        found = []
+        for name, item in items.items():
+            with naming(name):
+                found.append((name, self.parse(as_record(item, inherited, self.name_of), vocab)))
+        return tuple(found)
+
+    def _read_sequences(
+        self, keys: tuple[str, ...], columns: dict[str, Any], vocab: int, others: tuple[str, ...]
+    ) -> Parsed:
+        if others:
+            raise SettingError(
+                f"the record has both sequences and {FORMATS[others[0]][0]}. Name one in data.ignore_columns."
+            )
+        refuse_other_objectives(columns, True, lambda _: False)
+        ignored = (key for key in keys if self.name_of(key) not in ("sequences", *OF_CHATS, _WEIGHT))
+        items = self.read_items(items_of("sequences", columns["sequences"], "sequence"), columns, vocab)
+        return Parsed(None, tuple((Kind.IGNORED_COLUMN, key[:80]) for key in ignored), finish=_as_tree, items=items)
+
+    def images_of(self, columns: dict[str, Any]) -> list[Any] | None:
+        return columns.get(_HAS_IMAGES)
 
     def _known(self, record: dict[str, Any]) -> dict[str, Any]:
         """Columns in any letter case. A null is no column: tables write it for cells that a record lacks."""
@@ -197,9 +226,14 @@ class Columns:
         if self.format != "auto":
             return f"{' and '.join(FORMATS[self.format])}, since the format is {self.format}."
         return (
-            "input_ids or text; messages or conversations; prompt and completion; or instruction and output. "
-            "data.text_column names another column of text."
+            "input_ids or text; messages or conversations; prompt and completion; instruction and output; or "
+            "sequences. data.text_column names another column of text."
         )
+
+
+def _as_tree(items: list[list[Document]]) -> list[Document]:
+    """A tree with one leaf is a plain document."""
+    return items[0] if len(items) == 1 and len(items[0]) == 1 else numbered(items)
 
 
 def normalized(column: str) -> str:

@@ -1,19 +1,21 @@
 """From texts to their tokens and labels."""
 
 import bisect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from jaxcp.data.chat.syntax import Renderer
+from jaxcp.data.chat.syntax import Renderer, Syntax
 from jaxcp.data.chat.template import Marked
 from jaxcp.data.formats import Completion
 from jaxcp.data.tokenized import IGNORE, Document
 
 Text = str | Completion | Marked  # a conversation has been rendered, and is `Marked`
 Chars = Callable[[int], Any]  # gives a token's range of characters
+
+_NEAR = 256  # characters before a fork, in which there is usually an added token
 
 
 class Encoder(Renderer, Protocol):
@@ -32,22 +34,54 @@ class Encoder(Renderer, Protocol):
     def frame(self, ids: np.ndarray) -> tuple[int, np.ndarray]: ...
 
 
-def documents_of(texts: list[Text], tokenizer: Encoder, reserved: Collection[int]) -> Iterator[Document]:
-    """`reserved` tokens stand for images. Where a model wrote one's name, that stays text."""
+def documents_of(
+    groups: list[Sequence[Text]], tokenizer: Encoder, reserved: Collection[int], syntax: Syntax
+) -> Iterator[list[Document]]:
+    """A group is one text, or the sequences of one conversation.
+
+    `reserved` tokens stand for images. Where a model wrote one's name, that stays text.
+    """
+    own = [[_own_part(text, group[-1], syntax) for text in group] for group in groups]
+    texts = [text for group in own for _, text in group]
     whole = [text for text in texts if isinstance(text, str)]
     encoded = iter(tokenizer.encode(whole) if whole else [])
     located = {}
     for follow in (False, True):
         some = [text.text for text in texts if not isinstance(text, str) and _follows(text) == follow]
         located[follow] = iter(tokenizer.locate(some, follow) if some else [])
-    for text in texts:
-        if isinstance(text, str):
-            yield Document(ids := next(encoded), ids)
-        elif isinstance(text, Completion):
-            yield _of_completion(text, *next(located[False]), tokenizer)
-        else:
-            document = _of_conversation(text, *next(located[text.follows]), tokenizer)
-            yield _spelled_out(document, tokenizer, reserved) if text.follows else document
+
+    def document_of(text: Text, ids: np.ndarray, chars: Chars) -> Document:
+        if not isinstance(text, Marked):
+            return Document(ids, ids) if isinstance(text, str) else _of_completion(text, ids, chars, tokenizer)
+        document = _of_conversation(text, ids, chars, tokenizer)
+        return _spelled_out(document, tokenizer, reserved) if text.follows else document
+
+    for group, parts in zip(groups, own, strict=True):
+        found = [(next(encoded), int) if isinstance(x, str) else next(located[_follows(x)]) for _, x in parts]
+        (last, chars), documents = found[-1], []
+        for text, (shared, part), (ids, own_chars) in zip(group, parts, found, strict=True):
+            document = document_of(part, ids, own_chars)
+            if shared and last[count := _first_ending_after(shared, len(last), chars)] == ids[0]:
+                document = replace(document, context=last[:count])
+            elif shared and isinstance(text, Marked):  # there the tokenizer doesn't take it for that token
+                document = document_of(text, *tokenizer.locate([text.text])[0])
+            documents.append(document)
+        yield documents
+
+
+def _own_part(text: Text, last: Text, syntax: Syntax) -> tuple[int, Text]:
+    """So that what a sequence shares with its conversation's last is tokenized once: how much that is, and the rest.
+
+    They part before an added token, at which a tokenizer starts afresh.
+    """
+    if text is last or not isinstance(text, Marked) or not isinstance(last, Marked) or text.follows or text.images:
+        return 0, text
+    sizes, tokens = range(min(text.replies)[0] + 1), syntax.tokens
+    common = bisect.bisect(sizes, False, key=lambda size: not last.text.startswith(text.text[:size])) - 1
+    near = (each.start() for each in tokens.finditer(text.text, max(common - _NEAR, 0), common))
+    shared = max(near, default=0) or max((each.start() for each in tokens.finditer(text.text, 0, common)), default=0)
+    replies = {(start - shared, stop - shared): reply for (start, stop), reply in text.replies.items()}
+    return shared, replace(text, text=text.text[shared:], replies=replies)
 
 
 def _follows(text: Completion | Marked) -> bool:

@@ -121,7 +121,7 @@ class DataLoader:
 
     def _without_pixels(self, row_numbers: np.ndarray) -> Batch:
         assert self.rows is not None
-        batch, like = self.rows.batch(row_numbers), self.abstract.images
+        batch, like = self.rows.batch(row_numbers, self.abstract.tree_shape), self.abstract.images
         return batch._replace(images=like and self._images.describe(batch, row_numbers, like.starts.shape[-1]))
 
     def _broadcast(self, batch: Batch) -> Batch:

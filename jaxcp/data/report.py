@@ -76,6 +76,9 @@ def describe_rows(split: str, rows: Rows) -> Iterator[str]:
         f"of {rows.seq_len:,}, {rows.tokens / (len(rows) * rows.seq_len):.0%} full, {amount(rows.labels, 'label')}"
     )
     yield from (f"           {line}" for line in (*describe_ignored_columns(rows), *describe_overlong(rows)))
+    if saved := int(rows.spans.apart.sum()) - rows.tokens:
+        apart = saved + rows.tokens
+        yield f"           sharing saves {saved:,} of the {apart:,} tokens of its sequences, {saved / apart:.0%}"
     if len(views := rows.corpus.views()):
         images, tokens = int((views["number"] == 0).sum()), int(tokens_of(views).sum())
         yield f"           its files have {amount(images, 'image')} of {amount(tokens, 'token')}"

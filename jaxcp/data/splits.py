@@ -25,6 +25,7 @@ from jaxcp.data.refusals import WEIGHTS
 from jaxcp.data.report import describe_ignored_columns, describe_overlong, report_findings, require_trainable
 from jaxcp.data.rows import Rows, pack
 from jaxcp.data.tokenized import PER_TOKEN
+from jaxcp.data.trees.stored import Sharing
 from jaxcp.errors import UserError
 
 _MOST_DROPPED = 0.1  # of the records, for being too long
@@ -49,7 +50,7 @@ class SplitReader:
     tokenizer: Encoder | None
     vocab: int
     console: Reporter
-    shares_prompts: bool = True
+    sharing: Sharing = Sharing.ALL
     processor: Processor | None = None
     _said: set[str] = field(default_factory=set)  # ignored columns are named once, and lost labels every time
     _spare: list[float] = field(default_factory=lambda: [0.0])  # records that an online run may still leave out
@@ -103,7 +104,7 @@ class SplitReader:
         spans, overlong = (fitting := Fitting(corpus, rules)).fit()
         rows = Rows(fitting, spans, overlong, *self._pack(spans, keep_order=False), columns.names, self._batch_columns)
         # What earlier steps did not use of the allowance is left for this one.
-        count = max(int(np.count_nonzero(~fitting.index["is_completion"])), 1)
+        count = max(len(fitting.trees.borders) - 1, 1)
         allowed = _MOST_DROPPED + self._spare[0] / count
         require_trainable("The list of records", rows, 0 if scoring else allowed)
         if not scoring:
@@ -127,8 +128,10 @@ class SplitReader:
         return Rules(
             data.seq_len,
             "cut" if first_rules and data.overlong == "auto" and objective.type != "sft" else data.overlong,
-            self.shares_prompts,
+            self.sharing,
+            by_label=objective.type == "sft",
             may_part=objective.type == "grpo",
+            whole_completions=objective.importance_sampling_level == "sequence",
             may_cut_lone=objective.type == "custom" and not objective.columns,
             needs_labels=trains and not first_rules,
         )
@@ -175,6 +178,7 @@ class SplitReader:
             sees=self.processor is not None,
             expects_images=expects_images(self.processor),
             names=objective.data_columns,
+            flat=data.first_rules,
         )
         if objective.type == "sft":
             return columns

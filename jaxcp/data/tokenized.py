@@ -1,11 +1,14 @@
 """Records that hold tokens, with the columns that `transformers` and TRL give them."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxcp.errors import UserError, brief
+
+if TYPE_CHECKING:
+    from jaxcp.data.images.tokens import PlacedImage
 
 IGNORE = -100
 
@@ -22,7 +25,17 @@ class Outcome(NamedTuple):
     cut_off: float = np.nan  # 1 if the sampler ran out of tokens
 
 
-_UNKNOWN = Outcome()
+class Node(NamedTuple):
+    """A stored document's place in its record's tree. See `jaxcp.data.trees.building`."""
+
+    rank: int = 0  # in the tree's order
+    shared: int = 0  # its sequence's tokens that the one before it in that order has too
+    skipped: int = 0  # its sequence's tokens between the trunk and this document
+    lender: int = 0  # the document that has the last of those, counted from the trunk
+    depth: int = 0  # of a trunk: the most branches that a sequence passes before its own
+
+
+_UNKNOWN, _ALONE = Outcome(), Node()
 
 
 @dataclass(frozen=True)
@@ -34,7 +47,21 @@ class Document:
     weights: np.ndarray | None = None  # None if every label's is 1
     columns: np.ndarray | None = None  # [token, column]: the values that a loss reads, beside the labels
     outcome: Outcome = _UNKNOWN
-    is_completion: bool = False  # whether it follows the last document before it that is none
+    context: np.ndarray | None = None  # unlabelled tokens before `ids`, which several documents may share
+    completion: int = -1  # in a tree, the completion or the item that this sequence belongs to, from 0
+    turn: int = -1  # in a rollout of tokens, from 0
+    images: tuple["PlacedImage", ...] = ()  # their places count from the start of the context
+    node: Node = _ALONE
+
+    @property
+    def position(self) -> int:
+        """Of the first of `ids`."""
+        return 0 if self.context is None else len(self.context)
+
+    def all_ids(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """These positions of the whole sequence."""
+        own = self.ids[max(start - self.position, 0) : None if stop is None else max(stop - self.position, 0)]
+        return own if self.context is None else np.concatenate([self.context[start:stop], own])
 
     def weighted(self, weight: Weight) -> "Document":
         """A label whose weight comes to 0 is no label."""

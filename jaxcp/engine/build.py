@@ -10,6 +10,7 @@ from jaxcp.config.schema import Config, LoraConfig
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.make import context_without_kernels
 from jaxcp.cp.patches import patch_context
+from jaxcp.data.batch import NO_TREES, TreeShape
 from jaxcp.engine.engine import Engine
 from jaxcp.engine.kernels import (
     Trials,
@@ -29,6 +30,7 @@ from jaxcp.hf.weights.peft import attach_lora, settle_lora
 from jaxcp.models.adapters.lora import freeze
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.decoder_layer import ExecutionConfig
+from jaxcp.models.row import sharing_unsupported_reason
 from jaxcp.models.spec import ModelSpec
 from jaxcp.models.weights import named_weights, trainable
 from jaxcp.objectives.function import FunctionObjective
@@ -69,6 +71,13 @@ def make_engine(config: Config, source: ModelSource, mesh: Mesh, trials: Trials 
         patches = patch_context(cp, source.image_tokens, vision.merged, vision_kernel(device, config.model, trials))
         functions = replace(functions, patches=patches, vision=vision)
     return Engine(resolved, source, abstract_model, functions, trials)
+
+
+def usual_trees(config: Config, model: ModelSpec) -> TreeShape:
+    """The room to compile for where the data is not known: for pairs, or for groups of up to 15 rollouts."""
+    if config.objective.type == "sft" or sharing_unsupported_reason(model):
+        return NO_TREES
+    return TreeShape(ranges=1, forks=8) if config.objective.type == "dpo" else TreeShape(ranges=3, forks=16)
 
 
 def _abstract_model(

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from jaxcp.config.schema import Config
 from jaxcp.cp.context import CPContext
-from jaxcp.data.batch import Batch
+from jaxcp.data.batch import NO_TREES, Batch, TreeShape
 from jaxcp.engine.flops import Work, flop_rates
 from jaxcp.engine.kernels import Trials
 from jaxcp.engine.optimizer import Optimizer, TrainState
@@ -43,8 +43,9 @@ class Engine:
     abstract_model: Decoder  # shapes and shardings, with no values
     functions: StepFunctions
     trials: Trials  # of the kernels, on these devices
+    trees: TreeShape = NO_TREES  # the room for them in its batches
     state: TrainState = field(init=False, repr=False)  # what a checkpoint saves
-    step_program: jax.stages.Compiled = field(init=False, repr=False)
+    step_programs: dict[TreeShape, jax.stages.Compiled] = field(init=False, repr=False, default_factory=dict)
     _reference: Weights = field(init=False, repr=False)
 
     def start(self, model: Decoder) -> None:
@@ -58,7 +59,7 @@ class Engine:
 
     def step(self, batch: Batch, learning_rate: float) -> StepResult:
         """One update on a batch like `train_batch`. If a number is not finite, the state stays as it was."""
-        self.state, result = self.step_program(self.state, batch, np.float32(learning_rate))
+        self.state, result = self.step_programs[batch.tree_shape](self.state, batch, np.float32(learning_rate))
         return _as_numbers(result)
 
     def forward_backward(self, batch: Batch) -> tuple[Weights, StepResult]:
@@ -85,10 +86,9 @@ class Engine:
         if self.config.train.gradient_checkpointing == "auto" and not self.execution.checkpointing and budget:
             # A pattern of layers is recomputed a whole repeat at a time.
             counts = [n for first, *_ in patterns(model.layers, model.periods) for n in first.numbers]
-            count, self.step_program = fewest_recomputed(
-                lambda n: self._recomputing(n).compile(
-                    model, batch, tune=False
-                ),  # XLA can't tune what is far too large
+            count, self.step_programs[self.trees] = fewest_recomputed(
+                # XLA can't tune what is far too large.
+                lambda n: self._recomputing(n).compile(model, batch, tune=False),
                 [*counts, len(self.spec.layers)],
                 budget,
                 self.functions.patches is not None,
@@ -96,8 +96,22 @@ class Engine:
             self.functions = self._recomputing(count)
             if step_options(device, tune) == step_options(device, False):
                 return self.step_program
-        self.step_program = self.functions.compile(model, batch, tune)
+        self.step_programs[self.trees] = self.functions.compile(model, batch, tune)
         return self.step_program
+
+    def make_room(self, trees: TreeShape) -> bool:
+        """For such trees in its batches. Returns whether it lacked that, and must now compile its programs again."""
+        trees = self.trees.holding(trees if self.spec.is_recurrent else trees._replace(forks=0))
+        if trees == self.trees:
+            return False
+        self.trees = trees
+        for name in ("train_batch", "eval_batch", "forward_program"):
+            vars(self).pop(name, None)
+        return True
+
+    @property
+    def step_program(self) -> jax.stages.Compiled:
+        return self.step_programs[self.trees]
 
     @cached_property
     def forward_program(self) -> jax.stages.Compiled:
@@ -139,12 +153,14 @@ class Engine:
     @cached_property
     def train_batch(self) -> Batch:
         """Its shape and sharding."""
-        return self.functions.abstract_batch(self.config.train.gradient_accumulation_steps, self.microbatch_size)
+        return self.functions.abstract_batch(
+            self.config.train.gradient_accumulation_steps, self.microbatch_size, trees=self.trees
+        )
 
     @cached_property
     def eval_batch(self) -> Batch:
         each = self.config.train.per_device_eval_batch_size or self.rows_per_device
-        return self.functions.abstract_batch(each * shard_count(self.mesh, "batch"))
+        return self.functions.abstract_batch(each * shard_count(self.mesh, "batch"), trees=self.trees)
 
     @property
     def bytes_per_device(self) -> dict[str, int]:

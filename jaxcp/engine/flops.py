@@ -32,10 +32,10 @@ class Work(NamedTuple):
 
 
 def count_work(batch: Batch, model: ModelSpec, for_patch_pairs: float = 0) -> Work:
-    """A prompt's tokens count once, however it lies in the row."""
+    """A tree's distinct beginnings count, and not the copy of a token with which each branch begins."""
     offsets = document_offsets(batch.segment_ids)
-    if batch.records is not None:
-        offsets = jnp.where((offsets < 0) | (batch.records.repeated > 0), -1, batch.position_ids)
+    if batch.tree is not None:
+        offsets = jnp.where((offsets < 0) | ((offsets == 0) & (batch.position_ids > 0)), -1, batch.position_ids)
     work = Work((offsets >= 0).sum(), (batch.targets != IGNORE).sum(), attention_work(offsets, model))
     if batch.images is None:
         return work

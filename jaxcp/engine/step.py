@@ -1,6 +1,7 @@
 """What the engine compiles: one training step, and the evaluation of one batch."""
 
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -9,16 +10,16 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Float, Int
 
+from jaxcp.cp.branches import Branches
 from jaxcp.cp.context import CPContext
-from jaxcp.data.batch import PADDING, Batch, abstract_batch, abstract_images
+from jaxcp.data.batch import NO_TREES, PADDING, Batch, TreeShape, abstract_batch, abstract_images
 from jaxcp.engine.flops import Work, count_work, patch_pairs_work
 from jaxcp.engine.images import encode, with_images
 from jaxcp.engine.optimizer import Optimizer, TrainState, steps_taken
-from jaxcp.kernels.attention.mask import Ranges, document_offsets
+from jaxcp.kernels.attention.mask import document_offsets
 from jaxcp.models.adapters.dropout import token_seeds
 from jaxcp.models.decoder import Context, Decoder, Inputs, Output
 from jaxcp.models.decoder_layer import ExecutionConfig
-from jaxcp.models.row import sharing_unsupported_reason
 from jaxcp.models.spec import VisionSpec
 from jaxcp.models.weights import Weights, map_weights, trainable, with_weights
 from jaxcp.objectives.logprobs import Scalar, logprobs_and_predictions
@@ -46,6 +47,7 @@ class Scores(NamedTuple):
     targets: Int[Any, "batch seq"]
     loss_weights: Float[Any, "batch seq"]
     position_ids: Int[Any, "batch seq"]
+    counts: Int[Any, "batch seq"]  # how many sequences have the label. `loss_weights` is their sum
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,9 @@ class StepFunctions:
     def mesh(self) -> Mesh:
         return self.cp.mesh
 
-    def abstract_batch(self, *rows: int) -> Batch:
+    def abstract_batch(self, *rows: int, trees: TreeShape = NO_TREES) -> Batch:
         sharding = NamedSharding(self.mesh, partition_spec(*(None,) * (len(rows) - 1), "batch", None))
-        batch = abstract_batch((*rows, self.cp.seq_len), sharding, self.objective.columns)
+        batch = abstract_batch((*rows, self.cp.seq_len), sharding, self.objective.columns, trees)
         if self.patches is None or self.vision is None:
             return batch
         slots = self.patches.seq_len // self.vision.merged
@@ -100,19 +102,22 @@ class StepFunctions:
         logprobs, predictions = logprobs_and_predictions(
             output.hidden, model.output, sharded.targets, self.objective.temperature
         )
-        scores = Scores(logprobs, predictions, sharded.targets, sharded.loss_weights, sharded.position_ids)
+        counts = self.cp.shard_replicated(batch.label_counts, 0)
+        scores = Scores(logprobs, predictions, sharded.targets, sharded.loss_weights, sharded.position_ids, counts)
         sums = self.objective.sums(self.cp.unshard_replicated(logprobs), batch)
         return jax.tree.map(lambda x: constrain(x, self.mesh), (scores, sums))
 
     def forward(self, model: Decoder, batch: Batch, seeds: Array | None = None) -> tuple[Output, Batch]:
-        """Each `cp` rank keeps its own tokens, and runs the model on them. Returns those, without their records."""
-        shard, records, prompts = self.cp.shard_replicated, batch.records, None
-        if records is not None and sharing_unsupported_reason(model.spec) is None:
-            prompts = Ranges(shard(records.prompt_starts, 0), shard(records.prompt_ends, 0))
-        offsets = shard(document_offsets(batch.segment_ids), fill=-1)
-        images, batch = batch.images, jax.tree.map(shard, batch._replace(records=None, images=None), PADDING)
+        """Each `cp` rank keeps its own tokens, and runs the model on them. Returns those, without records or a tree."""
+        shard, images, tree = self.cp.shard_replicated, batch.images, batch.tree
+        offsets, earlier = document_offsets(batch.segment_ids), tree.earlier if tree else ()
+        batch = jax.tree.map(shard, batch._replace(records=None, images=None, tree=None), PADDING)
         own_seeds = None if seeds is None else shard(seeds, fill=0)[..., None]
-        inputs = Inputs(batch.input_ids, offsets, batch.position_ids, prompts, own_seeds)
+        own_earlier = jax.tree.map(partial(shard, fill=0), earlier)
+        inputs = Inputs(batch.input_ids, shard(offsets, fill=-1), batch.position_ids, own_earlier, own_seeds)
+        if tree and model.spec.is_recurrent:
+            forks = reduce(jnp.maximum, (ranges.end for ranges in earlier)) - 1
+            inputs = inputs._replace(branches=Branches(offsets, forks, tree.forks))
         if images is not None and model.vision is not None and self.patches is not None:
             features = encode(model.vision, images, self.patches, self.execution, seeds)
             inputs = with_images(inputs, model, images, features, self.cp, self.patches)

@@ -7,8 +7,7 @@ from contextlib import closing
 import numpy as np
 
 from jaxcp.data.loader import DataLoader
-from jaxcp.data.rows import Part, Rows
-from jaxcp.data.tokenized import IGNORE
+from jaxcp.data.rows import Labelled, Rows
 from jaxcp.engine.engine import Engine
 from jaxcp.engine.step import Scores
 from jaxcp.errors import NonFiniteError
@@ -26,11 +25,11 @@ class Tally:
         self._loss, self._labels, self._right = np.zeros(_OCTAVES), np.zeros(_OCTAVES, np.int64), 0
 
     def add(self, scores: Scores, sums: Sums) -> None:
-        scores = Scores(*(x[scores.loss_weights != 0] for x in scores))
+        scores = Scores(*(x[scores.counts > 0] for x in scores))
         octave = np.frexp(scores.position_ids + 1)[1] - 1  # a label that follows 2ⁿ to 2ⁿ⁺¹ − 1 tokens is in octave n
         self._loss -= np.bincount(octave, scores.logprobs * scores.loss_weights, _OCTAVES)
-        self._labels += np.bincount(octave, minlength=_OCTAVES)
-        self._right += int(np.count_nonzero(scores.predictions == scores.targets))
+        self._labels += np.bincount(octave, scores.counts, _OCTAVES).astype(np.int64)
+        self._right += int(scores.counts[scores.predictions == scores.targets].sum())
 
     def metrics(self, where: str, prefix: str = "eval_") -> Line:
         labels = int(self._labels.sum())
@@ -88,13 +87,15 @@ def scores_of(
         yield from (engine.forward(batch, model) for batch in batches)
 
 
-def scores_by_part(rows: Rows, number: int, scores: Scores) -> Iterator[tuple[Part, Scores]]:
+def scores_by_sequence(rows: Rows, number: int, scores: Scores) -> Iterator[tuple[Labelled, Scores]]:
     """For each sequence in the batch of this number, the scores of its labels."""
     size = len(scores.targets)
     for place, row in enumerate(range(len(rows))[number * size :][:size]):
-        for part in rows.parts(row):
-            labelled = scores.targets[place, part.tokens] != IGNORE
-            yield part, Scores(*(x[place, part.tokens][labelled] for x in scores))
+        for each in rows.labelled(row):
+            yield (
+                each,
+                Scores(*(x[place, each.places] for x in scores))._replace(loss_weights=rows.weights(each.stored)),
+            )
 
 
 class Evaluation:

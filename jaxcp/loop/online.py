@@ -4,7 +4,9 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from functools import cache, partial
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,9 +14,10 @@ import numpy as np
 
 from jaxcp.checkpoints.location import local_path
 from jaxcp.checkpoints.sampler_folder import require_replaceable, write_for_sampler
+from jaxcp.data.batch import TreeShape
 from jaxcp.errors import ClusterError, UserError
 from jaxcp.formatting import amount
-from jaxcp.loop.evaluation import scores_by_part, scores_of
+from jaxcp.loop.evaluation import scores_by_sequence, scores_of
 from jaxcp.loop.loop import Loop, TrainResult
 from jaxcp.loop.metrics import Line, users_metrics
 from jaxcp.loop.reference import with_reference
@@ -35,7 +38,10 @@ class OnlineRun:
     def __init__(self, resources: ExitStack, loop: Loop) -> None:
         self._resources, self._loop, self._run, self.closed = resources, loop, loop.run, False
         self._run.dist.signals.deferred = True  # there is now work to save, so a signal waits for the end of a step
-        self._compile_forward = cache(partial(loop.run.compile_forward, loop.run.engine.bytes_per_device["optimizer"]))
+        config = loop.run.config
+        self._forward_is_for = (
+            loop.run.engine.trees if config.data.evaluates or config.objective.uses_reference else None
+        )
         with self._closing_on(BaseException):
             self.finished = loop.begin()  # whether it has taken its last step
         self._step_began = time.perf_counter()
@@ -56,13 +62,15 @@ class OnlineRun:
         run, engine = self._run, self._run.engine
         with self._calling():
             split = self._split_of(records, scoring=False)
+            taken = next(iter(engine.step_programs.values())).out_info[1].metrics
             with run.dist.cluster.together():
-                more = {} if metrics is None else users_metrics(metrics, taken=engine.step_program.out_info[1].metrics)
+                more = {} if metrics is None else users_metrics(metrics, taken)
                 if split.count > engine.batch_size:
                     raise UserError(
                         f"The records fill {amount(split.count, 'row')} of {run.config.data.seq_len}, and a step has "
                         f"{engine.batch_size}. Give fewer, or raise train.global_batch_size."
                     )
+            self._make_room(split, for_step=True)
             if run.config.objective.uses_reference:
                 split = with_reference(run, split, engine.reference, {}, np.arange(split.count))
             with (loader := run.loader(split, engine.train_batch)).stream(range(1)) as batches:
@@ -78,16 +86,18 @@ class OnlineRun:
         run, found = self._run, {}
         with self._calling():
             split = self._split_of(records, scoring=True)
-            self._compile_forward()
+            self._make_room(split, for_step=False)
             rows, loader = split.rows, run.loader(split, run.engine.eval_batch)
             with closing(scores_of(run.engine, loader)) as batches:
                 for number, (scores, _) in enumerate(batches):
-                    for part, own in scores_by_part(rows, number, scores) if rows else ():
-                        found[part.span, part.completion] = own.logprobs
+                    for each, own in scores_by_sequence(rows, number, scores) if rows else ():
+                        assert rows is not None
+                        completion = int(rows.index["completion"][each.document])
+                        key = rows.origin(each.span)[1], completion if completion >= 0 else each.span
+                        found[key, each.document] = own.logprobs
         by_record: dict[int, list[np.ndarray]] = {}
-        for span, completion in sorted(found):
-            assert rows is not None
-            by_record.setdefault(rows.origin(span)[1], []).append(found[span, completion])
+        for (line, _), turns in groupby(sorted(found), itemgetter(0)):
+            by_record.setdefault(line, []).append(np.concatenate([found[turn] for turn in turns]))
         return [by_record.get(line, []) for line in range(1, max(by_record, default=0) + 1)]
 
     def save_model(self, folder: str | os.PathLike[str], merge: bool = False) -> Path:
@@ -137,6 +147,19 @@ class OnlineRun:
         else:
             self.closed = True
             self._resources.__exit__(*failure)
+
+    def _make_room(self, split: Split, for_step: bool) -> None:
+        """Trees that need more room than any before have the programs compiled again, with some to spare."""
+        run, engine, (ranges, forks, labels) = self._run, self._run.engine, split.trees
+        engine.make_room(TreeShape(ranges, *(count and 1 << (count - 1).bit_length() for count in (forks, labels))))
+        has_reference = run.config.objective.uses_reference
+        if for_step and engine.trees not in engine.step_programs:
+            run.compile_step(
+                "the training step, for larger trees", engine.bytes_per_device["gradients"] * has_reference
+            )
+        if self._forward_is_for != engine.trees and (not for_step or has_reference or run.config.data.evaluates):
+            run.compile_forward(engine.bytes_per_device["optimizer"])
+            self._forward_is_for = engine.trees
 
     def _split_of(self, records: Records, scoring: bool) -> Split:
         split, room = self._run.split_of(records, scoring), self._run.engine.source.image_tokens

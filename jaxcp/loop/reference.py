@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxcp import __version__
 from jaxcp.data.reference import Reference, ReferenceFile
-from jaxcp.data.tokenized import IGNORE
 from jaxcp.formatting import amount
 from jaxcp.loop.evaluation import scores_of
 from jaxcp.loop.run import Run, Split
@@ -58,7 +57,9 @@ def with_reference(
             for number, (scores, _) in enumerate(batches):
                 with run.dist.preparing():  # where a signal ends it
                     for place, row in enumerate(missing[number * loader.batch_size :][: loader.batch_size]):
-                        reference[row] = scores.logprobs[place, scores.targets[place] != IGNORE]
+                        if split.rows is not None:
+                            places = np.concatenate([each.places for each in split.rows.labelled(row)])
+                            reference[row] = scores.logprobs[place, places]
                 move_bar(number + 1, "")
     return replace(split, rows=split.rows and replace(split.rows, reference=reference))
 

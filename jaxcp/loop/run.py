@@ -15,14 +15,15 @@ from jaxcp.checkpoints.identity import ModelIdentity
 from jaxcp.checkpoints.manifest import METRICS, Totals, read_manifest
 from jaxcp.checkpoints.tensors import StoredTensors
 from jaxcp.config.schema import Config
-from jaxcp.data.batch import Batch
+from jaxcp.data.batch import Batch, TreeShape
 from jaxcp.data.images.rows import ImageRows
 from jaxcp.data.images.tokens import expects_images
 from jaxcp.data.loader import DataLoader
 from jaxcp.data.order import require_known_shuffle
 from jaxcp.data.rows import Rows
 from jaxcp.data.splits import SplitReader, eval_split
-from jaxcp.engine.build import make_engine, try_kernels_for
+from jaxcp.data.trees.stored import Sharing
+from jaxcp.engine.build import make_engine, try_kernels_for, usual_trees
 from jaxcp.engine.engine import Engine
 from jaxcp.engine.kernels import Trials, agree_on
 from jaxcp.engine.memory import require_fit
@@ -56,6 +57,7 @@ class Split:
     count: int
     digest: str
     image_tokens: int  # in its fullest row
+    trees: TreeShape  # the room that its rows need
 
 
 @dataclass(frozen=True)
@@ -174,8 +176,10 @@ def reader_for(
 ) -> tuple[SplitReader, Tokenizer | None, ImageProcessor | None]:
     tokenizer = find_tokenizer(config.model, source.folder, config.data)
     processor = ImageProcessor.of(source.fields, source.folder, config.data.image_processor)
-    shares_prompts = sharing_unsupported_reason(source.spec) is None
-    return SplitReader(config, tokenizer, source.spec.vocab, console, shares_prompts, processor), tokenizer, processor
+    sharing = Sharing.NOTHING if sharing_unsupported_reason(source.spec) else Sharing.ALL
+    if config.data.first_rules and sharing is Sharing.ALL:
+        sharing = Sharing.NOTHING if source.spec.is_recurrent else Sharing.TRUNK
+    return SplitReader(config, tokenizer, source.spec.vocab, console, sharing, processor), tokenizer, processor
 
 
 def agreed_splits(
@@ -188,16 +192,21 @@ def agreed_splits(
     with dist.preparing():
         rows = read() if cluster.is_main_process or not dispatch else {}
         facts = {
-            name: (len(each), each.digest(), int(ImageRows(each, processor).tokens_by_row.max()) if processor else 0)
+            name: (
+                len(each),
+                each.digest(),
+                int(ImageRows(each, processor).tokens_by_row.max()) if processor else 0,
+                each.tree_shape,
+            )
             for name, each in rows.items()
         }
     if dispatch:
         facts = cluster.share(facts)
     cluster.require_same(
-        {f"the digest of data.{name}": digest for name, (_, digest, _) in facts.items()},
+        {f"the digest of data.{name}": digest for name, (_, digest, *_) in facts.items()},
         f"Give every host the same {what}, or set data.dispatch=true.",
     )
-    return {name: Split(rows.get(name), *known) for name, known in facts.items()}
+    return {name: Split(rows.get(name), *known[:3], TreeShape(*known[3])) for name, known in facts.items()}
 
 
 def open_run(
@@ -231,6 +240,8 @@ def open_run(
             source = replace(source, untrained_tokens=tuple(sorted({*untrained, *source.untrained_tokens})))
     if processor or untrained:
         engine = _engine(config, source, mesh, dist, None if source.spec.vision else engine.trials)
+    for trees in (*(split.trees for split in data.values()), *[usual_trees(config, source.spec)] * online):
+        engine.make_room(trees)
     pretrained, adapter = _weight_files(engine, dist)
     saved_model = SavedModel(engine.config.model, engine.source, tokenizer, pretrained, stops, processor)
     return Run(dist, engine, reader, data, saved_model, adapter)

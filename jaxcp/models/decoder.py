@@ -9,6 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from jaxcp.cp.branches import Branches
 from jaxcp.cp.context import CPContext
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.sparse.interface import NONE, Chosen
@@ -32,10 +33,11 @@ class Inputs(NamedTuple):
     input_ids: Int[Array, "batch seq"]
     offsets: Int[Array, "batch seq"]  # how many tokens of its document precede each token; -1 for padding
     position_ids: Int[Array, "batch seq *axes"]
-    prompts: Ranges | None = None  # where in the row each token's shared prompt lies
+    earlier: tuple[Ranges, ...] = ()  # in a tree, what each token sees beside its own branch
     seeds: Seeds | None = None  # for dropout
     embeddings: Hidden | None = None  # in place of those of `input_ids`, where there are images
     added: tuple[Hidden, ...] = ()  # to the output of each of the first layers
+    branches: Branches | None = None  # of a tree, for recurrent layers. It has whole rows
 
 
 class Context(NamedTuple):
@@ -90,12 +92,14 @@ class Decoder(nnx.Module):
 
     def __call__(self, batch: Inputs, context: Context) -> Output:
         """The last hidden states."""
-        (cp, execution), (input_ids, offsets, position_ids, prompts, seeds, embeddings, added) = context, batch
+        (cp, execution), (input_ids, offsets, position_ids, earlier, seeds, embeddings, added, branches) = (
+            context,
+            batch,
+        )
         embeddings = self.embed(input_ids) if embeddings is None else embeddings
         row = row_context(self.spec, cp, offsets, position_ids)
-        row = replace(
-            row, recurrence=execution.recurrence, sparse=execution.sparse, prompts=prompts, input_ids=input_ids
-        )
+        row = replace(row, recurrence=execution.recurrence, sparse=execution.sparse, input_ids=input_ids)
+        row = replace(row, earlier=earlier, branches=branches)
         routers = self.spec.routers
         no_load = jnp.zeros((2, len(offsets), routers[0].experts)) if self.spec.balance and routers else None
         x = jnp.tile(embeddings.astype(execution.dtype), self.spec.streams.count if self.spec.streams else 1)

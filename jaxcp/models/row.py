@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxcp.cp.attention import causal_mask
+from jaxcp.cp.branches import Branches
 from jaxcp.cp.context import CPContext
 from jaxcp.kernels.attention.mask import Ranges, all_ranges
 from jaxcp.kernels.recurrence.interface import RecurrenceKernel
@@ -15,7 +16,7 @@ from jaxcp.kernels.recurrence.xla import XlaRecurrence
 from jaxcp.kernels.sparse.interface import SparseKernel
 from jaxcp.kernels.sparse.xla import XlaSparse
 from jaxcp.models.mixers.rope import LongRope, Rope, Rotation
-from jaxcp.models.spec import CompressedAttentionSpec, ModelSpec, RecurrentSpec
+from jaxcp.models.spec import CompressedAttentionSpec, ModelSpec
 
 Rotations = OrderedDict[tuple[Rope, int], Rotation]  # by RoPE and rotated width. JAX would sort a plain dict's keys
 _STATIC = {"static": True}
@@ -30,14 +31,15 @@ class RowContext:
     rotations: Rotations = field(default_factory=OrderedDict)
     recurrence: RecurrenceKernel = field(default_factory=XlaRecurrence, metadata=_STATIC)
     window: int | None = field(default=None, metadata=_STATIC)  # this layer's
-    prompts: Ranges | None = None  # where in the row each token's shared prompt lies
+    earlier: tuple[Ranges, ...] = ()  # in a tree, what each token sees beside its own branch
+    branches: Branches | None = None  # the same for recurrent layers
     sparse: SparseKernel = field(default_factory=XlaSparse, metadata=_STATIC)
     input_ids: Int[Array, "batch seq"] | None = None  # for routers that go by them
     seen: Ranges | None = None  # the keys of each query, where attention is not causal
 
     def ranges(self) -> tuple[Ranges, ...]:
         """The tokens that each one sees in this layer, in the order of the text."""
-        return all_ranges(causal_mask(self.cp, self.offsets, self.window, self.prompts))
+        return all_ranges(causal_mask(self.cp, self.offsets, self.window, self.earlier))
 
 
 def row_context(
@@ -59,13 +61,11 @@ def row_context(
 
 
 def sharing_unsupported_reason(model: ModelSpec) -> str | None:
-    """Why each completion needs its own copy of the prompt before it; None if they can share one."""
-    if any(isinstance(layer.mixer, RecurrentSpec) for layer in model.layers):
-        return "the model has recurrent layers"
+    """Why each sequence needs its own copy of what it shares with others; None if it doesn't."""
     if any(isinstance(each, CompressedAttentionSpec) and each.group_size for each in model.attentions):
-        return "the model pools keys across the prompt's end"
+        return "the model pools keys across forks"
     if any(isinstance(attention.rope, LongRope) for attention in model.attentions):
-        return "LongRoPE rotates a prompt by the length of what follows it"
+        return "LongRoPE rotates a token by the length of its sequence"
     return None
 
 

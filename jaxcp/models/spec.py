@@ -251,6 +251,10 @@ class ModelSpec:
         return math.gcd(*(attention.heads for attention in self.attentions))
 
     @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(layer.mixer, RecurrentSpec) for layer in self.layers)
+
+    @property
     def routers(self) -> list[RouterSpec]:
         return [layer.feed_forward.router for layer in self.layers if isinstance(layer.feed_forward, ExpertsSpec)]
 

@@ -45,9 +45,12 @@ class FunctionObjective(Objective):
 
     def sums(self, logprobs: TokenValues, batch: Batch) -> Sums:
         """The data's weights multiply the loss, and no metric."""
-        labels = Labels(logprobs, batch)
+        records = batch.records
+        assert records is not None
+        at_labels = jnp.take_along_axis(logprobs, jnp.maximum(records.places, 0), axis=1)
+        labels = Labels(jnp.where(records.places >= 0, at_labels, 0), records)
         return {
-            name: [part_of(mean, labels, batch.loss_weights if name == "loss" else 1.0) for mean in means]
+            name: [part_of(mean, labels, records.weights if name == "loss" else 1.0) for mean in means]
             for name, means in _named_means(self.function(labels)).items()
         }
 
@@ -85,22 +88,22 @@ class FunctionObjective(Objective):
             )
 
     def _trial(self, records: tuple[int, ...], flags: bool) -> tuple[np.ndarray, Batch]:
-        """Two records to a row, each with a prompt of one token and completions of 2 and 3 labels.
+        """Two records to a row, each with completions of 2 and 3 labels.
 
         The columns hold fractions, or with `flags` 0 and 1, since a loss may test them for equality.
         """
-        completions, is_label = np.array([0, 1, 1, 1, 2, 2, 2, 2]), np.array([0, 1, 1, 0, 1, 1, 1, 0], bool)
-        batch, logprobs = empty_batch((2, 18), self.columns), np.zeros((2, 18), np.float32)
-        assert batch.records is not None
+        completions, batch = np.array([0, 0, 1, 1, 1]), empty_batch((2, 12), self.columns)
+        logprobs, own = np.zeros(batch.shape, np.float32), batch.records
+        assert own is not None
         for place, number in enumerate(records):
-            row, start = divmod(8 * place, 16)
-            here, random = np.s_[row, start : start + 8], np.random.default_rng(number)
-            batch.targets[here], batch.loss_weights[here] = np.where(is_label, 0, IGNORE), is_label
-            batch.segment_ids[here] = 3 * number + completions
-            batch.records.record_ids[here], batch.records.completions[here] = number, completions
-            logprobs[here] = -random.random(8) * is_label
-            for column in batch.records.columns.values():
-                column[here] = random.random(8).round(0 if flags else 6) * is_label
+            row, start = divmod(5 * place, 10)
+            here, random = np.s_[row, start : start + 5], np.random.default_rng(number)
+            batch.targets[here], logprobs[here] = 0, -random.random(5)
+            own.places[here], own.weights[here], own.shares[here] = start + np.arange(5), 1, 1
+            own.record_ids[here], own.completions[here] = number, completions
+            own.completion_ids[here] = 2 * number + completions
+            for column in own.columns.values():
+                column[here] = random.random(5).round(0 if flags else 6)
         return logprobs, batch
 
 

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcp.data.batch import REFERENCE, Batch
-from jaxcp.data.tokenized import IGNORE
+from jaxcp.data.batch import REFERENCE, Records
 from jaxcp.errors import UserError, brief
 from jaxcp.kernels.attention.mask import document_offsets
 from jaxcp.objectives.objective import Sum
@@ -39,11 +38,9 @@ class Labels:
     how records are packed.
     """
 
-    def __init__(self, logprobs: PerLabel, batch: Batch) -> None:
-        assert batch.records is not None
+    def __init__(self, logprobs: PerLabel, records: Records) -> None:
         self.logprobs = logprobs  # under the model that is trained, in float32
-        self._records, self._is_label = batch.records, batch.targets != IGNORE
-        self._completion_ids = jnp.where(self._records.completions > 0, batch.segment_ids, 0)
+        self._records, self._is_label, self._completion_ids = records, records.places >= 0, records.completion_ids
 
     def __getitem__(self, name: str) -> PerLabel:
         """A column of the data. A record's or a completion's value stands at each of its labels."""
@@ -61,7 +58,7 @@ class Labels:
     @property
     def completion(self) -> Int[Array, "batch seq"]:
         """Which of its record's completions a label is in, from 0. In a pair, the chosen one is 0."""
-        return self._records.completions - 1
+        return self._records.completions
 
     def sum_over_completion(self, values: ArrayLike) -> PerLabel:
         """At each label, the sum over the labels of its completion."""
@@ -100,7 +97,9 @@ class Labels:
         ids = self._records.record_ids if mean.over == "records" else self._completion_ids
         sizes = segment_totals(self._only(counted, 1.0), ids)
         # As in TRL, a completion counts even if all of it is masked.
-        units = (document_offsets(ids) == 0) & (sizes > 0 if mean.over == "records" else chosen)
+        share = sizes > 0 if mean.over == "records" else self._records.shares * chosen
+        units = jnp.where(document_offsets(ids) == 0, share, 0)
+        values = values if mean.over == "records" else values * self._records.shares
         return Sum((values / jnp.maximum(sizes, 1)).sum(), units.sum())
 
 

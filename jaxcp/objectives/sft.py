@@ -28,18 +28,18 @@ class SFT(Objective):
         The sum is over `dp` only. Peers along `cp` and `tp` still hold the same rows, and would count them again.
         """
 
-        def on_device(weights: Array) -> Array:
-            own, axes = (weights != 0).sum(), mesh_axes("batch")
+        def on_device(counts: Array) -> Array:
+            own, axes = counts.sum(), mesh_axes("batch")
             count = jax.lax.psum(own, axes) if self.average_across_devices else own * jax.lax.axis_size(axes)
-            return jnp.full(weights.shape[1], jnp.maximum(count, 1).astype(jnp.float32))
+            return jnp.full(counts.shape[1], jnp.maximum(count, 1).astype(jnp.float32))
 
         rows, out = partition_spec(None, "batch"), partition_spec("batch")
-        return jax.shard_map(on_device, mesh=cp.mesh, in_specs=rows, out_specs=out)(batch.loss_weights)
+        return jax.shard_map(on_device, mesh=cp.mesh, in_specs=rows, out_specs=out)(batch.label_counts)
 
     def losses(self, output: Output, head: Head, batch: Batch, cp: CPContext, divisors: PerRow) -> Losses:
         scale = 1 / divisors
         targets, weights = cp.shard_replicated(batch.targets, IGNORE), cp.shard_replicated(batch.loss_weights, 0)
         loss = cross_entropy(output.hidden, head, targets, weights * scale[:, None])
         if output.balance_loss is not None:
-            loss += (output.balance_loss * (batch.loss_weights != 0).sum(-1) * scale).sum()
+            loss += (output.balance_loss * batch.label_counts.sum(-1) * scale).sum()
         return {"loss": loss}

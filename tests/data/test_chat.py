@@ -10,6 +10,7 @@ from jaxcp import UserError
 from jaxcp.data.corpus import Tokenizing
 from jaxcp.data.findings import Kind
 from jaxcp.data.fitting import Fitting, Rules
+from jaxcp.data.formats import Columns
 from jaxcp.hf.tokenizer.tokenizer import Tokenizer
 from tests.chats import CHATML, LLAMA, MISTRAL, PLAIN, QWEN, SWITCHED, said, save_tokenizer
 from tests.support import write_jsonl
@@ -27,8 +28,9 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def corpus_of(folder, tmp_path):
     def load(template, *rows):
+        """Each conversation is one sequence here. See test_serving.py for those that a template rewrites."""
         tokenizer = Tokenizer("test", folder, template)
-        return Tokenizing(tokenizer, 300).of_files([write_jsonl(tmp_path / "rows.jsonl", rows)])
+        return Tokenizing(tokenizer, 300).of_files([write_jsonl(tmp_path / "rows.jsonl", rows)], [Columns(flat=True)])
 
     return load
 

@@ -10,11 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxcp import UserError
-from jaxcp.data.fitting import cut_evenly
 from jaxcp.data.reference import ReferenceFile
+from jaxcp.data.trees.parting import cut_evenly
+from jaxcp.data.trees.stored import Sharing
 from jaxcp.hf.tokenizer.tokenizer import Tokenizer
 from tests.chats import CHATML, said, save_tokenizer
 from tests.completions import rows_of
+from tests.trees import sequences_of
 
 DPO, GRPO, X = "objective.type=dpo", "objective.type=grpo", -100
 PAIR = {"prompt_ids": [1, 2, 3], "chosen_ids": [4, 5], "rejected_ids": [6]}
@@ -31,9 +33,8 @@ def tokenizer(tmp_path_factory):
 def shown(tokenizer, tmp_path):
     def show(record, overrides=DPO):
         rows = rows_of(tmp_path, [record], f"{overrides} data.seq_len=256", tokenizer)
-        parts = [rows.corpus.tokens()[piece.source][piece.completion > 1 :].tolist() for piece in rows.pieces(0)]
-        texts = []
-        for part in (parts[0] + parts[1], *parts[2:]):
+        (first, *others), texts = sequences_of(rows), []
+        for part in (first.tolist(), *(each[rows.index["length"][0] + 1 :].tolist() for each in others)):
             runs = itertools.groupby(part, lambda token: token[1] != X)
             decoded = ((trained, tokenizer.decode([token for token, _ in run])) for trained, run in runs)
             texts.append("".join(f"⟦{text}⟧" if trained else text for trained, text in decoded))
@@ -104,19 +105,31 @@ def test_a_prompt_that_has_been_rendered_is_not_rendered_again(shown):
     ("shared", "want"),
     [
         (
-            True,
-            ["1 2 3 4 5 3 6 0 0", ". . 4 5 . 6 . . .", "1 1 2 2 2 3 3 0 0", "0 1 2 3 4 2 3 0 0", "0 0 0 0 0 1 0 0 0"],
+            Sharing.ALL,
+            [
+                "1 2 3 4 5 3 6 0 0",
+                ". . 4 5 . 6 . . .",
+                "1 1 1 1 1 2 2 0 0",
+                "0 1 2 3 4 2 3 0 0",
+                "2 3 5 -1 -1 -1 -1 -1 -1",
+            ],
         ),
         (
-            False,
-            ["1 2 3 4 5 1 2 3 6", ". . 4 5 . . . 6 .", "1 1 1 1 1 2 2 2 2", "0 1 2 3 4 0 1 2 3", "0 0 0 0 0 1 1 1 0"],
+            Sharing.NOTHING,
+            [
+                "1 2 3 4 5 1 2 3 6",
+                ". . 4 5 . . . 6 .",
+                "1 1 1 1 1 2 2 2 2",
+                "0 1 2 3 4 0 1 2 3",
+                "2 3 7 -1 -1 -1 -1 -1 -1",
+            ],
         ),
     ],
 )
 def test_a_record_lies_in_its_row_with_its_prompt_shared_or_repeated(shared, want, tmp_path):
-    row = rows_of(tmp_path, [PAIR], f"{DPO} data.seq_len=9", shared=shared).batch(np.array(0))
+    row = rows_of(tmp_path, [PAIR], f"{DPO} data.seq_len=9", sharing=shared).batch(np.array(0))
 
-    fields = row.input_ids, row.targets, row.segment_ids, row.position_ids, row.records.repeated
+    fields = row.input_ids, row.targets, row.segment_ids, row.position_ids, row.records.places
     assert [" ".join(map(str, x)).replace(str(X), ".") for x in fields] == want
 
 
@@ -141,7 +154,7 @@ def test_a_column_of_the_users_loss_leaves_the_labels_as_they_are(column, more, 
     row = rows_of(tmp_path, [record | {"w": 0}, record | {"w": 1}], overrides).batch(np.array(0))
 
     assert row.targets[row.targets != X].tolist() == targets and row.records.record_ids.max() == 1
-    assert row.records.columns[column][row.targets != X].tolist() == values
+    assert row.records.columns[column][row.records.places >= 0].tolist() == values
 
 
 def test_columns_stand_at_their_labels(tmp_path):
@@ -150,9 +163,9 @@ def test_columns_stand_at_their_labels(tmp_path):
 
     row = rows_of(tmp_path, records, f"{GRPO} data.weight_column=w").batch(np.array(0))
 
-    labelled, scaled = row.targets != X, 0.5 / (math.sqrt(0.5) + 1e-4)
-    assert row.targets[labelled].tolist() == [3, 5, 6, 3, 4, 5, 6]
-    assert row.loss_weights[labelled].tolist() == [2, 2, 2, 1, 1, 1, 1]
+    labelled, scaled = row.records.places >= 0, 0.5 / (math.sqrt(0.5) + 1e-4)
+    assert row.targets[row.records.places[labelled]].tolist() == [3, 5, 6, 3, 4, 5, 6]
+    assert row.records.weights[labelled].tolist() == [2, 2, 2, 1, 1, 1, 1]
     np.testing.assert_allclose(row.records.columns["advantages"][labelled], [scaled, scaled, -scaled, 1, 2, 3, 4])
     np.testing.assert_array_equal(row.records.columns["logprobs"][labelled], [-1, -3, -4, *[np.nan] * 4])
 
@@ -226,22 +239,22 @@ def test_a_pair_that_is_too_long_is_left_out_and_too_many_stop_the_run(tmp_path)
         rows_of(tmp_path, [long, *[PAIR] * 8], f"{DPO} data.seq_len=8")
 
 
-@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("shared", [Sharing.ALL, Sharing.NOTHING])
 def test_a_long_group_is_parted_after_it_has_its_advantages(shared, tmp_path):
     lengths, rewards = [3, 4, 2, 12, 5, 1, 3, 3, 2, 6], np.arange(10.0) ** 2
     completions = [[number + 10] * length for number, length in enumerate(lengths)]
     group = {"prompt_ids": [1, 2, 3], "completion_ids": completions, "rewards": rewards.tolist()}
 
-    rows = rows_of(tmp_path, [group], f"{GRPO} data.seq_len=12", shared=shared)
+    rows = rows_of(tmp_path, [group], f"{GRPO} data.seq_len=12", sharing=shared)
 
     batch = rows.batch(np.arange(len(rows)))
     labelled, advantages = batch.targets != X, (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
     assert batch.targets[labelled].tolist() == [token for each in completions if len(each) < 12 for token in each]
     np.testing.assert_allclose(
-        batch.records.columns["advantages"][labelled], advantages[batch.targets[labelled] - 10], 1e-6
+        batch.records.columns["advantages"][batch.records.places >= 0], advantages[batch.targets[labelled] - 10], 1e-6
     )
     assert (batch.input_ids[:, :3] == [1, 2, 3]).all() and rows.overlong.rollouts_dropped == 1
-    assert [part.completion for row in range(len(rows)) for part in rows.parts(row)] == [0, 1, 2, 4, 5, 6, 7, 8, 9]
+    assert [each.document - 1 for row in range(len(rows)) for each in rows.labelled(row)] == [0, 1, 2, 4, 5, 6, 7, 8, 9]
 
 
 def test_a_steps_rewards_and_lengths_are_trls(tmp_path):

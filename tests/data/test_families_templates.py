@@ -68,7 +68,7 @@ def test_the_tokens_are_the_templates_and_every_reply_ends_where_the_saved_model
     for messages in talks + [CALLING, [*CALLING, RESULT, THOUGHT]] * (family in STOPS):
         tools = TOOLS if CALLING[1] in messages else None
         path = write_jsonl(tmp_path / "rows.jsonl", [{"messages": messages, "tools": tools}])
-        ids, labels = Tokenizing(tokenizer, 999).of_files([path], [Columns()]).tokens().T.tolist()
+        ids, labels = Tokenizing(tokenizer, 999).of_files([path], [Columns(flat=True)]).tokens().T.tolist()
 
         given = [as_deepseek_takes(each, family) for each in messages]
         want = reference.apply_chat_template(given, tools, chat_template=restored, return_dict=False)

@@ -25,7 +25,7 @@ def texts(folder, tmp_path):
         tokenizer = tokenizer or Tokenizer("test", folder, template)
         group = {"prompt": prompt, "completions": completions, "advantages": 1} | columns
         rows = rows_of(tmp_path, [group], "objective.type=grpo data.seq_len=100000", tokenizer)
-        prompt, *others = (rows.corpus.tokens()[piece.source, 0].tolist() for piece in rows.pieces(0))
+        prompt, *others = (x.tolist() for x in np.split(rows.corpus.tokens()[:, 0], rows.fitting.trees.starts[1:-1]))
         return [tokenizer.decode(ids) for ids in (prompt + others[0][:1], *(ids[1:] for ids in others))]
 
     return of
@@ -90,6 +90,6 @@ def test_completions_whose_prompts_the_template_writes_differently_each_get_thei
     prompt = [*said("?", "<think>why</think>"), {"role": "tool", "content": "4"}]
     prompt[1]["tool_calls"] = [{"name": "add"}]
 
-    asked, short, long = texts(QWEN, prompt, said("", "a")[1:], said("", "b", "more", "c")[1:])
+    asked, short, first, long = texts(QWEN, prompt, said("", "a")[1:], said("", "b", "more", "c")[1:])
 
-    assert "why" in asked + short and "why" not in asked + long
+    assert "why" in asked + short and "why" in asked + first and "why" not in asked + long

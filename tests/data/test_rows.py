@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxcp import UserError
-from jaxcp.data.batch import abstract_batch
+from jaxcp.data.batch import TreeShape, abstract_batch
 from jaxcp.data.corpus import Tokenizing
 from jaxcp.data.fitting import Fitting, Overlong, Rules
 from jaxcp.data.loader import DataLoader
@@ -102,7 +102,7 @@ def test_each_epoch_has_every_row_once_in_an_order_set_by_the_seed(rows_of):
     rows = rows_of([[n, n] for n in range(1, 24)], 2)
 
     def first_ids(seed, numbers):
-        like = abstract_batch((4, 2), jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+        like = abstract_batch((4, 2), jax.sharding.SingleDeviceSharding(jax.devices()[0]), None, TreeShape())
         with DataLoader(rows, len(rows), like, seed).stream(numbers) as batches:
             return np.concatenate([np.asarray(batch.input_ids)[:, 0] for batch in batches]).tolist()
 

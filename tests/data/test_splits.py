@@ -129,11 +129,12 @@ def test_bad_records_are_skipped_on_request_but_mistakes_of_the_config_are_not(i
 
 
 def test_a_template_that_drops_all_reasoning_or_calls_is_refused_until_the_key_allows_it(inspect):
-    early, last = ({"messages": said("a", "<think>b</think>c", *more)} for more in (["d", "e"], []))
+    early = {"messages": said("a", "<think>b</think>c", "d", "e")}
     calling = {"messages": [*said("a"), {"role": "assistant", "tool_calls": [{"name": "f"}]}]}
+    thoughtless = QWEN.replace("loop.index > last.at", "false")
 
-    assert "drops reasoning" in inspect([early, last])
-    for rows, template, name in (([early], QWEN, "reasoning"), ([calling], CHATML, "tool_calls")):
+    assert "drops" not in inspect([early], chat_template=QWEN)
+    for rows, template, name in (([early], thoughtless, "reasoning"), ([calling], CHATML, "tool_calls")):
         with pytest.raises(UserError, match=rf"line 1.*data.chat_template.*allow_dropped=\[{name}\]"):
             inspect(rows, chat_template=template)
         assert "template drops" in inspect(rows, chat_template=template, allow_dropped=name)

@@ -41,7 +41,7 @@ def both_passes(family, number, mesh, x, dy, offsets, positions=None, **row_fiel
     def apply(layer, x):
         row = row_context(model, cp, cp.shard(offsets, -1), cp.shard(offsets if positions is None else positions))
         row = replace(row, window=spec.window, **row_fields)
-        row = replace(row, prompts=jax.tree.map(cp.shard, row.prompts))
+        row = replace(row, earlier=jax.tree.map(cp.shard, row.earlier))
         return cp.unshard(layer(cp.shard(x), row) if kind is CompressedAttention else layer(cp.shard(x), row, None)[0])
 
     @jax.jit
@@ -102,7 +102,7 @@ def test_completions_that_share_a_prompt_choose_as_if_each_directly_followed_it(
     copies = [np.concatenate([prompt, completion]) for completion in (first, second)]
 
     given = x[None], dy[None], offsets, offsets + ends
-    y, _, dweights = both_passes(*LAYERS["tokens"], make_mesh(cp=3), *given, prompts=Ranges(0 * ends, ends))
+    y, _, dweights = both_passes(*LAYERS["tokens"], make_mesh(cp=3), *given, earlier=(Ranges(0 * ends, ends),))
 
     apart = [filled([a[copy] for copy in copies], 0) for a in (x, dy)]
     positions = filled([np.arange(len(copy), dtype=np.int32) for copy in copies], -1)

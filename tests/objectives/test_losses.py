@@ -40,7 +40,9 @@ def assert_as_trl(trainer, want, folder, records, kind, settings, tmp_path):
     )
     rows = rows_of(tmp_path, records, overrides)
     batch = rows.batch(np.arange(len(rows)))
-    objective, labelled = make_objective(config, True), batch.targets != -100
+    objective, listed = make_objective(config, True), batch.records.places >= 0
+    labelled = np.nonzero(listed)[0], batch.records.places[listed]
+    assert len(set(zip(*labelled, strict=True))) == listed.sum()
     kept = np.concatenate([np.concatenate(record.get("completion_mask", [[]])) for record in records]).astype(bool)
 
     def at_labels(model):
@@ -54,7 +56,7 @@ def assert_as_trl(trainer, want, folder, records, kind, settings, tmp_path):
     own, logprobs = at_labels(model), np.zeros(batch.shape, np.float32)
     logprobs[labelled] = own.detach().numpy()
     if config.uses_reference:
-        batch.records.columns[REFERENCE][labelled] = at_labels(load_reference_model(folder)).detach().numpy()
+        batch.records.columns[REFERENCE][listed] = at_labels(load_reference_model(folder)).detach().numpy()
     dlogprobs, got = jax.jit(jax.grad(means, has_aux=True))(logprobs)
 
     theirs = {name: values[-1] for name, values in trainer._metrics["train"].items()} | {"loss": want.item()}
@@ -148,8 +150,9 @@ def test_by_default_no_stale_token_takes_over_the_gradient(settings, model, samp
     """One label, with the advantage −1. The KL adds `(reference − model) × ratio` to the descent."""
     objective = make_objective(ObjectiveConfig.model_validate({"type": "grpo"} | settings), True)
     batch = empty_batch((1, 2), objective.columns)
-    batch.targets[0, 0], batch.loss_weights[0, 0] = 0, 1
-    batch.segment_ids[:] = batch.records.record_ids[:] = batch.records.completions[:] = 1
+    batch.records.places[0, 0] = 0
+    for field in ("record_ids", "completion_ids", "shares", "weights"):
+        getattr(batch.records, field)[0, 0] = 1
     for name, column in batch.records.columns.items():
         column[0, 0] = {"advantages": -1, "logprobs": sampler, REFERENCE: reference}[name]
 

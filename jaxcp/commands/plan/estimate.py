@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from jaxcp.commands.plan.vision import vision_needs, vision_work
 from jaxcp.config.schema import Config, MeshConfig
-from jaxcp.engine.build import make_engine
+from jaxcp.engine.build import make_engine, usual_trees
 from jaxcp.engine.engine import Engine
 from jaxcp.engine.flops import Work, attention_work, total_flops
 from jaxcp.engine.memory import host_need
@@ -81,6 +81,7 @@ def estimate(config: Config, source: ModelSource, target: Target, views: Sequenc
         config = config.model_copy(update={"objective": stand_in}).changed(train={"metric_for_best_model": None})
     capacity = target.capacity(mesh)
     engine = make_engine(config, source, mesh)
+    engine.make_room(usual_trees(config, source.spec))
     program = engine.compile_step(capacity, tune=False)
     need = Need.of(program)
     on_host = mesh.size if target.gpu is None else min(mesh.size, PER_HOST)

@@ -61,6 +61,14 @@ class Syntax:
         """Whether its last token is one with which the template ends a turn."""
         return text.endswith(self._ending_tokens)
 
+    def only_closes(self, text: str) -> bool:
+        """Whether it has nothing but white space, and tokens that end a turn or a text."""
+        return not self._closers.sub("", text).strip()
+
+    @cached_property
+    def _closers(self) -> re.Pattern[str]:
+        return any_of([*self._ending_tokens, self.eos, *self._closing.split(), *self.tokens.findall(self._closing)])
+
     @property
     def stops(self) -> tuple[str, ...]:
         return self._stop, self._stop_after_calls, self.eos

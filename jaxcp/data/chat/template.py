@@ -8,11 +8,13 @@ If removing the markers gives the first text back, they show where those message
           └ what the generation prompt adds ┘└─ trained ──┘ up to the gap's last end-of-turn token
 """
 
+import bisect
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -31,6 +33,7 @@ _MARK = "q7zxj"  # letters and digits, which no escaping changes
 _MARKS = re.compile(rf"{_MARK}(\d+)([se]){_MARK}")
 # White space, tags and switches, which templates trim or look for, stay outside the marks.
 _HEAD, _TAIL = re.compile(r"\s*(?:<\w+>|/(?:no_)?think\b\s*)?"), re.compile(r"(</\w+>|\s*/(?:no_)?think)$")
+OF_REPLIES = ("reasoning", "text of replies", "tool calls")  # what `kept_and_dropped` finds
 _KEPT_PROMPTS = 64
 _SYSTEM_ROLES = ("system", "developer")
 _HIDDEN = (
@@ -51,6 +54,52 @@ class Marked:
     replies: dict[Span, Reply]  # by their ranges of characters
     findings: frozenset[Finding] = frozenset()
     follows: bool = False  # whether a model wrote it after a prompt, which is tokenized apart
+    images: int | None = None  # how many of its conversation's it has, if it may end before the last
+    rendering: "Rendering | None" = field(default=None, compare=False)
+
+
+class Rendering:
+    """A conversation's text. Its replies are found as they are asked for, since each may take a probe."""
+
+    def __init__(self, template: "Template", chat: Chat) -> None:
+        self.template, self.chat, self.text = template, chat, template.syntax.render(chat)
+        self._replies: dict[int, tuple[Span, Reply]] = {}
+
+    @cached_property
+    def positions(self) -> _Positions:
+        return self.template.positions(self.chat, self.text)
+
+    @cached_property
+    def in_order(self) -> bool:
+        return all(one[0] <= other[0] for one, other in pairwise(self.positions))
+
+    def until(self, number: int) -> "Rendering":
+        """Of the conversation whose last message that is."""
+        chat, count = self.chat, number + 1
+        if count == len(chat.messages):
+            return self
+        return Rendering(self.template, replace(chat, messages=chat.messages[:count], weights=chat.weights[:count]))
+
+    def reply(self, number: int) -> tuple[Span, Reply]:
+        """Where that message of the assistant's lies. The replies between the same two messages are found together."""
+        if number not in self._replies:
+            template, chat, text, borders = self.template, self.chat, self.text, self._borders
+            place = bisect.bisect(borders, number)
+            before, after = borders[place - 1] if place else None, borders[place]
+            numbers = range(0 if before is None else before, after)
+            replies = [n for n in numbers if chat.messages[n]["role"] == "assistant"]
+            stop = self.positions.get((after, "s"), self.positions.get((after, "e"), len(text)))
+            start = template.reply_start(chat, before, text, self.positions, stop)
+            for n, span in zip(replies, template.spans(text, start, stop, len(replies)), strict=True):
+                ending = template.syntax.stop("tool_calls" in chat.messages[n])
+                self._replies[n] = span, Reply(chat.weights[n], ending, template.syntax.ends_turn(text[slice(*span)]))
+        return self._replies[number]
+
+    @cached_property
+    def _borders(self) -> list[int]:
+        """The other messages that are rendered in their places, and then the end."""
+        moved = set() if self.in_order else _moved_system_messages(self.chat.messages, self.positions)
+        return [*sorted({n for n, side in self.positions if side == "e"} - moved), len(self.chat.messages)]
 
 
 class Template:
@@ -105,43 +154,30 @@ class Template:
     def _with_reasoning_placed(self, chat: Chat) -> tuple[Chat, set[Finding]]:
         if all(map(REASONING_KEYS.isdisjoint, chat.messages)):
             return chat, set()
-        field, notes = self.syntax.reasoning_field, set()
-        if field is None and any(REASONING_PARTS in message for message in chat.messages):
+        key, notes = self.syntax.reasoning_field, set()
+        if key is None and any(REASONING_PARTS in message for message in chat.messages):
             notes.add((Kind.NOTE, "reasoning parts are put in <think> tags, since the template has no field for them"))
-        return replace(chat, messages=[with_reasoning_in(field, message) for message in chat.messages]), notes
+        return replace(chat, messages=[with_reasoning_in(key, message) for message in chat.messages]), notes
 
     def _mark(self, chat: Chat, notes: set[Finding]) -> Marked:
-        text = self.syntax.render(chat)
-        positions = self._positions(chat, text)
-        in_order = all(one[0] <= other[0] for one, other in pairwise(positions))
-        moved = () if in_order else _moved_system_messages(chat.messages, positions)
-        trained: dict[Span, Reply] = {}
+        rendering, trained = Rendering(self, chat), dict[Span, Reply]()
+        text, positions = rendering.text, rendering.positions
         findings = notes | {(Kind.DROPPED, "tools")} if self._drops_tools(chat, text) else set(notes)
-        before, replies = None, []  # the last rendered message that is not a reply, and the replies since
-        for number, message in enumerate([*chat.messages, None]):
-            if message and message["role"] == "assistant":
-                replies.append(number)
-            elif message and (number, "e") not in positions:
-                findings |= {(Kind.DROPPED, f"{message['role']} messages")} if _says_something(message) else set()
-            elif number not in moved:
-                if replies:
-                    stop = positions.get((number, "s"), positions.get((number, "e"), len(text)))
-                    start = self._reply_start(chat, before, text, positions, stop)
-                    for reply, span in zip(replies, self._spans(text, start, stop, len(replies)), strict=True):
-                        if span in trained and trained[span].weight != chat.weights[reply]:
-                            raise UserError(
-                                "the chat template joins replies whose weights differ, or hides where the first of "
-                                "them ends. Make them one."
-                            )
-                        ending = self.syntax.stop("tool_calls" in chat.messages[reply])
-                        closed = self.syntax.ends_turn(text[slice(*span)])
-                        trained[span] = Reply(chat.weights[reply], ending, closed)
-                        if chat.weights[reply]:
-                            findings.update(_kept_and_dropped(chat.messages[reply], text[slice(*span)]))
-                before, replies = number, []
-        if not in_order and any(start < at < stop for start, stop in trained for at in positions.values()):
+        for number, message in enumerate(chat.messages):
+            if message["role"] == "assistant":
+                span, reply = rendering.reply(number)
+                if trained.get(span, reply).weight != reply.weight:
+                    raise UserError(
+                        "the chat template joins replies whose weights differ, or hides where the first of them ends. "
+                        "Make them one."
+                    )
+                trained[span] = reply
+                findings.update(kept_and_dropped(message, text[slice(*span)]) if reply.weight else ())
+            elif (number, "e") not in positions and _says_something(message):
+                findings.add((Kind.DROPPED, f"{message['role']} messages"))
+        if not rendering.in_order and any(start < at < stop for start, stop in trained for at in positions.values()):
             raise UserError(_HIDDEN)
-        return Marked(text, trained, frozenset(findings))
+        return Marked(text, trained, frozenset(findings), rendering=rendering)
 
     def _drops_tools(self, chat: Chat, text: str) -> bool:
         if chat.tools:
@@ -149,7 +185,7 @@ class Template:
                 return self.syntax.render(replace(chat, tools=self.syntax.fewest_tools)) == text
         return False
 
-    def _positions(self, chat: Chat, text: str) -> _Positions:
+    def positions(self, chat: Chat, text: str) -> _Positions:
         """Where in `text` each message that is not the assistant's starts (s) and ends (e), in the text's order."""
         for groups in _ways_to_mark(chat.messages):
             marks = {number: group[0] for group in groups for number in group}
@@ -167,7 +203,7 @@ class Template:
             return positions
         raise UserError(_HIDDEN)
 
-    def _reply_start(self, chat: Chat, before: int | None, text: str, positions: _Positions, stop: int) -> int:
+    def reply_start(self, chat: Chat, before: int | None, text: str, positions: _Positions, stop: int) -> int:
         """The end of the generation prompt that follows message `before`."""
         system = chat.messages[:1] if chat.messages[0]["role"] in _SYSTEM_ROLES and before else []
         at = 0 if before is None else positions[before, "e"]
@@ -191,7 +227,7 @@ class Template:
             self._prompts[key] = prompt
         return at + prompt_length(prompt, text, at)
 
-    def _spans(self, text: str, start: int, stop: int, count: int) -> list[Span]:
+    def spans(self, text: str, start: int, stop: int, count: int) -> list[Span]:
         """Of `count` replies in a row. Where nothing shows where each ends, each gets the whole."""
         syntax, again = self.syntax, self.syntax.between_replies
         if syntax.closes_replies and (ends := [end.end() for end in syntax.endings.finditer(text, start, stop)]):
@@ -247,7 +283,7 @@ def _inner(content: str) -> Span:
     return first, max(first, last)
 
 
-def _kept_and_dropped(reply: Message, said: str) -> Iterator[Finding]:
+def kept_and_dropped(reply: Message, said: str) -> Iterator[Finding]:
     """`said` is the reply as rendered."""
     thought, _, answer = reply["content"].rpartition("</think>")
     for text in (thought.rpartition("<think>")[2], *map(reply.get, REASONING_FIELDS)):

@@ -1,8 +1,8 @@
-"""A prompt and its completions, as the documents of one record.
+"""A prompt and its completions, as the sequences of one record.
 
     the prompt, without its last token │ that token + completion 1 │ that token + completion 2 │ …
 
-The prompt's last token predicts each completion's first, so each completion has its own copy of it.
+The first part is their common context. A completion is a list of sequences: several, if its turns have other contexts.
 """
 
 from dataclasses import replace
@@ -11,50 +11,89 @@ from typing import Any
 import numpy as np
 
 from jaxcp.data.tokenized import IGNORE, Document
+from jaxcp.data.trees.items import numbered
 from jaxcp.data.values import number_of
 from jaxcp.errors import UserError, brief
 
+UNKNOWN = object()  # in place of a sampler's log-probabilities that were not kept
 
-def record_of(prompt: np.ndarray, completions: list[Document]) -> list[Document]:
+
+def record_of(prompt: np.ndarray, completions: list[list[Document]]) -> list[Document]:
     if len(prompt) == 0:
         raise UserError("the prompt has no tokens, so nothing would predict a completion's first.")
-    led = (
-        Document(np.r_[prompt[-1], each.ids], np.r_[IGNORE, each.labels], is_completion=True) for each in completions
-    )
-    return [Document(prompt[:-1], np.full(len(prompt) - 1, IGNORE)), *led]
+    context = prompt[:-1]
+    return [
+        Document(np.r_[prompt[-1], each.ids], np.r_[IGNORE, each.labels], context=context, completion=number)
+        for number, sequences in enumerate(completions)
+        for each in sequences
+    ]
 
 
-def record_of_sequences(names: list[str], sequences: list[Document], cut_off: list[bool]) -> list[Document]:
-    """Each is the prompt and then one completion. What they have in common before any label is the prompt.
-
-    One that the sampler `cut_off` loses its last label, the end token.
-    """
-    labelled = [np.flatnonzero(each.labels != IGNORE) for each in sequences]
-    if empty := [name for name, places in zip(names, labelled, strict=True) if len(places) == 0]:
-        raise UserError(f"{empty[0]} has no token to train. It needs a reply of the assistant's.")
-    first = sequences[0].ids[: min(places[0] for places in labelled)]
-    common = min(int(np.r_[each.ids[: len(first)] != first, True].argmax()) for each in sequences)
-    own = (slice(common, places[-1] + 1 - cut) for places, cut in zip(labelled, cut_off, strict=True))
-    completions = [Document(each.ids[at], each.labels[at]) for each, at in zip(sequences, own, strict=True)]
-    return record_of(first[:common], completions)
+def record_of_sequences(completions: list[list[Document]]) -> list[Document]:
+    """Each sequence has the record's prompt: what they have in common before any label."""
+    if any(len(sequences) > 1 for sequences in completions):
+        return numbered(completions)
+    first = completions[0][0].ids[: min(np.append(each.labels != IGNORE, True).argmax() for (each,) in completions)]
+    common = min(int(np.r_[each.ids[: len(first)] != first, True].argmax()) for (each,) in completions)
+    return record_of(first[:common], [[Document(each.ids[common:], each.labels[common:])] for (each,) in completions])
 
 
-def record_of_document(document: Document) -> list[Document]:
+def trimmed(names: list[str], completions: list[list[Document]], cut_off: list[bool]) -> list[list[Document]]:
+    """Up to each sequence's last label. A completion that the sampler `cut_off` loses that too: it is the end token."""
+    for name, sequences in zip(names, completions, strict=True):
+        if all((each.labels[1:] == IGNORE).all() for each in sequences):
+            raise UserError(f"{name} has no token to train. It needs a reply of the assistant's.")
+    return [
+        [_to_last_label(each, cut and each is sequences[-1]) for each in sequences]
+        for sequences, cut in zip(completions, cut_off, strict=True)
+    ]
+
+
+def _to_last_label(sequence: Document, cut: bool) -> Document:
+    stop = np.flatnonzero(sequence.labels != IGNORE).max(initial=0) + 1 - cut
+    weights = None if sequence.weights is None else sequence.weights[:stop]
+    images = tuple(each for each in sequence.images if each.starts[0] < sequence.position + stop)
+    return replace(sequence, ids=sequence.ids[:stop], labels=sequence.labels[:stop], weights=weights, images=images)
+
+
+def record_of_document(sequences: list[Document]) -> list[Document]:
     """SFT's data under a loss of the user's: the first token is the prompt, and the rest is one completion."""
-    prompt, completion = record_of(document.ids[:1], [Document(document.ids[1:], document.labels[1:])])
-    return [prompt, replace(completion, weights=document.weights)]
+    if len(sequences) > 1:
+        return sequences
+    (document,) = sequences
+    return [
+        replace(
+            record_of(document.ids[:1], [[Document(document.ids[1:], document.labels[1:])]])[0],
+            weights=document.weights,
+        )
+    ]
 
 
-def per_token(name: str, value: Any, completion: Document, tokens: int | None) -> np.ndarray:
-    """A column at a completion's labels, from a number, a list for its labels, or one for its last `tokens`."""
-    values, labelled = np.zeros(len(completion.ids), np.float32), completion.labels != IGNORE
+def with_columns(sequences: list[Document], values: dict[str, Any], tokens: int | None) -> list[Document]:
+    """Of one completion. `values` are by their names for messages: see `per_token`."""
+    if not values:
+        return sequences
+    labels = np.concatenate([np.r_[IGNORE, each.labels[1:]] for each in sequences])
+    columns = np.stack([per_token(name, value, labels, tokens) for name, value in values.items()], axis=1)
+    pieces = np.split(columns, np.cumsum([len(each.ids) for each in sequences])[:-1])
+    return [replace(each, columns=own) for each, own in zip(sequences, pieces, strict=True)]
+
+
+def per_token(name: str, value: Any, labels: np.ndarray, tokens: int | None) -> np.ndarray:
+    """A column at a completion's labels, from a number, a list for its labels, or one for its last `tokens`.
+
+    An array has been checked already.
+    """
+    if value is UNKNOWN:
+        return np.full(len(labels), np.nan)
+    values, labelled = np.zeros(len(labels), np.float32), labels != IGNORE
     if not isinstance(value, list):
-        values[labelled] = number_of(name, value)
+        values[labelled] = value if isinstance(value, np.ndarray) else number_of(name, value)
         return values
-    if len(value) not in (labels := int(labelled.sum()), tokens):
-        sizes = f"{labels} labels" if tokens in (None, labels) else f"{tokens} tokens, of which {labels} are labels"
+    if len(value) not in (count := int(labelled.sum()), tokens):
+        sizes = f"{count} labels" if tokens in (None, count) else f"{tokens} tokens, of which {count} are labels"
         raise UserError(f"{name} has {len(value)} values, and its completion has {sizes}. Give one for each.")
-    if len(value) != labels:  # what stands at the other tokens is never read, and may be null
+    if len(value) != count:  # what stands at the other tokens is never read, and may be null
         value = [value[place] for place in np.flatnonzero(labelled[-len(value) :])]
     values[labelled] = _numbers(name, value)
     return values

@@ -1,7 +1,7 @@
 """A group of rollouts as text. The prompt is rendered and tokenized once, and each completion follows it as sampled."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from jaxcp.data.chat.conversations import Chat
 from jaxcp.data.chat.messages import REASONING_KEYS, Message
+from jaxcp.data.chat.serving import as_served, elided
 from jaxcp.data.chat.template import Marked, Reply, Template
 from jaxcp.data.formats import Completion
 from jaxcp.data.values import number_of
 from jaxcp.errors import UserError, brief
 
 Turns = tuple[list[Message], list[float]]  # with each one's weight
+_Sequences = list[tuple[str, Marked]]  # of a completion: what stands before each one's first label, and the rest
 Ending = Enum("Ending", "STOP CALLS CUT")
 
 _FINISH_REASONS = {
@@ -23,7 +25,6 @@ _FINISH_REASONS = {
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "model_length", "abort"), Ending.CUT),
     **dict.fromkeys(("content_filter", "incomplete"), Ending.CUT),
 }
-_ENDS_KEPT = 128  # characters at each end of a text in the stand-in for a prompt
 
 
 def ending_of(column: str, given: Any) -> Ending:
@@ -41,26 +42,26 @@ class Rollouts(NamedTuple):
     completions: dict[str, str | Turns]  # each by a name for messages
     endings: list[Ending]
 
-    def rendered(self, template: Template) -> list[Completion | Marked]:
-        """The prompt, and then each completion."""
+    def rendered(self, template: Template, flat: bool) -> list[Sequence[Completion | Marked]]:
+        """The prompt, and then each completion's sequences. With `flat` it has one, whatever the template rewrites."""
         if isinstance(self.prompt, str):
             texts, eos = zip(map(str, self.completions.values()), self.endings, strict=True), template.syntax.eos
             stops: tuple[str, ...] = (eos,)
             with suppress(UserError):  # there need be no template
                 stops = template.syntax.stops
             prompt = Completion(self.prompt, len(self.prompt), ends=False)
-            return [prompt, *(_as_sampled(text, ending, eos, stops) for text, ending in texts)]
+            return [[prompt], *([_as_sampled(text, ending, eos, stops)] for text, ending in texts)]
         served = template.prompt(self.prompt)
-        prompts, completions = zip(*self._after_their_prompts(self.prompt, served.text, template), strict=True)
-        distinct = list(set(prompts))
+        completions = list(self._after_their_prompts(_Replies(self.prompt, template, flat), served.text))
+        distinct = list({prompt for sequences in completions for prompt, _ in sequences})
         common = os.path.commonprefix(distinct)
         if len(distinct) > 1:  # they part after a token, so that the tokens are the same as if they didn't
             common = common[: max((end.end() for end in template.syntax.tokens.finditer(common)), default=len(common))]
-        led = (_behind(own[len(common) :], each) for own, each in zip(prompts, completions, strict=True))
-        return [Marked(common, {}, served.findings), *led]
+        led = [[_behind(prompt[len(common) :], each) for prompt, each in sequences] for sequences in completions]
+        return [[Marked(common, {}, served.findings)], *led]
 
-    def _after_their_prompts(self, chat: Chat, served: str, template: Template) -> Iterator[tuple[str, Marked]]:
-        syntax, replies = template.syntax, _Replies(chat, template)
+    def _after_their_prompts(self, replies: "_Replies", served: str) -> Iterator[_Sequences]:
+        syntax = replies.template.syntax
         stops = syntax.stops
         for (name, said), ending in zip(self.completions.items(), self.endings, strict=True):
             if not isinstance(said, str) and ending is Ending.CUT and _is_only_text(said[0]):
@@ -68,42 +69,43 @@ class Rollouts(NamedTuple):
             if isinstance(said, str):
                 stop = syntax.stop(calls=ending is Ending.CALLS or syntax.has_call(said))
                 closing = "" if ending is Ending.CUT or said.rstrip().endswith(stops) else syntax.closing_text
-                yield served, _as_sampled(said.removesuffix(closing) + closing, ending, stop, stops)
+                yield [(served, _as_sampled(said.removesuffix(closing) + closing, ending, stop, stops))]
             else:
-                prompt, marked = replies.rendered(name, said)
-                yield prompt, _unfinished(marked, said[0][-1]) if ending is Ending.CUT else marked
+                *earlier, (prompt, last) = replies.rendered(name, said)
+                yield [*earlier, (prompt, _unfinished(last, said[0][-1]) if ending is Ending.CUT else last)]
 
 
 class _Replies:
     """Renders completions that are messages. Each whole conversation would take the prompt's time again, so they
     follow a short stand-in for it. The first of each kind shows that the template then writes them no differently."""
 
-    def __init__(self, chat: Chat, template: Template) -> None:
-        self._chat, self._short, self._template = chat, _stand_in(chat), template
+    def __init__(self, chat: Chat, template: Template, flat: bool) -> None:
+        self.template, self._chat, self._short, self._flat = template, chat, _stand_in(chat), flat
         self._prompts: dict[tuple[object, ...], str | None] = {}  # the true one, where the stand-in serves
 
-    def rendered(self, name: str, turns: Turns) -> tuple[str, Marked]:
-        """What stands before the completion's first label, and the rest."""
+    def rendered(self, name: str, turns: Turns) -> _Sequences:
         messages, key, short = turns[0], None, None
         with suppress(UserError):  # it shows below, if the whole conversation has it too
-            before, short = self._after(self._short, name, turns)
-            key = before, any(each["role"] == "user" for each in messages), "tool_calls" in messages[-1]
-            if prompt := self._prompts.get(key):
-                return prompt, short
-        prompt, marked = self._after(self._chat, name, turns)
+            (before, short), *later = self._after(self._short, name, turns)
+            if not later:
+                key = before, any(each["role"] == "user" for each in messages), "tool_calls" in messages[-1]
+            if key and (prompt := self._prompts.get(key)):
+                return [(prompt, short)]
+        sequences = self._after(self._chat, name, turns)
         if key and short:
-            self._prompts.setdefault(
-                key, prompt if (short.text, short.replies) == (marked.text, marked.replies) else None
-            )
-        return prompt, marked
+            is_alike = [(each.text, each.replies) for _, each in sequences] == [(short.text, short.replies)]
+            self._prompts.setdefault(key, sequences[0][0] if is_alike else None)
+        return sequences
 
-    def _after(self, chat: Chat, name: str, turns: Turns) -> tuple[str, Marked]:
-        marked = self._template.mark(replace(chat, messages=chat.messages + turns[0], weights=chat.weights + turns[1]))
-        if not (own := {span: reply for span, reply in marked.replies.items() if reply.weight}):
-            raise UserError(f"{name} has no token to train. It needs a reply of the assistant's.")
-        start, stop = min(own)[0], max(own)[1]
-        moved = {(first - start, last - start): reply for (first, last), reply in own.items()}
-        return marked.text[:start], Marked(marked.text[start:stop], moved, marked.findings, follows=True)
+    def _after(self, chat: Chat, name: str, turns: Turns) -> _Sequences:
+        chat, found = replace(chat, messages=chat.messages + turns[0], weights=chat.weights + turns[1]), []
+        for marked in [self.template.mark(chat)] if self._flat else as_served(self.template, chat):
+            if not (own := {span: reply for span, reply in marked.replies.items() if reply.weight}):
+                raise UserError(f"{name} has no token to train. It needs a reply of the assistant's.")
+            start, stop = min(own)[0], max(own)[1]
+            moved = {(first - start, last - start): reply for (first, last), reply in own.items()}
+            found.append((marked.text[:start], Marked(marked.text[start:stop], moved, marked.findings, follows=True)))
+        return found
 
 
 def _stand_in(chat: Chat) -> Chat:
@@ -113,13 +115,8 @@ def _stand_in(chat: Chat) -> Chat:
         max((n for n, each in enumerate(roles) if each == role), default=0) for role in ("user", "assistant")
     )
     kept = {asked, *range(max(asked, called), len(roles)), *([0] if roles[0] in ("system", "developer") else [])}
-    messages = [{key: _elided(value) for key, value in chat.messages[n].items()} for n in sorted(kept)]
+    messages = [{key: elided(value) for key, value in chat.messages[n].items()} for n in sorted(kept)]
     return replace(chat, messages=messages, weights=[0.0] * len(messages), tools=chat.tools and chat.tools[:1])
-
-
-def _elided(value: Any) -> Any:
-    is_long = isinstance(value, str) and len(value) > 2 * _ENDS_KEPT
-    return value[:_ENDS_KEPT] + value[-_ENDS_KEPT:] if is_long else value
 
 
 def _as_sampled(text: str, ending: Ending, stop: str, stops: tuple[str, ...]) -> Marked:

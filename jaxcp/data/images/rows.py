@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
+from typing import Any
 
 import grain
 import jax
@@ -29,11 +30,12 @@ class ImageRows:
     def placed(self, row: int) -> tuple[np.ndarray, np.ndarray]:
         """The views that lie whole in a row, and the token of the row at which each begins."""
         found, places = [self.views[:0]], [np.zeros(0, np.int64)]
-        for _, start, (_, source, at, *_) in self.rows.placed(row) if row != EMPTY and len(self.views) else ():
+        for source, at in self.rows.sources(row) if row != EMPTY and len(self.views) else ():
             views = self.views[slice(*np.searchsorted(self._starts, (source.start, source.stop)))]
             found.append(views := views[views["start"] + tokens_of(views) <= source.stop])
-            places.append(views["start"] - source.start + start + at)
-        return np.concatenate(found), np.concatenate(places)
+            places.append(views["start"] - source.start + at)
+        order = np.argsort(np.concatenate(places))
+        return np.concatenate(found)[order], np.concatenate(places)[order]
 
     @cached_property
     def tokens_by_row(self) -> np.ndarray:
@@ -42,30 +44,31 @@ class ImageRows:
 
     def describe(self, batch: Batch, rows: np.ndarray, slots: int) -> Images:
         """For the batch of these rows, with no pixels yet."""
-        shares = batch.records is not None and batch.records.prompt_ends.any()
-        documents = batch.records.record_ids if batch.records is not None and shares else batch.segment_ids
         positions = np.repeat(batch.position_ids[..., None], 3, axis=-1)
         starts, heights, widths = np.zeros((3, *rows.shape, slots), np.int32)
         images = Images(np.full(batch.shape, -1, np.int32), positions, starts, heights, widths, None)
         for place in np.ndindex(rows.shape):
-            self._describe_row(jax.tree.map(itemgetter(place), images), int(rows[place]), documents[place])
+            own, tokens = jax.tree.map(itemgetter(place), (images, batch))
+            self._describe_row(own, tokens, int(rows[place]))
         return images
 
-    def _describe_row(self, row: Images, number: int, documents: np.ndarray) -> None:
+    def _describe_row(self, row: Images, tokens: Batch, number: int) -> None:
         """Under M-RoPE an image's tokens count rows and columns from its place, and text goes on from the largest."""
-        (views, places), first = self.placed(number), 0
-        shift = np.zeros(len(documents) + 1, np.int32)
-        ends = np.r_[np.flatnonzero(np.diff(documents)) + 1, len(documents)]
+        (views, places), first, segments = self.placed(number), 0, tokens.segment_ids
+        saved = np.zeros(len(segments) + 1, np.int32)
         for at, height, width in zip(places.tolist(), views["rows"].tolist(), views["columns"].tolist(), strict=True):
             within = np.arange(count := height * width)
             own, slots = slice(at, at + count), slice(first, first + count)
             row.slots[own] = first + within
             row.starts[slots], row.heights[slots], row.widths[slots] = first, height, width
             row.positions[own] = row.positions[at] + np.stack([0 * within, within // width, within % width], 1)
-            shift[at + count] += max(height, width) - count
-            shift[ends[np.searchsorted(ends, at, "right")]] -= max(height, width) - count
+            saved[at + count] = count - max(height, width)
             first += count
-        row.positions[:] += shift.cumsum()[:-1, None]
+        before, index = saved.cumsum(), np.arange(len(segments))  # the positions that images have saved so far
+        starts = np.maximum.accumulate(np.where(np.diff(segments, prepend=-1), index, 0))
+        seen: list[Any] = [(starts, index), *(tokens.tree.earlier if tokens.tree else ())]
+        for start, end in seen:
+            row.positions[:] -= (before[end] - before[start])[:, None]
 
     def pixels(self, rows: np.ndarray, slots: range, token_bytes: int) -> np.ndarray:
         """Of these slots of these rows. Only the images that reach into them are decoded, and each of those once."""

@@ -15,7 +15,8 @@ from typing import IO
 import numpy as np
 
 from jaxcp.data.images.sources import ImageSource, stamp_of
-from jaxcp.data.images.tokens import Processor, RecordImages, digest_of
+from jaxcp.data.images.tokens import Processor, digest_of
+from jaxcp.data.tokenized import Document
 from jaxcp.errors import UserError
 
 VIEW = np.dtype(
@@ -27,16 +28,18 @@ VIEW = np.dtype(
 )
 
 
-def write_images(files: Mapping[str, IO[bytes]], record: RecordImages, starts: np.ndarray) -> bytes:
-    """Returns what the corpus's digest takes of them, which doesn't depend on where they lie."""
-    places, about = iter(starts.tolist()), record.processor.pixel_settings().encode()
-    for source, digest, size, views, change in record.images:
-        content = os.fsencode(source.content)
-        stored = files["images.bin"].tell(), len(content), isinstance(source.content, Path), source.named
-        files["images.bin"].write(content)
-        entries = [(next(places), *view, number, *size, digest, *stored) for number, view in enumerate(views)]
-        files["views.bin"].write(np.array(entries, VIEW).tobytes())
-        about += digest + bytes([change])
+def write_images(files: Mapping[str, IO[bytes]], documents: list[Document], first: int) -> bytes:
+    """Of documents that are stored from token `first` on. Returns what the corpus's digest takes of them."""
+    about = b""
+    for document in documents:
+        for (source, digest, size, views, change), starts in document.images:
+            content = os.fsencode(source.content)
+            stored = files["images.bin"].tell(), len(content), isinstance(source.content, Path), source.named
+            files["images.bin"].write(content)
+            entries = [(first + starts[n], *view, n, *size, digest, *stored) for n, view in enumerate(views)]
+            files["views.bin"].write(np.array(entries, VIEW).tobytes())
+            about += digest + bytes([change])
+        first += len(document.ids)
     return about
 
 

@@ -60,6 +60,11 @@ class Measured(NamedTuple):
             raise type(error)(f"the image {source} can't be used: {str(error).rstrip('.')}.") from None
 
 
+class PlacedImage(NamedTuple):
+    image: Measured
+    starts: np.ndarray  # of its views, among a document's tokens
+
+
 def digest_of(encoded: bytes) -> bytes:
     return hashlib.sha256(encoded).digest()[:8]
 
@@ -73,6 +78,9 @@ class RecordImages:
     def counts(self) -> list[int]:
         """The tokens of each view."""
         return [rows * columns for image in self.images for rows, columns in image.views]
+
+    def first(self, count: int | None) -> "RecordImages":
+        return replace(self, images=self.images[:count])
 
     def in_text(self, marked: Marked, token: str) -> Marked:
         """The template has written the image token once for each image. The result has it once for each view."""
@@ -99,14 +107,16 @@ class RecordImages:
             raise UserError("the tokenizer doesn't make the image token one token. Use the model's own.")
         times[places] = self.counts
         weights = None if document.weights is None else document.weights.repeat(times)
-        return self.unlabelled(Document(document.ids.repeat(times), document.labels.repeat(times), weights))
+        return self.unlabelled(
+            replace(document, ids=document.ids.repeat(times), labels=document.labels.repeat(times), weights=weights)
+        )
 
     def unlabelled(self, document: Document) -> Document:
         return replace(document, labels=np.where(document.ids == self.processor.token_id, IGNORE, document.labels))
 
-    def starts(self, documents: list[Document]) -> np.ndarray:
-        """Where each view begins among the record's tokens."""
-        places = np.flatnonzero(np.concatenate([each.ids for each in documents]) == self.processor.token_id)
+    def placed(self, pieces: list[np.ndarray]) -> list[tuple[PlacedImage, ...]]:
+        """The images of each of these runs of tokens, which have them all between them."""
+        places = np.flatnonzero(np.concatenate(pieces) == self.processor.token_id)
         if len(places) != sum(counts := self.counts):
             each = ", ".join(f"{sum(r * c for r, c in image.views):,}" for image in self.images[:8])
             raise UserError(
@@ -116,8 +126,13 @@ class RecordImages:
             )
         first = np.cumsum([0, *counts])
         starts, lasts = places[first[:-1]], places[first[1:] - 1]
-        borders = np.cumsum([len(each.ids) for each in documents])
+        borders = np.cumsum([len(each) for each in pieces])
         whole = np.searchsorted(borders, starts, "right") == np.searchsorted(borders, lasts, "right")
         if not (whole & (lasts - starts == np.diff(first) - 1)).all():
             raise UserError(f"the image tokens don't stand in unbroken runs of {counts[:8]}, as the images have them.")
-        return starts
+        found: list[tuple[PlacedImage, ...]] = [()] * len(pieces)
+        for image, end in zip(self.images, accumulate(len(image.views) for image in self.images), strict=True):
+            own = starts[end - len(image.views) : end]
+            piece = int(np.searchsorted(borders, own[0], "right"))
+            found[piece] += (PlacedImage(image, own - borders[piece] + len(pieces[piece])),)
+        return found

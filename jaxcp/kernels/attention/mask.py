@@ -25,7 +25,7 @@ class Ranges(NamedTuple):
 class TreeRanges(NamedTuple):
     """For rows in which several sequences share their beginnings. A query sees all of its ranges, which don't overlap.
 
-    A prefix tree, laid out depth first with the heaviest child first, needs at most 1 + log₂(leaves) of them. A window
+    A prefix tree, laid out depth first with the deepest child first, needs at most 1 + log₂(leaves) of them. A window
     only moves their starts. Kernels skip tiles best if neighbouring queries' n-th ranges lie near each other, as they
     do when `earlier` counts from the root.
     """
@@ -65,11 +65,17 @@ def causal_ranges(
     return Ranges(end - seen, end)
 
 
-def prompt_ranges(prompts: Ranges, offsets: Int[Array, "*batch seq"], window: int | None) -> Ranges:
-    """What each query sees of its prompt: all of it, or what fits its window beside its own completion so far."""
+def within_window(
+    earlier: tuple[Ranges, ...], offsets: Int[Array, "*batch seq"], window: int | None
+) -> tuple[Ranges, ...]:
+    """What each query sees of its earlier ranges: all, or what fits its window beside its own branch so far."""
     if window is None:
-        return prompts
-    return Ranges(jnp.clip(prompts.end - (window - offsets - 1), prompts.start, prompts.end), prompts.end)
+        return earlier
+    room, seen = window - offsets - 1, []
+    for start, end in reversed(earlier):
+        seen.append(Ranges(jnp.clip(end - room, start, end), end))
+        room -= end - start
+    return tuple(reversed(seen))
 
 
 def key_tiles(ranges: Ranges, query_tile: int, key_tile: int) -> Ranges:

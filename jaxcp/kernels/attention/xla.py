@@ -7,8 +7,10 @@
 The inner loop's bounds come from the ranges, so a tile that no query sees costs nothing.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +32,8 @@ from jaxcp.kernels.attention.interface import (
 from jaxcp.kernels.attention.mask import Mask, Ranges, all_ranges, key_tiles
 from jaxcp.kernels.base import Tiling, contract, even_parts, pad_axis
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class _Tiling(Tiling):
@@ -49,12 +53,27 @@ class _Tiling(Tiling):
         return super().join(tiles.reshape(len(tiles), -1, self.size, *tiles.shape[3:]).swapaxes(1, 2))
 
 
-def _plan(ranges: Ranges, queries: _Tiling, keys: _Tiling) -> tuple[Ranges, Ranges]:
-    """For each query tile: its queries' keys, and its key tiles. Both count through the rows of the batch."""
-    row = jnp.arange(queries.batch)[:, None] * (keys.count * keys.size)
-    padded = (pad_axis(bound, 1, queries.count * queries.size) + row for bound in ranges)
-    flat = Ranges(*(bound.reshape(-1) for bound in padded))
-    return Ranges(*(bound.reshape(-1, queries.size) for bound in flat)), key_tiles(flat, queries.size, keys.size)
+def _plan(mask: Mask, queries: _Tiling, keys: _Tiling) -> tuple[Ranges, Ranges]:
+    """For each query tile and range: its queries' keys, and its key tiles. Both count through the rows of the batch."""
+    row = jnp.arange(queries.batch)[None, :, None] * (keys.count * keys.size)
+    ranges = jax.tree.map(lambda *bounds: jnp.stack(bounds), *all_ranges(mask))
+    flat = Ranges(*((pad_axis(x, 2, queries.count * queries.size) + row).reshape(len(x), -1) for x in ranges))
+    by_tile = Ranges(*(bound.reshape(len(bound), -1, queries.size) for bound in flat))
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), (by_tile, key_tiles(flat, queries.size, keys.size)))
+
+
+def _over_key_tiles(step: Callable[[Ranges, Array, T], T], ranges: Ranges, visits: Ranges, carry: T) -> T:
+    """One loop goes through the tiles of all the ranges, so that more ranges make no more code."""
+    if len(visits.start) == 1:
+        ranges, visits = jax.tree.map(lambda x: x[0], (ranges, visits))
+        return jax.lax.fori_loop(visits.start, visits.end, partial(step, ranges), carry)
+    ends = jnp.cumsum(visits.end - visits.start)
+
+    def visit(turn: Array, carry: T) -> T:
+        own, stop, end = jax.tree.map(partial(_at, index=(ends <= turn).sum()), (ranges, visits.end, ends))
+        return step(own, stop - (end - turn), carry)
+
+    return jax.lax.fori_loop(0, ends[-1], visit, carry)
 
 
 def _visible(ranges: Ranges, tile: Array, scores: Float[Array, "kv_heads rows keys"]) -> Bool[Array, "1 rows keys"]:
@@ -80,24 +99,22 @@ class XlaKernel(Kernel):
         self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float,
         *, window: int | None = None, into: Partial | None = None, rounded: bool = False,
     ) -> Partial:  # fmt: skip
-        parts = (self._forward(q, k, v, ranges, scale) for ranges in all_ranges(mask))
-        return reduce(merge, parts, merge(into, next(parts)))
+        return merge(into, self._forward(q, k, v, mask, scale))
 
     def backward(
         self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery,
         *, window: int | None = None, into: Sums = NO_SUMS, rounded: bool = False,
     ) -> Gradients:  # fmt: skip
-        parts = (self._backward(q, k, v, ranges, scale, dout, lse, delta) for ranges in all_ranges(mask))
-        return reduce(add_gradients, parts, add_gradients(into, next(parts)))
+        return add_gradients(into, self._backward(q, k, v, mask, scale, dout, lse, delta))
 
-    def _forward(self, q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float) -> Partial:
+    def _forward(self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float) -> Partial:
         queries, keys = (_Tiling.of(x, k.shape[2], self.tile) for x in (q, k))
         k, v = keys.cut(k), keys.cut(v)
 
         def query_tile(inputs: tuple[Array, Ranges, Ranges]) -> tuple[Array, Array]:
             q, ranges, visits = inputs
 
-            def key_tile(tile: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            def key_tile(ranges: Ranges, tile: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
                 out, peak, total = carry
                 scores = contract("hqd,hkd->hqk", q, _at(k, tile)) * scale
                 scores = jnp.where(_visible(ranges, tile, scores), scores, -jnp.inf)
@@ -107,15 +124,15 @@ class XlaKernel(Kernel):
                 return out, higher, total * shrink + weights.sum(-1)
 
             out = jnp.zeros((*q.shape[:-1], v.shape[-1]), jnp.float32)
-            out, peak, total = jax.lax.fori_loop(*visits, key_tile, (out, out[..., 0] + NO_KEYS, out[..., 0]))
+            out, peak, total = _over_key_tiles(key_tile, ranges, visits, (out, out[..., 0] + NO_KEYS, out[..., 0]))
             total = jnp.where(total == 0, 1, total)
             return out / total[..., None], peak + jnp.log(total)
 
-        out, lse = jax.lax.map(query_tile, (queries.cut(q), *_plan(ranges, queries, keys)))
+        out, lse = jax.lax.map(query_tile, (queries.cut(q), *_plan(mask, queries, keys)))
         return queries.join(out), queries.join(lse)
 
     def _backward(
-        self, q: Queries, k: Keys, v: Keys, ranges: Ranges, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery
+        self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float, dout: Queries, lse: PerQuery, delta: PerQuery
     ) -> Gradients:
         queries, keys = (_Tiling.of(x, k.shape[2], self.tile) for x in (q, k))
         k, v = keys.cut(k), keys.cut(v)
@@ -127,7 +144,7 @@ class XlaKernel(Kernel):
             # dk and dv are built transposed: these two are turned once here, or each tile's scores would have to be.
             q_t, dout_t = jax.lax.optimization_barrier((q.mT, dout.mT))
 
-            def key_tile(tile: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            def key_tile(ranges: Ranges, tile: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
                 dq, dk, dv = carry
                 scores = contract("hqd,hkd->hqk", q, _at(k, tile)) * scale
                 weights = jnp.exp(jnp.where(_visible(ranges, tile, scores), scores - lse[..., None], -jnp.inf))
@@ -139,10 +156,10 @@ class XlaKernel(Kernel):
                     _add_at(dv, tile, contract("hdq,hqk->hdk", dout_t, weights.astype(dout.dtype))),
                 )
 
-            dq, dk, dv = jax.lax.fori_loop(*visits, key_tile, (jnp.zeros(q.shape, jnp.float32), *dkv))
+            dq, dk, dv = _over_key_tiles(key_tile, ranges, visits, (jnp.zeros(q.shape, jnp.float32), *dkv))
             return (dk, dv), dq
 
         zeros = jnp.zeros(k.mT.shape, jnp.float32), jnp.zeros(v.mT.shape, jnp.float32)
         tiles = [queries.cut(x) for x in (q, dout, lse, delta)]
-        (dk, dv), dq = jax.lax.scan(query_tile, zeros, (tiles, *_plan(ranges, queries, keys)))
+        (dk, dv), dq = jax.lax.scan(query_tile, zeros, (tiles, *_plan(mask, queries, keys)))
         return queries.join(dq), keys.join(dk.mT), keys.join(dv.mT)

@@ -32,6 +32,7 @@ class Steps(NamedTuple):
     log_decay: Float[Array, "batch seq heads"]
     beta: Float[Array, "batch seq heads"] | None  # None without the delta rule
     starts: Bool[Array, "batch seq"]  # of documents
+    follows: Int[Array, " batch"] | None = None  # the earlier row whose last state each row starts from, or -1
 
 
 class RecurrenceKernel(Protocol):

@@ -5,7 +5,7 @@
 
 Where a row is cut, among ranks or into stretches, each direction starts with one more scan, which writes only what a
 stretch does to a state. Chaining those gives the state that each stretch starts from. The rest then runs from the true
-state, as on one device.
+state, as on one device. Rows that follow others, as the blocks of a tree do, are chained in the same way.
 """
 
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from jaxtyping import Array
 from jaxcp.errors import UserError
 from jaxcp.kernels.base import ATTENTION, PROJECTION, aligned
 from jaxcp.kernels.gpu.launcher import Launcher
+from jaxcp.kernels.recurrence.following import first_states
 from jaxcp.kernels.recurrence.interface import Ranks, Steps, Values
 from jaxcp.kernels.recurrence.triton_launches import Launches
 
@@ -42,8 +43,8 @@ class TritonRecurrence:
             raise UserError(f"The triton recurrence kernel {reason}.")
         q, k, v = map(aligned, steps[:3])
         log_decay, beta = jax.tree.map(lambda x: x.astype(jnp.float32), steps[3:5])
-        padded = Steps(q, k, v, log_decay, beta, steps.starts.astype(jnp.int32))
-        out = _recur(Launches.of(self.launch, padded, ranks is not None), ranks, padded)
+        padded = Steps(q, k, v, log_decay, beta, steps.starts.astype(jnp.int32), steps.follows)
+        out = _recur(Launches.of(self.launch, padded, ranks is not None or steps.follows is not None), ranks, padded)
         return out[..., : steps.v.shape[3]]
 
 
@@ -72,15 +73,15 @@ def _recur(launches: Launches, ranks: Ranks | None, steps: Steps) -> Values:
 
 
 def _forward(launches: Launches, ranks: Ranks | None, steps: Steps) -> tuple[Values, _Saved]:
-    q, k, v, log_decay, beta, starts = steps
+    q, k, v, log_decay, beta, starts, follows = steps
     decays, scores = launches.on_chunks(
         "masked_scores", "decays scores", q=q, k=k, log_decay=log_decay, beta=beta, starts=starts
     )
     inverse = None if beta is None else launches.on_chunks("triangular_inverse", "inverse", k=k, decays=decays)[0]
     scan, cuts = partial(launches.scan, "scan", k=k, v=v, decays=decays, inverse=inverse), _Cuts()
-    if ranks is not None or launches.stretches > 1:
+    if ranks is not None or follows is not None or launches.stretches > 1:
         # They are small, and keeping them spares gradient checkpointing a scan and an exchange.
-        cuts = checkpoint_name(_first_states(launches, ranks, *scan("added kept")), ATTENTION)
+        cuts = checkpoint_name(_first_states(launches, ranks, follows, *scan("added kept")), ATTENTION)
     (out,) = scan("out", first=cuts.first, q=q, scores=scores)
     return checkpoint_name(out, PROJECTION), (steps, _Chunks(decays, scores, inverse), cuts)
 
@@ -91,7 +92,7 @@ def _backward(launches: Launches, ranks: Ranks | None, saved: _Saved, dout: Valu
     reverse, dlast = partial(launches.scan, "reverse_scan", **given), None
     if cuts.kept is not None:
         (added,) = reverse("added")
-        dlast = _first_states(launches, ranks, added, cuts.kept, cuts.kept_by_rank, reverse=True).first
+        dlast = _first_states(launches, ranks, steps.follows, added, cuts.kept, cuts.kept_by_rank, reverse=True).first
     dstates, drhs = reverse("dstates drhs", first=dlast)
     scan = partial(launches.scan, "scan", first=cuts.first, k=steps.k, v=steps.v, decays=chunks.decays)
     states, u = (*scan("states"), steps.v) if steps.beta is None else scan("states u", inverse=chunks.inverse)
@@ -102,22 +103,26 @@ _recur.defvjp(_forward, _backward)
 
 
 def _first_states(
-    launches: Launches, ranks: Ranks | None, added: Array, kept: Array, kept_by_rank: Array | None = None,
-    *, reverse: bool = False,
+    launches: Launches, ranks: Ranks | None, follows: Array | None, added: Array, kept: Array,
+    kept_by_rank: Array | None = None, *, reverse: bool = False,
 ) -> _Cuts:  # fmt: skip
     """From what each of this rank's stretches does to a state, or in reverse to its gradient.
 
     A rank joins its stretches before it sends them, so that the traffic doesn't grow with their number.
     """
     chain, first, several = partial(launches.chain, reverse=reverse), None, launches.stretches > 1
-    if ranks is not None:
+    if ranks is not None or follows is not None:
         added_by_rank = added
         if several and reverse:
             (added_by_rank,) = chain("added", kept, added)
         elif several:
             added_by_rank, kept_by_rank = chain("added kept", kept, added)
-        of_ranks = ranks.gather((kept if kept_by_rank is None else kept_by_rank)[0]), ranks.gather(added_by_rank[0])
-        (first,) = chain("added", *of_ranks, stops=ranks.own(launches.sizes.rows))
+        own = (kept if kept_by_rank is None else kept_by_rank)[0], added_by_rank[0]
+        if ranks is not None:
+            (first,) = chain("added", *map(ranks.gather, own), stops=ranks.own(launches.sizes.rows))
+        elif follows is not None:  # the first states are linear in what is added, and gradients go back the same way
+            firsts, backward = jax.vjp(partial(first_states, follows, own[0]), own[1])
+            first = (backward(own[1])[0] if reverse else firsts)[None]
     if several:
         (first,) = chain("before", kept, added, first=first)
     return _Cuts(first, kept, kept_by_rank)
@@ -127,7 +132,7 @@ def _gradients(
     launches: Launches, steps: Steps, decays: Array, dout: Array, u: Array, drhs: Array, states: Array, dstates: Array
 ) -> Steps:
     """`drhs` is the gradient of `β (v − S k)`, for the state before the chunk, or in Mamba-2 that of v."""
-    q, k, v, _, beta, _ = steps
+    q, k, v, _, beta, *_ = steps
     launch, doverlap, of_overlap = partial(launches.on_chunks, decays=decays), None, None
     dproducts, of_scores = launch("score_gradients", "dproducts dvectors", q=q, k=k, u=u, dout=dout)
     if beta is not None:

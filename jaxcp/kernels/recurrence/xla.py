@@ -15,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float
 
 from jaxcp.kernels.base import PROJECTION, contract, even_parts, pad_axis
+from jaxcp.kernels.recurrence.following import first_states
 from jaxcp.kernels.recurrence.interface import Ranks, RecurrentState, Steps, Values
 
 _CHUNK = 64
@@ -26,7 +27,7 @@ class XlaRecurrence:
     platform: str = "cpu"
 
     def run(self, steps: Steps, ranks: Ranks | None = None) -> Values:
-        """With `ranks`, these tokens go on from a state that is not known yet.
+        """With `ranks` or `steps.follows`, these tokens go on from a state that is not known yet.
 
         All is linear in that state. So they start from 0, and what the state adds to each output is put in later.
         """
@@ -34,18 +35,27 @@ class XlaRecurrence:
         span = 128 if self.platform == "cpu" else 2048
         (batch, _, groups, keys), (*_, heads, values), dtype = steps.k.shape, steps.v.shape, steps.v.dtype
         zero = jnp.zeros((batch, groups, heads // groups, values, keys))
-        if ranks is None:
+        follows, steps = steps.follows, steps._replace(follows=None)
+        if ranks is None and follows is None:
             return _scan(zero, steps, span)[1]
         identity = jnp.broadcast_to(jnp.eye(keys), (*zero.shape[:3], keys, keys))
+
+        def incoming(kept: Array, added: RecurrentState) -> RecurrentState:
+            if ranks is not None:
+                return _incoming(ranks, kept if kept.ndim > 3 else kept[..., None, None] * identity, added)
+            assert follows is not None
+            by_head = (x.reshape(batch, heads, *x.shape[3:]) for x in (kept, added))
+            return first_states(follows, *by_head).reshape(added.shape)
+
         if steps.beta is None:  # the state only fades
             added, out = _scan(zero, steps, span)
             reach = jnp.where(jnp.cumsum(steps.starts, 1)[..., None] == 0, jnp.exp(jnp.cumsum(steps.log_decay, 1)), 0)
-            state = _incoming(ranks, reach[:, -1].reshape(batch, groups, -1, 1, 1) * identity, added)
+            state = incoming(reach[:, -1].reshape(batch, groups, -1), added)
             more = contract("bigd,bgred->bigre", steps.q, state.astype(dtype)).reshape(out.shape) * reach[..., None]
         else:  # extra value features, which start as the identity, record what becomes of a state
             wider = steps._replace(v=pad_axis(steps.v, 3, values + keys))
             end, out = _scan(jnp.concatenate([zero, identity], 3), wider, span)
-            state = _incoming(ranks, end[..., values:, :], end[..., :values, :]).reshape(batch, heads, values, keys)
+            state = incoming(end[..., values:, :], end[..., :values, :]).reshape(batch, heads, values, keys)
             out, more = out[..., :values], contract("bihd,bhed->bihe", out[..., values:], state.astype(dtype))
         return (out.astype(jnp.float32) + more).astype(dtype)
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxcp.kernels.attention.interface import NO_KEYS, Partial, PerQuery, Queries
-from jaxcp.kernels.attention.mask import Ranges, key_tiles
+from jaxcp.kernels.attention.mask import Ranges, TreeRanges, key_tiles
 from jaxcp.kernels.attention.xla import XlaKernel
 from jaxcp.kernels.base import Tiling, contract, even_parts, pad_axis, pad_to_multiple
 from jaxcp.kernels.sparse.interface import NONE, Chosen, Matrices, Selection, SharedKeys
@@ -46,7 +46,10 @@ class XlaSparse:
                 def key_tile(tile: Array, scores: Array) -> Array:
                     own = jax.lax.dynamic_slice(keys, (row, tile * size, 0), (1, size, keys.shape[2]))[0]
                     seen = reduce(jnp.logical_or, (each.sees(tile * size + jnp.arange(size)) for each in candidates))
-                    more = jnp.where(seen, index_scores(q, weights, own), -jnp.inf)
+                    unseen = jnp.full(seen.shape, -jnp.inf)  # between a tree's ranges, whole tiles are
+                    more = jax.lax.cond(
+                        seen.any(), lambda: jnp.where(seen, index_scores(q, weights, own), unseen), lambda: unseen
+                    )
                     return jax.lax.dynamic_update_slice_in_dim(scores, more, top_k + (tile - start) * size, 1)
 
                 scores = pad_axis(best[0], 1, top_k + in_block * size, -jnp.inf)
@@ -63,8 +66,8 @@ class XlaSparse:
 
     def forward(self, q: Queries, keys: SharedKeys, selection: Selection, scale: float, value_dim: int) -> Partial:
         found = None if selection.chosen is None else self._on_chosen(q, keys, selection.chosen, scale, value_dim)
-        for ranges in selection.ranges:
-            found = self._dense.forward(q, *_one_head(keys, value_dim), ranges, scale, into=found)
+        if selection.ranges:
+            found = self._dense.forward(q, *_one_head(keys, value_dim), _as_mask(selection), scale, into=found)
         assert found is not None
         return found[0].astype(q.dtype), found[1]
 
@@ -76,8 +79,8 @@ class XlaSparse:
             dq, dkeys = jnp.zeros(q.shape), jnp.zeros(keys.shape)
         else:
             dq, dkeys = self._of_chosen(q, keys, selection.chosen, scale, dout, lse, delta)
-        for ranges in selection.ranges:
-            given = q, *_one_head(keys, dout.shape[3]), ranges, scale, dout, lse, delta
+        if selection.ranges:
+            given = q, *_one_head(keys, dout.shape[3]), _as_mask(selection), scale, dout, lse, delta
             dq, dk, dv = self._dense.backward(*given, into=(dq, None, None))
             dkeys += (dk + pad_axis(dv, 3, dk.shape[3]))[:, :, 0]
         return dq.astype(q.dtype), dkeys
@@ -146,6 +149,10 @@ def index_scores(q: Array, weights: Array, keys: Array) -> Array:
 
 def _tiling(q: Queries, largest: int) -> Tiling:
     return Tiling(len(q), q.shape[1], *even_parts(q.shape[1], largest))
+
+
+def _as_mask(selection: Selection) -> TreeRanges:
+    return TreeRanges(selection.ranges[-1], selection.ranges[:-1])
 
 
 def _one_head(keys: SharedKeys, value_dim: int) -> tuple[Array, Array]:

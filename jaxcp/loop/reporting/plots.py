@@ -16,6 +16,7 @@ from jaxcp.data.batch import Batch
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.loop.metrics import Line, eval_sets, objective_metrics
 
+_FORK, _MOST_FORKS = "#1b1b1b", 256
 _MOST_ROWS, _MOST_COLUMNS, _MOST_CURVES, _MOST_METRICS = 16, 2048, 5, 12
 _TOKENS = {"trained": "#24425f", "context only": "#a9c0d6", "padding": "#ececec"}
 
@@ -97,13 +98,24 @@ def draw_batch(batch: Batch, layout: Layout, dp: int, tp: int) -> Picture:
     kinds = np.where(segments[:, at] == 0, 2, targets[:, at] == IGNORE)
     shades = np.array([to_rgb(color) for color in _TOKENS.values()])
     rows.imshow(shades[kinds], aspect="auto", extent=(0, seq_len, len(kinds) - 0.5, -0.5), interpolation="nearest")
-    row, start = np.nonzero((np.diff(segments, prepend=0) != 0) & (segments != 0))
+    ends = [ranges.end for ranges in batch.tree.earlier] if batch.tree else [0 * batch.segment_ids]
+    forks, begins = (
+        np.max(ends, 0).reshape(-1, seq_len)[:_MOST_ROWS],
+        (np.diff(segments, prepend=0) != 0) & (segments != 0),
+    )
+    row, start = np.nonzero(begins & (forks == 0))
     rows.vlines(start, row - 0.5, row + 0.5, color="#e4572e", linewidth=1.2)
+    row, start = np.nonzero(begins & (forks > 0))
+    rows.vlines(start, row - 0.5, row + 0.5, color=_FORK, linewidth=1.2)
+    for y, x in zip(row[:_MOST_FORKS], start, strict=False):
+        along, fork = np.linspace(0, 1, 30), forks[y, x]
+        rows.plot(fork + (x - fork) * along, y + 0.35 - 0.75 * np.sin(np.pi * along), color=_FORK, linewidth=0.8)
     rows.hlines(np.arange(1, len(kinds)) - 0.5, 0, seq_len, color="white", linewidth=3)
     labels = [f"microbatch {n // each}, dp {n % each * dp // each}" for n in range(len(kinds))]
     rows.set(yticks=range(len(kinds)), yticklabels=labels, xlabel="token", xlim=(0, seq_len))
 
     keys = {f"cp {n}": color for n, color in enumerate(colors[:8])} | _TOKENS | {"a document starts": "#e4572e"}
+    keys |= {"a branch, joined to its fork": _FORK} if batch.tree else {}
     handles = [Patch(color=color, label=name) for name, color in keys.items()]
     picture.legend(handles=handles, loc="outside lower center", ncols=8, frameon=False, fontsize="small")
     return picture

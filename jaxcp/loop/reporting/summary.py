@@ -24,6 +24,9 @@ from jaxcp.runtime.mesh import any_device
 def introduce(console: Console, engine: Engine, splits: dict[str, Rows], schedule: Schedule | None = None) -> None:
     steps = [describe_schedule(engine, schedule, "train" in splits)] if schedule else []
     data = [line for split, rows in splits.items() for line in describe_rows(split, rows)]
+    reason = engine.config.objective.type == "sft" and sharing_unsupported_reason(engine.spec)
+    if reason and any(rows.spans.sequences.any() for rows in splits.values()):
+        data.append(f"           each sequence has its own copy of what it shares with others, since {reason}")
     for line in (*describe_engine(engine), *data, *steps):
         console.say(line)
     for warning in warnings(engine):

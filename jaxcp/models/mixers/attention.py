@@ -43,7 +43,7 @@ class Attention(nnx.Module):
             rotation = row.rotations[self.spec.rope, self.spec.rotated_dim]
             q, k = rotation.apply(q), rotation.apply(k)
         sinks = None if self.sinks is None else self.sinks.fetch()
-        mask = row.seen or causal_mask(row.cp, row.offsets, row.window, row.prompts)
+        mask = row.seen or causal_mask(row.cp, row.offsets, row.window, row.earlier)
         mixed = attend_within(row.cp, q, k, v, mask, self.spec.scale or dim**-0.5, row.window, sinks)
         if self.spec.gated:
             mixed = (mixed.astype(jnp.float32) * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)

@@ -48,7 +48,7 @@ class LatentAttention(nnx.Module):
         if spec.top_k is None:
             queries = LatentQueries(jnp.concatenate([q, rotated_q], axis=3), up)
             mixed = attend(
-                row.cp, queries, latents[:, :, None], rotated_k, row.offsets, spec.scale, None, None, row.prompts
+                row.cp, queries, latents[:, :, None], rotated_k, row.offsets, spec.scale, None, None, row.earlier
             )
         else:
             mixed = self._sparse(q, rotated_q, jnp.concatenate([latents, rotated_k[:, :, 0]], axis=2), up, row, chosen)

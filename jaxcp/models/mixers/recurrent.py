@@ -26,7 +26,7 @@ class ShortConvolution(nnx.Module):
         self, x: Hidden, row: RowContext, *parts: tuple[int, int]
     ) -> list[Float[Array, "batch seq heads dim"]]:
         """The channels, in float32, as parts of (heads, dim)."""
-        y = convolve(row.cp, x, self.weight.fetch()[:, 0], row.contiguous_offsets)
+        y = convolve(row.cp, x, self.weight.fetch()[:, 0], row.contiguous_offsets, row.branches)
         y = jax.nn.silu(y if self.bias is None else y + _for_tokens(self.bias))
         pieces = jax.lax.split(y, [heads * dim for heads, dim in parts], axis=2)
         return [piece.reshape(*x.shape[:2], *part) for piece, part in zip(pieces, parts, strict=True)]
@@ -54,7 +54,9 @@ class DeltaNet(nnx.Module):
         q, k, v = (part.astype(x.dtype) for part in (_unit(q) * spec.key_dim**-0.5, _unit(k), v))
         log_decay = _step_sizes(self.step(x), self.step_bias) * -jnp.exp(_for_tokens(self.log_rate))
         beta = jax.nn.sigmoid(self.beta(x).astype(jnp.float32))
-        mixed = recur(row.cp, row.recurrence, Steps(q, k, v, log_decay, beta, row.contiguous_offsets <= 0))
+        mixed = recur(
+            row.cp, row.recurrence, Steps(q, k, v, log_decay, beta, row.contiguous_offsets <= 0), row.branches
+        )
         gate = jax.nn.silu(self.out_gate(x).astype(jnp.float32))
         gated = self.norm(mixed.astype(jnp.float32)).reshape(gate.shape) * gate
         return row.cp.from_contiguous(self.out(gated.astype(x.dtype)))
@@ -83,7 +85,9 @@ class Mamba(nnx.Module):
         step = jnp.clip(_step_sizes(step, self.step_bias), *spec.step_limits)
         log_decay = step * -jnp.exp(_for_tokens(self.log_rate))
         q, k, u = (part.astype(x.dtype) for part in (q, k, v * step[..., None]))
-        mixed = recur(row.cp, row.recurrence, Steps(q, k, u, log_decay, None, row.contiguous_offsets <= 0))
+        mixed = recur(
+            row.cp, row.recurrence, Steps(q, k, u, log_decay, None, row.contiguous_offsets <= 0), row.branches
+        )
         mixed = mixed.astype(jnp.float32) + v * _for_tokens(self.skip)[..., None]
         gated = mixed.reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
         normed = self.norm(gated.reshape(*x.shape[:2], spec.groups, -1))
