@@ -1,8 +1,11 @@
-"""What sharing the prompt saves, on the CPU: DPO against TRL's, and GRPO against SFT on the same completions.
+"""What sharing tokens saves, on the CPU.
 
-    python benchmarks/objectives.py [--steps N] [--only dpo grpo]
+    python benchmarks/objectives.py [--steps N] [--only dpo grpo recurrent agent]
 
-A prompt has 4,096 tokens and a completion 128, and a step takes one record. The method and the model are race.py's.
+`dpo` races TRL's DPO. The others race jaxcp's own SFT on the same sequences apart: a GRPO group, the same on a Gated
+DeltaNet model, and an agent's run whose reasoning is dropped from later turns.
+
+A prompt has 4,096 tokens and a completion 128, and a step takes one record. The method and the models are race.py's.
 Both DPO trainers compute the reference before their first step, which is not timed.
 """
 
@@ -15,10 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from models import LLAMA
+from models import LLAMA, MODELS
 from race import TRAINER_SIDE, Contestant, processor, take_turns
 
 PROMPT, COMPLETION, GROUP = 4096, 128, 8
+TURNS, REASONING, ANSWER, TOOL = 12, 128, 64, 128
 random = np.random.default_rng(0)
 
 
@@ -33,7 +37,7 @@ def write(path: Path, records: list[dict[str, Any]]) -> Path:
 
 def ours(name: str, kind: str, data: Path, seq_len: int, rows: int = 1) -> Contestant:
     settings = {
-        "output_dir": str(out := data.with_name(f"jaxcp-{kind}")),
+        "output_dir": str(out := data.with_name(f"jaxcp-{data.stem}")),
         "model": {"path": str(data.with_name("model")), "dtype": "float32"},
         "objective": {"type": kind},
         "data": {"train": str(data), "seq_len": seq_len, "packing": False, "shuffle": False},
@@ -70,16 +74,39 @@ def grpo(steps: int, scratch: Path) -> list[Contestant]:
     ]
 
 
+def agent(steps: int, scratch: Path) -> list[Contestant]:
+    """Apart, the shortest sequence shares a row with the longest, and so on, which leaves no padding."""
+    runs = []
+    for _ in range(steps):
+        context, sequences = tokens(PROMPT), []
+        for _ in range(TURNS):
+            reply = tokens(REASONING + ANSWER)
+            sequences.append({"input_ids": context + reply, "labels": [-100] * len(context) + reply})
+            context = context + reply[REASONING:] + tokens(TOOL)
+        runs.append(sequences)
+    pairs = [(run[n], run[-1 - n]) for run in runs for n in range(TURNS // 2)]
+    rows = [
+        {key: one[key] + other[key] for key in one} | {"seq_lengths": [len(one["labels"]), len(other["labels"])]}
+        for one, other in pairs
+    ]
+    tree = PROMPT + (TURNS - 1) * (ANSWER + TOOL) + TURNS * (REASONING + ANSWER + 1)
+    return [
+        ours("The 12 turns apart", "sft", write(scratch / "apart.jsonl", rows), len(rows[0]["labels"]), TURNS // 2),
+        ours("Their tree", "sft", write(scratch / "trees.jsonl", [{"sequences": run} for run in runs]), tree),
+    ]
+
+
 def main() -> None:
-    races = {"dpo": dpo, "grpo": grpo}
+    races = {"dpo": dpo, "grpo": grpo, "recurrent": grpo, "agent": agent}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=5, help="the untimed first included")
     parser.add_argument("--only", nargs="+", choices=races, default=list(races))
     args = parser.parse_args()
     print(f"Processor: {processor()}\n\n| Trained by | Seconds a step | Speed (range) | Peak memory |\n{'|---' * 4}|")
-    with tempfile.TemporaryDirectory() as scratch:
-        subprocess.run([sys.executable, TRAINER_SIDE, "create", Path(scratch, "model"), json.dumps(LLAMA)], check=True)
-        for name in args.only:
+    for name in args.only:
+        with tempfile.TemporaryDirectory() as scratch:
+            model = json.dumps(MODELS["qwen3_5_text"] if name == "recurrent" else LLAMA)
+            subprocess.run([sys.executable, TRAINER_SIDE, "create", Path(scratch, "model"), model], check=True)
             field = races[name](args.steps, Path(scratch))
             for contestant, peak in zip(field, take_turns(field, args.steps), strict=True):
                 lead = np.divide(field[0].seconds[1:], contestant.seconds[1:])
@@ -87,7 +114,7 @@ def main() -> None:
                 print(
                     f"| {contestant.name} | {np.median(contestant.seconds[1:]):.1f} | {speed} | {peak / 1e9:.2f} GB |"
                 )
-            if name == "dpo":
+            if name in ("dpo", "agent"):
                 print(f"Largest gap in the loss: {np.ptp([each.losses() for each in field], axis=0).max():.0e}")
 
 
