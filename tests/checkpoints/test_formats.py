@@ -13,8 +13,8 @@ from jaxcp.train import train
 from tests.support import assert_same_steps, logged
 
 
-@pytest.mark.parametrize("sample", ["format-1", "format-1-hybrid", "format-1-lora"])
-def test_a_run_in_format_1_is_exported_and_continued(sample, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("sample", ["format-1", "format-1-hybrid", "format-1-lora", "format-2"])
+def test_a_run_in_a_released_format_is_exported_and_continued(sample, tmp_path, monkeypatch, capsys):
     """Each was stopped at step 2, in mid-epoch, with shuffled and packed rows, on a mesh that padded its weights."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(sample), tmp_path / "sample"))
 

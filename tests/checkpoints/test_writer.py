@@ -1,7 +1,6 @@
 import gc
 import os
 import resource
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from jaxcp.checkpoints.manifest import Manifest, Origin, Totals, list_checkpoint
 from jaxcp.checkpoints.writer import Writer
 from jaxcp.errors import UserError
 from jaxcp.runtime.cluster import Cluster
+from tests.support import free_port
 
 VALUES = np.arange(4096, dtype=np.float32).reshape(64, 64)
 
@@ -159,8 +159,7 @@ def as_one_of_two(index, port, run):
 
 def test_two_processes_write_one_checkpoint_and_both_hear_of_either_disk(tmp_path):
     (run := tmp_path / "a[1]").mkdir()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     commands = ([sys.executable, __file__, str(index), str(port), run] for index in range(2))
     processes = [subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) for command in commands]
