@@ -3,14 +3,21 @@
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 from jaxcp import Trainer
+from jaxcp.config.load import load_config
+from jaxcp.data.images.rows import ImageRows
+from jaxcp.hf.source import open_source
 from jaxcp.hf.weights.reading import Pretrained
 from jaxcp.inspect import inspect
+from jaxcp.loop.reporting.console import Console
+from jaxcp.loop.run import reader_for
 from jaxcp.models.weights import gathered_tensors
 from jaxcp.predict import predict
 from jaxcp.train import train
 from tests.completions import rows_of
+from tests.images import chat, load_seeing_model, reference_logprobs, save_seeing_model
 from tests.support import (
     engine_for,
     load_reference_model,
@@ -146,3 +153,21 @@ def test_inspect_shows_the_forks_and_the_labels(tmp_path, capsys):
         "sequence 1, forks from sequence 0 after 4 tokens: 6⟦7⟧",
         "sequence 2: ⟦8⟧",
     ]
+
+
+def test_an_image_that_sequences_share_is_in_the_row_once_and_another_makes_a_fork(tmp_path):
+    """Under M-RoPE a branch's positions also depend on the images before its fork, and on no others."""
+    model, first = save_seeing_model(tmp_path / "model", "qwen3_vl"), chat(tmp_path, (20, 13), (9, 30))
+    Image.open(first["images"][1]).rotate(180).save(turned := tmp_path / "turned.png")
+    answered = [first["messages"][0], {"role": "assistant", "content": [{"type": "text", "text": "Else."}]}]
+    sequences = [first, first | {"images": [first["images"][0], str(turned)]}, first | {"messages": answered}]
+    config = tiny_config(tmp_path, [{"sequences": sequences}], 192, model)
+
+    lines = list(predict(config, f"data.eval={config['data']['train']}", "mesh.cp=2"))
+
+    reference = load_seeing_model(model)
+    for line, sequence in zip(lines, sequences, strict=True):
+        np.testing.assert_allclose(line["logprobs"], reference_logprobs(reference, model, sequence).detach(), atol=2e-5)
+    config = load_config(config)
+    reader, _, processor = reader_for(config, open_source(config.model), Console())
+    assert len(ImageRows(reader.read(["train"])["train"], processor).placed(0)[0]) == 3
