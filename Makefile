@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA ?= cuda12
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 IS_312 := import sys; sys.exit(sys.version_info < (3, 12))
 GPU_PYTHON ?= $(shell $(BIN)/python -c '$(IS_312)' 2>/dev/null && echo $(BIN)/python || echo python3.12)
+# Tests start many processes. Packages are installed with no bytecode, so the first import must be able to write it.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo gpu-check test lint docs
+.PHONY: demo gpu-check test test-all lint docs
 
 demo: $(VENV)/installed
 	$(BIN)/python -m jaxcp.train demo
@@ -13,8 +16,11 @@ demo: $(VENV)/installed
 gpu-check: $(VENV)/installed-$(CUDA)
 	$(BIN)/python benchmarks/gpu.py
 
-test: $(VENV)/installed-dev $(VENV)/gpu-compiler/installed
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+test: $(VENV)/installed-dev
+	$(PYTEST) -m "not slow"
+
+test-all: $(VENV)/installed-dev $(VENV)/gpu-compiler/installed
+	$(PYTEST)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
@@ -42,7 +48,7 @@ $(VENV)/installed-cuda%: pyproject.toml | $(BIN)/python
 
 # In two steps, since the CUDA builds of torch pin an older Triton.
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
 	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable ".[triton]"
 	touch $@ $(VENV)/installed
 
@@ -51,8 +57,8 @@ $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 $(VENV)/gpu-compiler/installed: pyproject.toml | $(BIN)/python
 	rm -rf $(@D)
 	@if [ "$$(uname)" = Linux ] && $(GPU_PYTHON) -c '$(IS_312)' 2>/dev/null; then \
-		set -x; $(GPU_PYTHON) -m venv $(@D) && $(@D)/bin/python -m pip install --quiet --editable ".[plan]" && \
+		set -x; $(GPU_PYTHON) -m venv $(@D) && $(@D)/bin/python -m pip install --quiet --no-compile --editable ".[plan]" && \
 		touch $@ || { rm -rf $(@D); false; }; \
 	else \
-		echo "Skipping the tests that compile for a GPU. They need Linux and Python 3.12 or later: make test GPU_PYTHON=..."; \
+		echo "Skipping the tests that compile for a GPU. They need Linux and Python 3.12 or later: make test-all GPU_PYTHON=..."; \
 	fi

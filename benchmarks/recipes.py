@@ -19,7 +19,7 @@ from models import LLAMA
 from jaxcp.commands.plan.estimate import Target
 from jaxcp.commands.plan.vision import source_with_images
 from jaxcp.config.load import load_config
-from jaxcp.engine.build import make_engine
+from jaxcp.engine.build import make_engine, usual_trees
 from jaxcp.engine.traffic import computations, overlapped_share, transfers
 from jaxcp.hf.source import open_source
 from jaxcp.loop.reporting.console import Console
@@ -77,6 +77,7 @@ def holds(case: str) -> bool:
     mesh = target.mesh(config.mesh)
     source, _ = source_with_images(config, open_source(config.model), Console(quiet=True))
     engine = make_engine(config, source, mesh)
+    engine.make_room(usual_trees(config, source.spec))
     program = engine.compile_step(target.capacity(mesh))
     hlo, need = program.as_text(), Need.of(program)
     counts, moved = launches_and_waits(hlo), transfers(hlo)

@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -10,6 +12,25 @@ if jax.__version_info__ < (0, 11):  # the older code generator compiles twice as
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(200_000)  # with the default, collecting takes a quarter of the time of tracing
+
+# `make test` leaves these out. The longest go first, so that the workers finish together.
+_SLOW = """
+    commands/test_h100 test_images hf/test_families test_trees engine/test_step test_hosts test_published
+    test_benchmarks test_docs test_failures engine/test_kernels test_public test_objectives engine/test_engine
+    models/test_sparse_attention test_tokens checkpoints/test_formats loop/test_online commands/test_plan
+    kernels/test_triton_recurrence kernels/test_cudnn kernels/test_kernels models/test_experts kernels/test_select
+    cp/test_trees loop/test_best kernels/test_sparse test_verify kernels/test_triton_experts
+"""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    order = {Path(__file__).parent / f"{name}.py": number for number, name in enumerate(_SLOW.split())}
+    for item in items:
+        if item.path in order:
+            item.add_marker("slow")
+    items.sort(key=lambda item: order.get(item.path, len(order)))
 
 
 @pytest.fixture(scope="session", autouse=True)

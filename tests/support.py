@@ -1,7 +1,11 @@
 """Independent references, and small inputs, that the tests share."""
 
+import itertools
 import json
+import os
 import re
+import socket
+from contextlib import suppress
 from functools import partial
 
 import jax
@@ -145,6 +149,16 @@ def placed(engine, batch):
 def fill(module, value):
     """A copy in which each weight is `value(path, spec)`."""
     return with_weights(module, map_weights(value, nnx.state(module)))
+
+
+_PORTS = itertools.count(10000 + os.getpid() % 100 * 100)
+
+
+def free_port():
+    """Below those that the system hands out: another test's sockets could get one of those before it is used."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def write_jsonl(path, rows):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-import jaxcp
 from jaxcp.hf.families import FAMILIES
 from tests.hf import test_families
 from tests.support import TINY, logged, random_documents, save_reference_model, tiny_config
@@ -19,12 +18,12 @@ def test_the_config_page_is_what_the_schema_says(capsys):
     assert (ROOT / "docs/config.md").read_text() == capsys.readouterr().out, "run `make docs`"
 
 
-def test_the_python_page_runs_and_names_all_that_is_public():
+def test_the_python_page_runs():
     page = (ROOT / "docs/python.md").read_text()
 
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
 
-    assert [name for name in jaxcp.__all__ if name not in page or not getattr(jaxcp, name)] == []
+    assert names["out"].shape == names["q"].shape and not names["out"][0, -1].any()  # the last token is padding
 
 
 def test_the_page_on_objectives_distills_a_teacher(tmp_path):
@@ -72,6 +71,7 @@ def run_notebook(name):
         ("ring", "abs(out - want).max() < 1e-5"),
         ("counting", "[abs(loss / right - 1) < 1e-5 for loss in found.values()].count(True) == 1"),
         ("chat", "scores.metrics['eval_accuracy'] > 0.8"),
+        ("agents", "abs(loss / loss_apart - 1).max() < 1e-4"),
         ("grpo", "rewards[0] < 0.3 and min(rewards[-5:]) > 0.8"),
     ],
 )

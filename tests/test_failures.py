@@ -3,7 +3,6 @@
 import filecmp
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,7 +17,7 @@ import pytest
 import jaxcp
 from jaxcp.data.loader import DataLoader
 from jaxcp.errors import ClusterError
-from tests.support import assert_same_steps, logged, random_documents, tiny_config
+from tests.support import assert_same_steps, free_port, logged, random_documents, tiny_config
 
 DOCUMENTS = [document | {"scale": 1.0, "shown": 1.0} for document in random_documents([9, 5, 12, 7, 8, 11])]
 COMMON = ("objective.columns=[scale,shown]", "data.packing=false", "train.global_batch_size=1", "train.max_steps=6")
@@ -172,8 +171,7 @@ def as_one_of_two(index, port, folder):
 
 
 def test_a_failure_on_one_of_two_processes_is_saved_by_both_and_never_hangs(unbroken, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     commands = ([sys.executable, "-m", "tests.test_failures", str(index), str(port), tmp_path] for index in range(2))
     root = Path(__file__).parents[1]
     processes = [subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE, text=True) for command in commands]

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ from jaxcp.train import main, train
 from tests.images import chat, save_seeing_model
 from tests.support import (
     assert_same_steps,
+    free_port,
     load_reference_model,
     logged,
     random_documents,
@@ -48,8 +48,7 @@ def variables(launcher, rank, port):
 @contextmanager
 def pair(config, both, second="", launcher="slurm"):
     """Each process's output is in the file `log` of it."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     processes = []
     try:
         for rank, own in enumerate(("", second)):
@@ -79,8 +78,10 @@ def test_a_run_is_stopped_loses_a_peer_and_ends_on_other_meshes_as_if_unbroken(c
     run = tmp_path / "run"
     with pair(config, "mesh.dp=2 mesh.cp=2 mesh.fsdp=cp") as processes:
         wait_for_step(processes, 4)
+        processes[1].send_signal(signal.SIGSTOP)  # or on a busy machine the run would get hundreds of steps further
         assert main([str(config)]) == 2 and "Another run" in capsys.readouterr().err
         processes[1].send_signal(signal.SIGUSR1)  # one that hears it stops both
+        processes[1].send_signal(signal.SIGCONT)
         assert statuses(processes) == [128 + signal.SIGUSR1] * 2
     assert processes[1].log.read_text() == "" and "Gloo" not in processes[0].log.read_text()
     kept, stopped_at = (run / "metrics.jsonl").read_bytes(), logged(run)[-1]["step"]
@@ -106,8 +107,8 @@ def test_a_run_is_stopped_loses_a_peer_and_ends_on_other_meshes_as_if_unbroken(c
 )
 def test_two_processes_share_images(both, second, tmp_path):
     records = [chat(tmp_path, (20, 13), (9, 30)), chat(tmp_path, (40, 24)), chat(tmp_path, (12, 12))]
-    model, config = save_seeing_model(tmp_path / "model", "qwen3_vl"), tmp_path / "run.yaml"
-    config.write_text(json.dumps(tiny_config(tmp_path, records, 96, model, max_steps=2), default=str))
+    model, config = save_seeing_model(tmp_path / "model", "idefics3"), tmp_path / "run.yaml"
+    config.write_text(json.dumps(tiny_config(tmp_path, records, 256, model, max_steps=2), default=str))
 
     with pair(config, both, second) as processes:
         assert statuses(processes) == [0, 0], processes[0].log.read_text()

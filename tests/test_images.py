@@ -68,7 +68,7 @@ def test_a_frozen_vision_encoder_has_no_gradients_and_a_pattern_must_name_someth
 
     frozen, text = (engine_for(image_tokens=room, model=fields | {"freeze": ["visual"]}) for room in (8, 0))
 
-    assert frozen.optimizer_bytes_per_device == text.optimizer_bytes_per_device == 8 * text.parameters
+    assert frozen.bytes_per_device["optimizer"] == text.bytes_per_device["optimizer"] == 8 * text.parameters
     assert frozen.parameters > text.parameters
     with pytest.raises(UserError, match="Did you mean visual"):
         engine_for(model=fields | {"freeze": ["visaul"]})
@@ -82,7 +82,7 @@ def test_freezing_a_tied_head_freezes_the_embedding():
         for names in ([], ["lm_head"])
     )
 
-    saved = whole.optimizer_bytes_per_device - part.optimizer_bytes_per_device
+    saved = whole.bytes_per_device["optimizer"] - part.bytes_per_device["optimizer"]
     assert saved == 8 * TINY["vocab_size"] * TINY["hidden_size"]
 
 
@@ -113,7 +113,12 @@ def test_completions_share_a_prompts_images_in_an_online_run(tmp_path):
     model, records, config = run_on(tmp_path, "qwen3_vl")
     config["data"] = {"seq_len": 160, "image_tokens": 70}
     groups = [
-        {"prompt": record["messages"][:1], "images": record["images"], "completions": ["Yes.", "No"], "rewards": [1, 0]}
+        {
+            "prompt": record["messages"][:1],
+            "images": record["images"],
+            "completions": [" Yes.", " No"],
+            "rewards": [1, 0],
+        }
         for record in records
     ]
 

@@ -70,7 +70,7 @@ def test_frozen_weights_may_be_bfloat16_and_have_no_optimizer_state(base):
     engine = engine_for("model.lora.frozen_dtype=bfloat16", model={"path": base})
 
     assert engine.config.model.lora.target_modules == ["q_proj", "v_proj"]
-    assert engine.trained_parameters == 2 * 8 * ((24 + 24) + (24 + 12)) == engine.gradient_bytes_per_device / 4
+    assert engine.trained_parameters == 2 * 8 * ((24 + 24) + (24 + 12)) == engine.bytes_per_device["gradients"] / 4
     assert sum(each.part == "mu" for each in state_arrays(engine.optimizer.abstract_state(engine.abstract_model))) == 4
     assert engine.abstract_model.embedding.get_raw_value().dtype == "bfloat16"
 

@@ -16,6 +16,7 @@ from jaxcp.commands.verify import TOLERANCES, Trace, differences_between, trace
 from jaxcp.config.load import load_config
 from jaxcp.engine.build import make_engine
 from jaxcp.engine.engine import Engine
+from jaxcp.engine.kernels import kernels_by_problem
 from jaxcp.kernels.trial import Trial
 from jaxcp.loop.distributed import joined
 from jaxcp.loop.run import Run, open_run
@@ -73,7 +74,8 @@ def needs(spec: ModelSpec) -> dict[str, bool]:
 
 
 def kernels_of(engine: Engine) -> str:
-    others = {"attention": next(iter(engine.attention_kernels.values()), None)}
+    chosen = kernels_by_problem(engine.spec, engine.cp, engine.rows_per_device, engine.config.model.dtype)
+    others = {"attention": next(iter(chosen.values()), None)}
     others["vision"] = engine.functions.patches and engine.functions.patches.kernel
     kinds = (kind for kind, needed in needs(engine.spec).items() if needed)
     return ", ".join(f"{kind} {(others.get(kind) or getattr(engine.execution, kind)).name}" for kind in kinds)

@@ -47,9 +47,7 @@ def kernel_calls(gpu, head_dim, dtype, style):
         for heads in (6, 2)
     )
     both = jax.jit(jax.grad(lambda *qkv: jnp.square(ring_attention(*qkv, cp)).sum().astype(jnp.float32), (0, 1, 2)))
-    return sorted(
-        set(re.findall(r"attention_(?:forward|\w+_gradients?)", both.lower(q, k, k).compile_step().as_text()))
-    )
+    return sorted(set(re.findall(r"attention_(?:forward|\w+_gradients?)", both.lower(q, k, k).compile().as_text())))
 
 
 def kernels():

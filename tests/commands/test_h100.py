@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT, COMPILER = Path(__file__).parents[2], Path(sys.prefix, "gpu-compiler/bin/python")
-pytestmark = pytest.mark.skipif(not COMPILER.exists(), reason="`make test` installs it, on Linux with Python 3.12")
+pytestmark = pytest.mark.skipif(not COMPILER.exists(), reason="`make test-all` installs it, on Linux with Python 3.12")
 
 
 def output(*arguments):
@@ -46,7 +46,7 @@ def test_attention_hides_every_transfer_of_the_ring():
 
 
 def test_plan_suggests_recomputing_attention_where_the_host_is_the_limit():
-    shorter = "model.path=null model.config.num_hidden_layers=4 --gpu h100 --host-gb 64 --json"
+    shorter = "model.path=null model.config.num_hidden_layers=4 model.attention=xla --gpu h100 --host-gb 64 --json"
 
     found = run("-m", "jaxcp.plan", "configs/qwen3-8b-1m.yaml", *shorter.split())
 
@@ -61,8 +61,9 @@ def test_the_kernel_compiles_for_other_heads_types_styles_and_gpus():
 
 def test_plan_names_more_gpus_where_nothing_else_helps():
     arguments = "model.path=null mesh.cp=1 data.seq_len=8192 train.gradient_checkpointing=true --gpu h100 --json"
+    arguments = f"model.attention=xla {arguments}"  # every Triton kernel would be compiled for each suggestion
 
     found = run("-m", "jaxcp.plan", "configs/llama-3.1-8b-128k.yaml", *arguments.split())
 
-    assert not found["fits"] and found["kernel"] == "triton"
+    assert not found["fits"]
     assert found["suggestion"][-1] in ("--gpus=2", "--gpus=4")

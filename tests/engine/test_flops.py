@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import pytest
 
-from jaxcp.engine.flops import Work, attended_pairs, attention_work, count_work
+from jaxcp.engine.flops import Work, attended_pairs, attention_work, count_work, total_flops
 from tests.support import TINY, batch_of, engine_for, random_documents, tiny
 
 PACKED = jnp.array([[0, 1, 2, 0, 1, 2, 3, 4, -1]])
@@ -23,7 +23,7 @@ def test_work_counts_each_layer_with_its_own_window():
 def test_flops_count_projections_by_tokens_the_head_by_labels_and_attention_by_pairs():
     in_layers = 2 * (2 * 24 * 24 + 2 * 24 * 12 + 3 * 24 * 37)
 
-    flops = engine_for("mesh.tp=2").model_flops(Work(tokens=8, labels=6, attention=42 * 24))
+    flops = total_flops(engine_for("mesh.tp=2").flop_rates, Work(tokens=8, labels=6, attention=42 * 24))
 
     assert flops == 6 * 8 * in_layers + 6 * 6 * 97 * 24 + 12 * 42 * 24
 

@@ -78,7 +78,9 @@ def test_a_step_in_cudnns_layout_with_a_double_for_cudnn_is_near_float32_on_one_
     }
     overrides = "model.dtype=bfloat16 mesh.cp=4 mesh.cp_style=hybrid mesh.ulysses=2 train.gradient_checkpointing=true"
     alone, engine = (engine_for(each, model=model, seq_len=SEQ, rows=1) for each in ("", overrides))
-    engine = replace(engine, step=replace(engine.step, cp=with_kernels(engine.cp, (CudnnKernel(XlaKernel()),))))
+    engine = replace(
+        engine, functions=replace(engine.functions, cp=with_kernels(engine.cp, (CudnnKernel(XlaKernel()),)))
+    )
 
     got, exact = (loss_and_gradient(each, initialize(each.abstract_model, 0)) for each in (engine, alone))
 

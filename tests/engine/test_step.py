@@ -76,7 +76,7 @@ def test_a_feed_forward_in_pieces_gives_the_same_gradients():
     engine, state, _ = compiled("mesh.cp=2 mesh.dp=2")
     in_pieces = replace(engine.execution, checkpointing=True, feed_forward_tokens=280)  # 7 uneven ones
 
-    gradients = jax.jit(replace(engine.step, execution=in_pieces).gradients)
+    gradients = jax.jit(replace(engine.functions, execution=in_pieces).gradients)
     program = gradients.lower(state.model, batch := placed(engine, BATCH)).compile()
 
     assert_same_gradients(unpadded(program(state.model, batch)[1]), take_step("")[1])
@@ -89,7 +89,7 @@ def test_recomputing_some_layers_with_weights_gathered_ahead_gives_the_same_grad
     engine, state, _ = compiled(f"{deeper} mesh.cp=2 mesh.fsdp=true mesh.cp_style=ulysses")
     some = replace(engine.execution, checkpointing=True, kept_layers=2)
 
-    gradients = jax.jit(replace(engine.step, execution=some).gradients)
+    gradients = jax.jit(replace(engine.functions, execution=some).gradients)
     program = gradients.lower(state.model, batch := placed(engine, BATCH)).compile()
 
     assert_same_gradients(unpadded(program(state.model, batch)[1]), take_step(deeper)[1])

@@ -75,7 +75,7 @@ def test_loss_gradients_and_saved_model_are_those_of_transformers(family, tmp_pa
     documents = random_documents([90, 41, 1, 120])
     documents[0]["input_ids"][40:44] = [3] * 4  # the pad id, as a real token
     engine = engine_for(mesh, model={"path": folder}, seq_len=133)
-    pretrained, step = Pretrained(folder, engine.abstract_model, engine.source.family), engine.step
+    pretrained, step = Pretrained(folder, engine.abstract_model, engine.source.family), engine.functions
     model, batch = (
         pretrained.load(engine.abstract_model),
         placed(engine, batch_of([documents[:3], documents[3:]], 133)),

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -13,7 +12,15 @@ import pytest
 
 import jaxcp
 from tests.completions import logprobs_alone, random_groups
-from tests.support import TINY, assert_same_steps, load_reference_model, logged, save_reference_model, tiny_config
+from tests.support import (
+    TINY,
+    assert_same_steps,
+    free_port,
+    load_reference_model,
+    logged,
+    save_reference_model,
+    tiny_config,
+)
 from tests.test_hosts import variables
 
 STEPS = [random_groups(seed) for seed in range(4)]
@@ -108,8 +115,7 @@ with jaxcp.Trainer(config, "mesh.cp=2", "data.dispatch=true").online() as run:
 def test_two_processes_take_the_same_steps_and_leaving_early_saves_the_model(offline, tmp_path):
     config, want = offline
     (tmp_path / "given.json").write_text(json.dumps([config | {"output_dir": tmp_path / "run"}, STEPS], default=str))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def start(rank):
         environment = os.environ | {name: str(value) for name, value in variables("slurm", rank, port).items()}

@@ -8,7 +8,6 @@ import pytest
 
 from jaxcp import UserError, make_mesh
 from jaxcp.cp.experts import Rounds
-from jaxcp.engine.flops import Work
 from jaxcp.hf.weights.reading import Pretrained
 from jaxcp.kernels.experts.triton import TritonExperts
 from jaxcp.kernels.experts.xla import XlaExperts
@@ -41,7 +40,7 @@ def test_the_balancing_loss_is_that_of_transformers_row_by_row_and_padding_is_no
     engine = engine_for(mesh, model={"path": folder}, rows=4)
     model, step = (
         Pretrained(folder, engine.abstract_model, engine.source.family).load(engine.abstract_model),
-        engine.step,
+        engine.functions,
     )
     batch = placed(engine, batch_of([*([document] for document in documents), []], 32))
 
@@ -59,7 +58,7 @@ def test_the_balancing_loss_is_that_of_transformers_row_by_row_and_padding_is_no
 
 def test_flops_count_the_experts_that_a_token_meets():
     def per_token(**options):
-        return engine_for(model={"config": tiny("qwen3_moe", **options)}).model_flops(Work(1, 0, 0))
+        return engine_for(model={"config": tiny("qwen3_moe", **options)}).flop_rates.tokens
 
     assert per_token(num_experts=50) - per_token(num_experts=5) == 6 * 2 * 45 * 24  # the routers alone
     assert per_token(num_experts_per_tok=3) - per_token(num_experts_per_tok=2) == 6 * 2 * 3 * 11 * 24
