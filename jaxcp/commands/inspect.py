@@ -45,7 +45,8 @@ def run_inspection(config: Config, documents: int, whole: bool = False, line: in
         console.say("")
         for text in (*describe_rows(split, rows), *_sizes(rows)):
             console.say(text)
-        shown = _unfitted(rows) if whole or line else rows
+        is_parted = rows.spans.part[rows.spans.sequences > 0].any()
+        shown = _unfitted(rows) if whole or line or is_parted else rows
         if not len(spans := _sample(shown, documents, line)) and line:
             console.say(f"No record of data.{split} that is trained on begins at line {line}.")
         for span in spans:

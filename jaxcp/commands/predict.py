@@ -144,6 +144,9 @@ class _Lines:
         """A conversation has one line, whatever sequences its template makes of it."""
         entry, rows = self._rows.index[document], self._rows
         place = {"completion" if rows.columns is not None else "sequence": entry["completion"], "turn": entry["turn"]}
+        root = rows.fitting.trees.borders[rows.fitting.trees.borders.searchsorted(document, "right") - 1]
+        if rows.columns is None and not rows.index["completion"][rows.fitting.trees.sequences(root)[-1:]].any():
+            del place["sequence"]
         return {key: int(number) for key, number in place.items() if number >= 0}
 
     def _line(self, span: int, place: dict[str, int], own: Scores) -> str:

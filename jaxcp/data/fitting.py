@@ -19,6 +19,7 @@ from jaxcp.data.trees.stored import Sharing, Trees
 from jaxcp.errors import UserError
 
 SHORTEN = "shorten"  # as `data.overlong`, for `verify` alone: a document is split, and a trunk loses its beginning
+DROP_WHOLE = "drop whole"  # what `drop` did in the first release: a group was not parted first
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,9 @@ class Fitting:
                 f"{self.trees.sizes[root]} tokens, and data.seq_len is {rules.seq_len}. Raise it, or give "
                 "data.overlong another value."
             )
-        if rules.policy == "drop":
+        if rules.policy == "drop" and len(sequences) and (rules.by_label or rules.may_part):
+            return list(map(branches_of, self._parted(self.trees.whole(root))))
+        if rules.policy in ("drop", DROP_WHOLE):
             return []
         if not len(sequences):
             cuts = rules.policy == "cut" or (rules.policy == "auto" and self.index["prompted"][root])
@@ -161,8 +164,8 @@ class Fitting:
             return list(map(branches_of, self._parted(tree))) if rules.may_part else []
         if completions == len(sequences) and not rules.by_label:
             return self._cut_to_one_row(root, tree)
-        if not (rules.by_label or rules.may_part or is_lone or rules.policy == SHORTEN):
-            return []
+        if rules.policy != SHORTEN and (rules.whole_completions or not (rules.by_label or rules.may_part or is_lone)):
+            return list(map(branches_of, self._parted(tree))) if rules.may_part else []
         first = self._first_kept(root, copies=1)
         tree = self._cut(root, tree, np.minimum(tree.lengths, first + rules.seq_len), first)
         return list(map(branches_of, least_repeated(tree, rules.seq_len))) if tree.lengths.min() > first else []

@@ -16,7 +16,7 @@ from jaxcp.data.completions.formats import CompletionColumns
 from jaxcp.data.corpus import OnProgress, Tokenizing
 from jaxcp.data.files.sources import find_files
 from jaxcp.data.findings import Kind
-from jaxcp.data.fitting import Fitting, Rules, Spans
+from jaxcp.data.fitting import DROP_WHOLE, Fitting, Rules, Spans
 from jaxcp.data.formats import VERDICTS, Columns, normalized
 from jaxcp.data.images.tokens import Processor, expects_images
 from jaxcp.data.labelling import Encoder
@@ -125,9 +125,10 @@ class SplitReader:
 
     def _rules(self, trains: bool, first_rules: bool = False) -> Rules:
         data, objective = self.config.data, self.config.objective
+        as_it_was = {"auto": "cut", "drop": DROP_WHOLE} if first_rules and objective.type != "sft" else {}
         return Rules(
             data.seq_len,
-            "cut" if first_rules and data.overlong == "auto" and objective.type != "sft" else data.overlong,
+            as_it_was.get(data.overlong, data.overlong),
             self.sharing,
             by_label=objective.type == "sft",
             may_part=objective.type == "grpo",

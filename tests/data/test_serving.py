@@ -1,6 +1,7 @@
 """Each reply is trained after the prompt that a server would build for it."""
 
 import importlib.util
+import json
 from pathlib import Path
 
 import numpy as np
@@ -108,9 +109,11 @@ def test_a_template_that_keeps_its_turns_gives_one_document_from_few_renderings(
         lambda self, messages, *more: rendered.append(len(messages)) or render(self, messages, *more),
     )
 
-    rows = rows_of(tmp_path, [{"messages": said(*map(str, range(1000)))}], "data.seq_len=32768", tokenizer)
+    roles = ("user", "assistant", "assistant")
+    messages = [{"role": roles[n % 3], "content": str(n)} for n in range(999)]
+    rows = rows_of(tmp_path, [{"messages": messages}], "data.seq_len=32768", tokenizer)
 
-    assert rows.spans.sequences.tolist() == [0] and sum(rendered) < 30 * 1000  # every prefix would take 500,000
+    assert rows.spans.sequences.tolist() == [0] and sum(rendered) < 40 * 1000  # every prefix would take 500,000
 
 
 SIDES = [said("Q", "<think>a</think>b", "Sure?", "<think>c</think>d"), said("Q", "<think>e</think>f", "Sure?", "g")]
@@ -137,3 +140,39 @@ def test_a_reply_that_is_not_trained_gets_no_sequence(tmp_path):
     tokenizer, reference = tokenizers_for(tmp_path, QWEN)
     record = {"prompt": SIDES[0][:3], "completion": SIDES[0][3:]}
     assert trained(tmp_path, tokenizer, record) == labels_apart(served(reference, SIDES[0], ["<|eot|>"], first=3))
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_an_answer_sees_the_reasoning_of_its_calls_even_if_it_has_none(calls, tmp_path):
+    tokenizer, _ = tokenizers_for(tmp_path, published("nemotron_3_nano"))
+    plain = [thinking("", "", tool_calls=[CALL]), RESULT]
+    turn = [asks("Tide?"), thinking("", "Look it up.", tool_calls=[CALL]), RESULT, *plain * (calls - 1)]
+    messages = [*turn, thinking("Zero.", ""), asks("And?"), *plain, thinking("Noon.", ""), *said(*"abcd")]
+    found = trained(tmp_path, tokenizer, {"messages": messages, "tools": TOOLS})
+    (context,) = (context for context, label in found if tokenizer.decode([label]) == "Z")
+    assert "Look it up." in tokenizer.decode(list(context))
+
+
+def test_completions_whose_prompts_the_template_writes_differently_each_get_their_own(tmp_path):
+    tokenizer, reference = tokenizers_for(tmp_path, QWEN)
+    prompt = [asks("?"), {"role": "assistant", "content": "<think>why</think>", "tool_calls": [CALL]}, RESULT]
+    completions = [said("", "a")[1:], said("", "b", "more", "c")[1:]]
+    want = [each for own in completions for each in served(reference, prompt + own, ["<|eot|>"], first=3)]
+    record = {"prompt": prompt, "completions": completions, "rewards": [1, 0]}
+    assert trained(tmp_path, tokenizer, record, "objective.type=grpo") == labels_apart(want)
+
+
+def test_a_greeting_that_no_server_could_have_sampled_stays_in_its_conversation(tmp_path):
+    tokenizer, _ = tokenizers_for(tmp_path, published("qwen3_5_think"))
+    found = trained(tmp_path, tokenizer, {"messages": said("", "Hi", "Q", "A")[1:]})
+    assert {"H", "i", "A"} <= {tokenizer.decode([label]) for _, label in found}
+
+
+@pytest.mark.parametrize("form", [list, json.dumps, lambda messages: {"messages": messages}])
+@pytest.mark.parametrize("prompt", [{}, {"prompt": "Q"}])
+def test_rollouts_that_begin_alike_train_every_reply_and_one_that_was_cut_off_has_no_end(form, prompt, tmp_path):
+    tokenizer, _ = tokenizers_for(tmp_path, CHATML)
+    cut = [*said("Q", "a", "R"), {"role": "assistant", "content": "c", "finish_reason": "length"}]
+    record = prompt | {"rollouts": [form(said("Q", "a", "R", "b")), form(cut)], "rewards": [1, 0]}
+    found = trained(tmp_path, tokenizer, record, "objective.type=grpo")
+    assert sorted(tokenizer.decode([label]) for _, label in found.elements()) == ["<|eot|>"] * 3 + list("aabc")

@@ -112,12 +112,15 @@ def test_equal_rollouts_have_more_labels_than_the_row_has_tokens(tmp_path):
     assert batch.records.places[batch.records.places >= 0].tolist() == [0, 1, 2] * 5
 
 
+@pytest.mark.parametrize("policy", ["auto", "drop", "cut"])
 @pytest.mark.parametrize(("level", "rows_wanted", "left_out"), [("token", 3, 0), ("sequence", 1, 1)])
-def test_a_rollout_is_parted_only_if_its_loss_allows_it(level, rows_wanted, left_out, tmp_path):
+def test_a_rollout_is_parted_only_if_its_loss_allows_it(policy, level, rows_wanted, left_out, tmp_path):
     long = [turn([1, 2], [3] * 5), turn([1, 2, 9], [4] * 4)]
     record = {"rollouts": [long, *[[turn([1, 2], [7])]] * 9], "rewards": list(range(10))}
 
-    rows = rows_of(tmp_path, [record], f"{GRPO} data.seq_len=7 objective.importance_sampling_level={level}")
+    rows = rows_of(
+        tmp_path, [record], f"{GRPO} data.seq_len=7 data.overlong={policy} objective.importance_sampling_level={level}"
+    )
 
     assert (len(rows), rows.overlong.rollouts_dropped) == (rows_wanted, left_out)
     own = everything(rows).records

@@ -7,9 +7,9 @@ reasoning. Such a reply gets a sequence of its own, and is only context in the l
     question 1 │ answer 1 │ question 2 │ ⟦reasoning 2, answer 2⟧
     question 1 │ ⟦reasoning 1, answer 1⟧
 
-To render all that precedes each reply would take quadratic time. So most replies are rendered with only the turn before
-them. All that precedes is rendered at distances that double. If that ever differs where the turn alone doesn't, the
-template rewrites from afar, and every reply gets the full check.
+To render all that precedes each reply would take quadratic time. So most replies are rendered with only the reply
+before them, or the last of a turn with its turn. All that precedes is rendered at distances that double. If that
+differs where the short rendering doesn't, the template rewrites from afar, and every reply gets the full check.
 """
 
 from contextlib import suppress
@@ -62,7 +62,9 @@ def _sequences(whole: Rendering, thorough: bool) -> list[Marked]:
         after.add(role)
         prompt = None
         if is_due or not _looks_served(base, number):
-            last = base.until(number)
+            last = base
+            with suppress(UserError):  # no server would have sampled it, as with a greeting before any question
+                last = base.until(number)
             is_same = last is base or _ends_with(base, last.text, _said(base, number, 0), at=0)
             prompt = _other_prompt(base if is_same else last, number)
             if not is_same or prompt is not None:
@@ -104,15 +106,28 @@ def _ends_with(base: Rendering, text: str, said: str, at: int) -> bool:
 
 
 def _looks_served(base: Rendering, number: int) -> bool:
-    """Whether the reply and the message before it read the same at the end of a stand-in for the conversation."""
-    messages = base.chat.messages
-    earlier = next((n for n in range(number - 1, -1, -1) if messages[n]["role"] == "assistant"), None)
-    if earlier is None or (start := base.positions.get((number - 1, "s"))) is None:
+    """Whether it reads the same, from an earlier reply on, at the end of a stand-in for the conversation."""
+    messages, earlier = base.chat.messages, None
+    speakers = (messages[n]["role"] for n in range(number + 1, len(messages)))
+    ends_turn = next((role for role in speakers if role in ("user", "assistant")), "user") == "user"
+    in_turn = True
+    for n in range(number - 1, -1, -1):
+        in_turn &= messages[n]["role"] != "user"
+        earlier = n if messages[n]["role"] == "assistant" and (in_turn or earlier is None) else earlier
+        if earlier is not None and not (ends_turn and in_turn):
+            break
+    if earlier is None:
         return False
+    first = earlier  # the stand-in has what that reply answers, so that its beginning is compared too
+    while first and messages[first - 1]["role"] in ("tool", "ipython"):
+        first -= 1
+    first -= first > 0 and messages[first - 1]["role"] in ("user", "assistant")
+    start = base.positions.get((earlier - 1, "e"), base.reply(earlier)[0][0])
+    asking = [USER] * (messages[first]["role"] != "user")
     system = [{key: elided(x) for key, x in messages[0].items()}] * (messages[0]["role"] in ("system", "developer"))
     tools = base.chat.tools and base.chat.tools[:1]
     with suppress(UserError):
-        short = replace(base.chat, messages=[*system, USER, *messages[earlier : number + 1]], tools=tools)
+        short = replace(base.chat, messages=[*system, *asking, *messages[first : number + 1]], tools=tools)
         text, said = base.template.syntax.render(short), _said(base, number, start)
         prompt = base.template.syntax.render(replace(short, messages=short.messages[:-1]), prompt=True)
         at = text.rfind(said)

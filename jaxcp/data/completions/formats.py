@@ -50,6 +50,7 @@ _OTHER_NAMES = {
 }
 _PADDING_MASKS = ("prompt_mask", "prompt_attention_mask", "chosen_attention_mask", "rejected_attention_mask")
 _FINISH_REASONS = ("finish_reason", "finish_reasons", "truncated", "is_truncated", "stop_reason")
+_REASON = Kind.IGNORED_COLUMN, "finish_reason"  # of a rollout, which is read with the group's
 _LOWEST_LOGPROB = -80  # a little lower, and the probability ratio overflows float32
 _LEFT_OUT = Parsed(None, ((Kind.NOTE, "the weight is 0, which leaves a record out"),))
 _KNOWN = {
@@ -115,7 +116,7 @@ class CompletionColumns(Columns):
         values = self._values(record, len(completions))
         endings = _endings(record, list(completions.values())) if len(form) == 1 else None
         finish = partial(
-            self._finish, values=values, weight=weight, outcomes=_outcomes(record, len(completions), endings)
+            self._finish, values=values, weight=weight, outcomes=_outcomes(record, list(completions.values()), endings)
         )
         cut_off = [ending is Ending.CUT for ending in endings or [Ending.STOP] * len(completions)]
         trim = partial(trimmed, list(completions), cut_off=cut_off)
@@ -128,6 +129,9 @@ class CompletionColumns(Columns):
         elif form == ("sequences",) or (form == ("rollouts",) and record.keys().isdisjoint(PROMPTS)):
             record.used.update(OF_CHATS)
             items = self._of_items.read_items(completions, columns, vocab)
+            if left_out := [name for name, item in items if item.content is None]:
+                raise UserError(f"{left_out[0]} is marked as bad, but it has a place among the others. Take it out.")
+            items = tuple((name, x._replace(findings=tuple(set(x.findings) - {_REASON}))) for name, x in items)
             parsed = Parsed(None, finish=lambda each: finish(numbered(trim(each))), items=items)
         elif isinstance(texts := with_their_prompt(record, completions, self.ignored, endings), Rollouts):
             parsed = Parsed(texts, finish=lambda each: finish(record_of(each[0][0].ids, each[1:])), sampled=True)
@@ -149,7 +153,7 @@ class CompletionColumns(Columns):
             turns = []
             for number, (place, turn) in enumerate(items_of(name, rollout, "turn").items()):
                 with naming(place):
-                    if not isinstance(turn, dict):
+                    if not isinstance(turn := unpacked(turn), dict):
                         raise UserError(f"the turn is {brief(turn)}. It needs prompt_ids and completion_ids.")
                     given = {normalized(key): x for key, x in turn.items() if x is not None}
                     unused = {key: x for key, x in given.items() if key not in OF_A_TURN[: None if self.sees else -1]}
@@ -278,22 +282,28 @@ def _completions(record: _Record, form: tuple[str, ...]) -> dict[str, Any]:
 def _endings(record: _Record, completions: list[Any]) -> list[Ending]:
     """From a column, or else from each completion's last message."""
     name = next((name for name in _FINISH_REASONS if name in record), "")
-    lasts = (listed(each)[-1] if each else None for each in completions)
-    reasons = (
-        unpacked(record[name]) if name else [x.get("finish_reason") if isinstance(x, dict) else None for x in lasts]
-    )
+    reasons = unpacked(record[name]) if name else list(map(_own_reason, completions))
     reasons = reasons if isinstance(reasons, list) else [reasons] * len(completions)
     if len(reasons) != len(completions):
         raise UserError(f"{name} has {len(reasons)} items, and the record has {len(completions)} completions.")
     return [ending_of(name or "finish_reason", reason) for reason in reasons]
 
 
-def _outcomes(record: _Record, count: int, endings: list[Ending] | None) -> list[Outcome]:
+def _own_reason(completion: Any) -> Any:
+    """Beside its messages, or on the last of its messages or turns."""
+    inner = unpacked(completion)
+    if isinstance(inner, dict):
+        return inner.get("finish_reason") or _own_reason(inner.get("messages"))
+    return _own_reason(inner[-1]) if isinstance(inner, list) and inner else None
+
+
+def _outcomes(record: _Record, completions: list[Any], endings: list[Ending] | None) -> list[Outcome]:
     """Beside `advantages`, rewards are only logged, and may be missing."""
-    rewards = unpacked(record.get("rewards"))
+    rewards, count = unpacked(record.get("rewards")), len(completions)
     if not isinstance(rewards, list) or len(rewards) != count:
         rewards = [None] * count
-    known = endings if endings and not record.keys().isdisjoint(_FINISH_REASONS) else [None] * count
+    is_known = not record.keys().isdisjoint(_FINISH_REASONS) or any(map(_own_reason, completions))
+    known = endings if endings and is_known else [None] * count
     return [
         Outcome(np.nan if reward is None else number_of("a reward", reward), ending is Ending.CUT if ending else np.nan)
         for reward, ending in zip(rewards, known, strict=True)

@@ -44,7 +44,7 @@ def with_their_prompt(
     if not whole:
         before, after = _history(columns, given, prompt, ignored), list(replies.values())
     elif len(whole) == len(replies):
-        before, after = _after_common_turns(prompt, list(replies.values()), ignored)
+        before, after = _after_common_turns(prompt, list(replies.values()), ignored, bool(endings))
     else:
         raise UserError(f"{whole[0]} is a whole conversation, and another completion is only a reply. Make them alike.")
     if any(weight not in (0, 1) for _, weights in after for weight in weights):
@@ -71,6 +71,8 @@ def _ends_with_a_reply(value: Any) -> bool:
 def _text_or_messages(name: str, value: Any) -> Any:
     inner = unpacked(value)
     keys = {key.lower() for key in inner} if isinstance(inner, dict) else set()
+    if isinstance(value, dict) and value.keys() - {"finish_reason"} == {"messages"}:
+        return value["messages"]
     is_message = isinstance(value, dict) or keys >= {"role", "content"} or keys >= {"from", "value"}
     return [inner] if is_message else messages_or_text(name, value)
 
@@ -95,8 +97,13 @@ def _history(columns: dict[str, Any], given: list[str], prompt: Any, ignored: Co
     return turns
 
 
-def _after_common_turns(prompt: Any, sides: list[Turns], ignored: Collection[str]) -> tuple[list[Message], list[Turns]]:
-    """For whole conversations: the prompt, and what each has after it. Equal ones keep their last message."""
+def _after_common_turns(
+    prompt: Any, sides: list[Turns], ignored: Collection[str], sampled: bool
+) -> tuple[list[Message], list[Turns]]:
+    """For whole conversations: the prompt, and what each has after it. Equal ones keep their last message.
+
+    Rollouts that were `sampled` may well begin with the same reply, so their prompt ends before a reply to it.
+    """
     conversations = [turns for turns, _ in sides]
     if isinstance(prompt, list):
         before = read_messages("prompt", prompt, ignored)[0]
@@ -116,6 +123,10 @@ def _after_common_turns(prompt: Any, sides: list[Turns], ignored: Collection[str
                 f"the prompt {brief(prompt)} is not in the conversations beside it. "
                 "To train on those alone, set data.ignore_columns=[prompt]."
             )
+        if prompt and sampled:
+            asked = next(n for n, message in enumerate(before) if prompt.strip() in message["content"])
+            common = next((n for n in range(asked + 1, common) if before[n]["role"] == "assistant"), common)
+            before = before[:common]
     return before, [(turns[common:], weights[common:]) for turns, weights in sides]
 
 

@@ -21,8 +21,8 @@ class Turn(NamedTuple):
 
 
 def is_of_tokens(rollout: Any) -> bool:
-    turns = listed(unpacked(rollout))
-    return any(isinstance(turn, dict) and any(key.lower().endswith("_ids") for key in turn) for turn in turns)
+    turns = (turn for turn in map(unpacked, listed(unpacked(rollout))) if isinstance(turn, dict))
+    return any(key.lower() in OF_A_TURN[:2] and x is not None for turn in turns for key, x in turn.items())
 
 
 def read_turn(turn: dict[str, Any], number: int, vocab: int, images: list[Any] | None) -> Turn:
@@ -54,7 +54,7 @@ def completion_of(name: str, value: Any, mask_name: str, mask: Any, vocab: int) 
     ids = tokens_of(name, value, vocab)
     if mask is None:
         return Document(ids, ids)
-    check_mask(mask_name, mask := integers(mask_name, mask))
+    check_mask(mask_name, mask := integers(mask_name, unpacked(mask)))
     if len(mask) != len(ids):
         raise UserError(f"{mask_name} has {len(mask)} values, and {name} has {len(ids)}.")
     return Document(ids, np.where(mask, ids, IGNORE))

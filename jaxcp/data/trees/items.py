@@ -29,9 +29,7 @@ def items_of(name: str, value: Any, what: str) -> dict[str, Any]:
 def are_records(value: Any) -> bool:
     """Otherwise a column called `sequences` is something else, such as proteins beside their description."""
     items = unpacked(value)
-    return isinstance(items, list) and any(
-        isinstance(x, dict) or (isinstance(x, list) and are_records(x)) for x in items
-    )
+    return isinstance(items, list) and any(isinstance(x, dict) or are_records(x) for x in map(unpacked, items))
 
 
 def as_record(item: Any, inherited: dict[str, Any], name_of: Callable[[str], str | None]) -> Any:
