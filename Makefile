@@ -8,7 +8,7 @@ GPU_PYTHON ?= $(shell $(BIN)/python -c '$(IS_312)' 2>/dev/null && echo $(BIN)/py
 # Tests start many processes. Packages are installed with no bytecode, so the first import must be able to write it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo gpu-check test test-all lint docs
+.PHONY: demo gpu-check test test-all test-thorough lint docs
 
 demo: $(VENV)/installed
 	$(BIN)/python -m jaxcp.train demo
@@ -20,7 +20,10 @@ test: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow"
 
 test-all: $(VENV)/installed-dev $(VENV)/gpu-compiler/installed
-	$(PYTEST)
+	$(PYTEST) -m "not thorough"
+
+test-thorough: $(VENV)/installed-dev $(VENV)/gpu-compiler/installed
+	$(PYTEST) -m thorough
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -21,7 +22,16 @@ _SLOW = """
     models/test_sparse_attention test_tokens checkpoints/test_formats loop/test_online commands/test_plan
     kernels/test_triton_recurrence kernels/test_cudnn kernels/test_kernels models/test_experts kernels/test_select
     cp/test_trees loop/test_best kernels/test_sparse test_verify kernels/test_triton_experts
+    cp/test_recurrence checkpoints/test_storage
 """
+# Only `make test-thorough` runs these. Each is a further case of something that `make test-all` has too.
+_THOROUGH = re.compile(
+    r"test_random_trees.*-(delta rule|mamba)-triton|test_plan_names_more_gpus|test_recipes_take.*\[recompute"
+    r"|test_a_notebook_runs.*\[(agents|chat)|test_two_processes_share_images\[mesh.cp"
+    r"|test_peft_puts_the_adapter.*idefics3|test_the_kernel_compiles_for_other_heads"
+    r"|test_a_step_on_any_mesh.*\[mesh.cp=(4|2 mesh...=2)\]"
+    r"|test_peft_loads_an_adapter_of_every.*qwen3_5_moe|test_a_hybrid_continues_on_another_mesh"
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,6 +40,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path in order:
             item.add_marker("slow")
+        if _THOROUGH.search(item.name):
+            item.add_marker("thorough")
     items.sort(key=lambda item: order.get(item.path, len(order)))
 
 

@@ -23,7 +23,7 @@ def test_the_python_page_runs():
 
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
 
-    assert names["out"].shape == names["q"].shape and not names["out"][0, -1].any()  # the last token is padding
+    assert names["sharded"].shape == names["q"].shape and not names["out"][0, -1].any()  # the last token is padding
 
 
 def test_the_page_on_objectives_distills_a_teacher(tmp_path):

@@ -86,7 +86,7 @@ def test_dpo_on_a_mesh_logs_trls_numbers_and_continues_with_the_same_reference(f
         assert {key: line[f"eval_{key}"] for key in want} == pytest.approx(want, abs=5e-5)
     assert [(line["line"], line["completion"]) for line in predictions] == [(n, c) for n in (1, 2, 3) for c in (0, 1)]
     assert [sum(line["logprobs"]) for line in predictions] == pytest.approx(now.ravel(), rel=1e-5)
-    assert result.metrics[-1]["num_input_tokens_seen"] == 2 * (32 + 13 + 12 + 30)
+    assert result.metrics[-1]["num_input_tokens_seen"] == 2 * (32 + 14 + 12 + 30)  # a prompt of 1 is not shared
     with pytest.raises(jaxcp.UserError, match=r"objective\.type was dpo and is now custom"):
         own = config | {"objective": {}}
         jaxcp.Trainer(own, "train.max_steps=9", loss=lambda labels: jaxcp.Mean(labels.logprobs)).train()
@@ -101,7 +101,7 @@ def test_scoring_a_run_against_another_reference_is_said(tmp_path, capsys):
         assert ("not comparable" in capsys.readouterr().out) == warns
 
 
-def test_a_recurrent_model_gets_the_prompt_again_and_says_so(tmp_path, capsys):
+def test_a_recurrent_model_shares_the_prompt_too(tmp_path, capsys):
     folder = save_reference_model(tmp_path / "model", tiny("nemotron_h", hybrid_override_pattern="M*"))
     config = tiny_config(tmp_path, HELD_OUT, seq_len=128, model=folder) | {"objective": {"type": "custom"}}
 
@@ -109,7 +109,7 @@ def test_a_recurrent_model_gets_the_prompt_again_and_says_so(tmp_path, capsys):
 
     found = [sum(line["logprobs"]) for line in trainer.predict(HELD_OUT)]
     assert found == pytest.approx(sums_alone(folder, HELD_OUT).ravel(), rel=1e-5)
-    assert "repeated for each completion, since the model has recurrent layers" in capsys.readouterr().out
+    assert "sharing saves" in capsys.readouterr().out
 
 
 def test_grpo_verifies_even_where_its_prompts_must_be_shortened(folder, tmp_path, monkeypatch):

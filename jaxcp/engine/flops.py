@@ -32,7 +32,7 @@ class Work(NamedTuple):
 
 
 def count_work(batch: Batch, model: ModelSpec, for_patch_pairs: float = 0) -> Work:
-    """A tree's distinct beginnings count, and not the copy of a token with which each branch begins."""
+    """A branch begins with a copy of a token, which doesn't count. One that copies the first token is a document."""
     offsets = document_offsets(batch.segment_ids)
     if batch.tree is not None:
         offsets = jnp.where((offsets < 0) | ((offsets == 0) & (batch.position_ids > 0)), -1, batch.position_ids)

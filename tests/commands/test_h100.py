@@ -24,9 +24,10 @@ def run(*arguments):
     return json.loads(output(*arguments))
 
 
-def test_recipes_take_their_documented_memory_and_launches_and_overlap_their_traffic():
+@pytest.mark.parametrize("recipe", ["dpo", "recompute"])
+def test_recipes_take_their_documented_memory_and_launches_and_overlap_their_traffic(recipe):
     """The benchmark compiles the others too."""
-    assert output("benchmarks/recipes.py", "dpo", "recompute").count("configs/") == 2
+    assert output("benchmarks/recipes.py", recipe).count("configs/") == 1
 
 
 @pytest.mark.parametrize("case", ["attention Llama", "experts Qwen3", "recurrence Qwen3.5", "sparse V4"])

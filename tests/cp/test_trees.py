@@ -34,7 +34,7 @@ CASES = {
 
 @pytest.mark.parametrize(("style", "mesh", "kernel", "window"), CASES.values(), ids=CASES)
 def test_each_style_and_kernel_matches_dense_attention(style, mesh, kernel, window, tmp_path):
-    records = [{"sequences": random_sequences(*given)} for given in ((5, 9, 45), (1, 3, 9))]
+    records = [{"sequences": random_sequences(*given)} for given in ((7, 9, 45), (1, 3, 9))]
     batch = rows_of(tmp_path, records, "data.seq_len=301 data.packing=true").batch(np.arange(1))
     assert len(batch.tree.earlier) > 1 and (batch.segment_ids > 0).sum() > 200
     cp = make_context(make_mesh(**mesh), 301, style=style, ulysses=2 if style == "hybrid" else None)

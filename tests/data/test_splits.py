@@ -133,7 +133,7 @@ def test_a_template_that_drops_all_reasoning_or_calls_is_refused_until_the_key_a
     calling = {"messages": [*said("a"), {"role": "assistant", "tool_calls": [{"name": "f"}]}]}
     thoughtless = QWEN.replace("loop.index > last.at", "false")
 
-    assert "drops" not in inspect([early], chat_template=QWEN)
+    assert "template drops" not in inspect([early], chat_template=QWEN)
     for rows, template, name in (([early], thoughtless, "reasoning"), ([calling], CHATML, "tool_calls")):
         with pytest.raises(UserError, match=rf"line 1.*data.chat_template.*allow_dropped=\[{name}\]"):
             inspect(rows, chat_template=template)
