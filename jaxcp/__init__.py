@@ -39,7 +39,7 @@ _HOMES = {
     "make_mesh": "runtime.mesh",
     "ring_attention": "cp.api",
 }
-_COMMANDS = ("export", "inspect", "plan", "predict", "train", "verify")
+_COMMANDS = ("export", "generate", "inspect", "plan", "predict", "train", "verify")
 
 
 def __getattr__(name: str) -> Any:

@@ -3,9 +3,10 @@
 import argparse
 import sys
 
-from jaxcp import __version__, export, inspect, plan, predict, train, verify
+from jaxcp import __version__, export, generate, inspect, plan, predict, train, verify
 
-COMMANDS = {"inspect": inspect, "plan": plan, "verify": verify, "train": train, "predict": predict, "export": export}
+COMMANDS = {"inspect": inspect, "plan": plan, "verify": verify, "train": train, "predict": predict}
+COMMANDS |= {"generate": generate, "export": export}
 
 
 def main() -> int:

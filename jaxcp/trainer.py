@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from jaxcp.commands.generate import Generations, run_generation
 from jaxcp.commands.inspect import run_inspection
 from jaxcp.commands.predict import Predictions, run_scoring
 from jaxcp.commands.train import run_training
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from jaxcp.loop.reporting.plots import Picture
 
 Dataset = Iterable[Any]
+RewardFunction = Callable[..., Any] | str
 
 _COLUMNS = {"text", "input_ids", "messages", "prompt", "prompt_ids", "chosen"}
 
@@ -50,6 +52,8 @@ class Trainer:
             `eval_dataset` may be a mapping from names to such sets.
         callbacks: Objects with any of the methods of `jaxcp.Callback`.
         loss: A function from `jaxcp.Labels` to `jaxcp.Mean`, in place of a built-in objective.
+        reward_funcs: As in TRL. With any, GRPO samples its rollouts from the records' prompts.
+        rollout_func: Your own agent loop, from a step's records and the run to their `rollouts`.
     """
 
     def __init__(
@@ -60,6 +64,8 @@ class Trainer:
         eval_dataset: Dataset | None = None,
         callbacks: Sequence[Callback] = (),
         loss: LossFunction | None = None,
+        reward_funcs: RewardFunction | Sequence[RewardFunction] = (),
+        rollout_func: Callable[..., Any] | None = None,
     ) -> None:
         if never := [name for name in _NEVER_CALLED if hasattr(self, name)]:
             raise UserError(
@@ -67,6 +73,8 @@ class Trainer:
                 "compiled program. Give a loss of your own as Trainer(loss=…), or set data.weight_column."
             )
         self._source, self._overrides, self._loss = copy.deepcopy(config), overrides, loss
+        rewards = reward_funcs if isinstance(reward_funcs, list | tuple) else [reward_funcs]
+        self._sampling: dict[str, Any] = {"reward_funcs": rewards, "rollout_func": rollout_func}
         self._data = _as_files(train=train_dataset, eval=eval_dataset)
         self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
         self._online: Callable[[], OnlineRun | None] = lambda: None  # weak, so that a run can be dropped
@@ -82,6 +90,8 @@ class Trainer:
         config = self._config()
         if config.train.max_steps < 1:
             raise UserError("An online run has no epochs, so its schedule needs train.max_steps. Set that.")
+        if config.objective.samples:
+            raise UserError("An online run is given its rewards with its records. For reward functions, call train().")
         if config.data.train:
             raise UserError("An online run trains only on the records that step() is given. Set data.train=null.")
         resources, config = ExitStack(), self._to_run(resume_from_checkpoint)
@@ -96,6 +106,12 @@ class Trainer:
     def predict(self, test_dataset: Dataset | None = None) -> Predictions:
         """Also each label's log-probability and argmax, in `output_dir/predictions.jsonl`."""
         return run_scoring(self._scoring(test_dataset), write=True, use_run=self._has_run)
+
+    def generate(self, records: Dataset | None = None) -> Generations:
+        """Continue each prompt with the newest weights, into `output_dir/generations.jsonl`. A string is a prompt."""
+        if isinstance(records, list | tuple):
+            records = [{"prompt": each} if isinstance(each, str) else each for each in records]
+        return run_generation(self._scoring(records), use_run=self._has_run)
 
     def inspect(self, documents: int = 3, whole: bool = False, line: int | None = None) -> None:
         run_inspection(self._config(trains=False), documents, whole, line)
@@ -117,7 +133,9 @@ class Trainer:
         return draw_batch(loader.whole_batch(loader.row_numbers(step - 1)), cp.layout, dp, tp)
 
     def _config(self, trains: bool = True, **data: Any) -> Config:
-        return load_config(self._source, self._overrides, data=self._data | data, trains=trains, loss=self._loss)
+        return load_config(
+            self._source, self._overrides, data=self._data | data, trains=trains, loss=self._loss, **self._sampling
+        )
 
     def _to_run(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None) -> Config:
         config = self._config()

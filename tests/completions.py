@@ -58,7 +58,7 @@ def logprobs_alone(model, record, temperature=1.0):
     return found
 
 
-def trl_trainer(kind, folder, out, records, **settings):
+def trl_trainer(kind, folder, out, records, rewards=lambda **_: [], **settings):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     settings |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "disable_tqdm": True}
     settings |= {"save_strategy": "no", "logging_steps": 1, "train_sampling_strategy": "sequential"}
@@ -68,7 +68,7 @@ def trl_trainer(kind, folder, out, records, **settings):
         "train_dataset": datasets.Dataset.from_list(records),
     }
     if kind == "grpo":
-        return trl.GRPOTrainer(args=trl.GRPOConfig(out, **settings), reward_funcs=lambda **_: [], **given)
+        return trl.GRPOTrainer(args=trl.GRPOConfig(out, **settings), reward_funcs=rewards, **given)
 
     class Tokenized(trl.DPOTrainer):
         def _prepare_dataset(self, dataset, *_, **__):

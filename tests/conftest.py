@@ -17,12 +17,12 @@ gc.set_threshold(200_000)  # with the default, collecting takes a quarter of the
 
 # `make test` leaves these out. The longest go first, so that the workers finish together.
 _SLOW = """
-    commands/test_h100 test_images hf/test_families test_trees engine/test_step test_hosts test_published
+    commands/test_h100 test_images hf/test_families test_generate test_trees engine/test_step test_hosts test_published
     test_benchmarks test_docs test_failures engine/test_kernels test_public test_objectives engine/test_engine
     models/test_sparse_attention test_tokens checkpoints/test_formats loop/test_online commands/test_plan
     kernels/test_triton_recurrence kernels/test_cudnn kernels/test_kernels models/test_experts kernels/test_select
     cp/test_trees loop/test_best kernels/test_sparse test_verify kernels/test_triton_experts
-    cp/test_recurrence checkpoints/test_storage
+    cp/test_recurrence checkpoints/test_storage loop/test_policy
 """
 # Only `make test-thorough` runs these. Each is a further case of something that `make test-all` has too.
 _THOROUGH = re.compile(
@@ -31,6 +31,7 @@ _THOROUGH = re.compile(
     r"|test_peft_puts_the_adapter.*idefics3|test_the_kernel_compiles_for_other_heads"
     r"|test_a_step_on_any_mesh.*\[mesh.cp=(4|2 mesh...=2)\]"
     r"|test_peft_loads_an_adapter_of_every.*qwen3_5_moe|test_a_hybrid_continues_on_another_mesh"
+    r"|test_two_processes_draw"
 )
 
 

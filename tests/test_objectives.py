@@ -151,7 +151,7 @@ def test_a_loss_of_the_users_gives_sfts_run_where_it_means_the_same(tmp_path):
             "objective.type=dpo objective.label_smoothing=0.1",
             "objective.label_smoothing is 0.1, which is not supported",
         ),
-        ("objective.type=grpo objective.scale_rewards=batch", "not supported"),
+        ("objective.type=grpo objective.scale_rewards=batch", "for a run that samples"),
         ("objective.type=dpo data.overlong=split", "keeps a record in one row"),
         ("objective.type=dpo train.average_tokens_across_devices=false", "is for sft"),
         ("objective.type=dpo data.eval_fraction=0.5 metric_for_best_model=accuracy", "eval_rewards/accuracies"),

@@ -4,6 +4,7 @@ run.json        marks the folder as a run's; see `Marker`
 run.lock        held while a run writes here
 config.yaml     the resolved config
 metrics.jsonl
+samples.jsonl   with generation.eval_samples
 plot.png
 tensorboard/    with train.report_to, as is wandb/
 checkpoint-N/
@@ -56,6 +57,7 @@ class RunFolder(ExitStack):
         self.model, self.metrics, self.profile = (self.path / name for name in ("model", METRICS, "profile"))
         self._new_model, self._old_model = self.model.with_suffix(PARTIAL), self.path / ".jaxcp-old-model"
         self.plot, self.tensorboard = self.path / "plot.png", self.path / "tensorboard"
+        self.samples = self.path / "samples.jsonl"
         self._config, self._marker, self._lock = (self.path / name for name in ("config.yaml", "run.json", "run.lock"))
 
     def refuse_if_busy(self) -> None:
@@ -223,7 +225,7 @@ class RunFolder(ExitStack):
 
     def _outputs(self) -> list[Path]:
         ours = self.model, self._new_model, self._old_model, self.metrics, self.profile, self._config, self._marker
-        return [path for path in ours if os.path.lexists(path)]
+        return [path for path in (*ours, self.samples) if os.path.lexists(path)]
 
     def _hold(self) -> None:
         with self.writing():

@@ -21,7 +21,7 @@ Warn = Callable[[str], None]
 
 _DECIDE_THE_BATCHES = ("train.global_batch_size", "data.seq_len", "data.packing", "data.overlong", "data.shuffle")
 _CHANGE_THE_RESULT = re.compile(
-    r"model\.(dtype|lora\.dropout)|train\.(learning_rate|lr_|warmup|weight_decay|adam_|max_grad|average_)|objective"
+    r"model\.(dtype|lora\.dropout)|train\.(learning_rate|lr_|warmup|weight_decay|adam_|max_grad|average_)|objective|generation\.(?!batch|eval)"
 )
 _RESUME = "train.resume_from_checkpoint"
 

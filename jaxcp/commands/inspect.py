@@ -40,7 +40,7 @@ def run_inspection(config: Config, documents: int, whole: bool = False, line: in
         console.say(text)
     reader, tokenizer, _ = reader_for(config, source, console)
     names = ("train", "eval") if config.data.train or not config.data.eval else ("eval",)
-    for split, rows in reader.read(names).items():
+    for split, rows in replace(reader, prompts=config.objective.samples).read(names).items():
         views = rows.corpus.views()
         console.say("")
         for text in (*describe_rows(split, rows), *_sizes(rows)):

@@ -70,6 +70,8 @@ class Trace:
 def run_verification(config: Config, steps: int) -> Verdict:
     if steps < 1:
         raise UserError(f"--steps is {steps}. Give 1 or more.")
+    if config.objective.samples:
+        raise UserError("verify takes fixed batches, and this run samples. Verify it on the lines of `jaxcp generate`.")
     with joined(config) as dist:
         mesh, console = dist.mesh(config.mesh), dist.console
         if not config.train.average_tokens_across_devices:

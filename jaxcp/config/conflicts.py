@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from jaxcp.config.objective import ObjectiveConfig
-from jaxcp.config.schema import DataConfig
+from jaxcp.config.schema import Config, DataConfig
 from jaxcp.config.training import TrainConfig
 from jaxcp.errors import brief, did_you_mean
 
@@ -17,6 +17,28 @@ def between_sections(objective: ObjectiveConfig, data: DataConfig, train: TrainC
         yield from unknown_best_metric(train, data, ("loss", "perplexity", "accuracy"))
     if objective.type != "sft":
         yield from _only_for_sft(objective.type, data, train)
+
+
+def in_sampling(config: Config, trains: bool) -> Iterator[str]:
+    """These depend on the functions that a program has given too."""
+    objective, temperature = config.objective, config.generation.temperature
+    is_given_twice = temperature and "temperature" in objective.model_fields_set
+    if objective.type == "grpo" and is_given_twice and temperature != objective.temperature:
+        yield f"generation.temperature is {temperature}, and objective.temperature is {objective.temperature}. Set one."
+    if not trains:
+        return
+    if config.generation.eval_samples and not config.data.evaluates:
+        yield "generation.eval_samples takes its prompts from data.eval, which is not set."
+    if objective.samples and not objective.rollout_func and (temperature == 0 or config.num_generations == 1):
+        yield "GRPO compares a prompt's samples, so it needs generation.num_generations above 1, and a temperature."
+    unsampled = {
+        "scale_rewards=batch": (objective.scale_rewards == "batch", "Give your own rollouts their advantages."),
+        "mask_truncated_completions": (objective.mask_truncated_completions, "Give yours a completion_mask of zeros."),
+        "reward_weights": (objective.reward_weights, "Give each of your own rollouts one reward."),
+    }
+    for key, (is_set, advice) in unsampled.items():
+        if is_set and not objective.samples:
+            yield f"objective.{key} is for a run that samples, with objective.reward_funcs. {advice}"
 
 
 def unknown_best_metric(train: TrainConfig, data: DataConfig, metrics: Iterable[str]) -> Iterator[str]:

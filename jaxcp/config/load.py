@@ -1,10 +1,11 @@
 """From a file, preset or mapping, and overrides, to a checked `Config`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxcp.config.conflicts import in_sampling
 from jaxcp.config.mistakes import find_mistakes
 from jaxcp.config.parse import MAX_CHARACTERS, MAX_DEPTH, parse_yaml
 from jaxcp.config.schema import FIELDS, SECTIONS, Config
@@ -28,6 +29,8 @@ def load_config(
     data: Mapping[str, Any] | None = None,
     trains: bool = True,
     loss: Callable[..., Any] | None = None,
+    reward_funcs: Sequence[Any] = (),
+    rollout_func: Callable[..., Any] | None = None,
 ) -> Config:
     """`data` has last words on that section. A command that never `trains` needs no batch size."""
     raw = _plain(source) if isinstance(source, Mapping) else _read(source)
@@ -45,6 +48,8 @@ def load_config(
     raw["data"] = raw["data"] | dict(data or {})
     if loss is not None and (kind := raw["objective"].setdefault("type", "custom")) != "custom":
         raise UserError(f"A loss function is given, and objective.type is {brief(kind)}. Set that to custom.")
+    if (reward_funcs or rollout_func) and (kind := raw["objective"].setdefault("type", "grpo")) != "grpo":
+        raise UserError(f"reward_funcs and rollout_func are for grpo, and objective.type is {brief(kind)}.")
     if not trains:
         _set_training_aside(raw)
     refusals, without_effect = absorb_trainer_keys(raw)
@@ -52,7 +57,13 @@ def load_config(
         raise UserError(mistakes[0]) if len(mistakes) == 1 else MistakesError(mistakes)
     config = Config.model_validate(raw)
     config._without_effect = tuple(without_effect)
-    return config if loss is None else config.model_copy(update={"objective": config.objective.with_function(loss)})
+    objective = config.objective if loss is None else config.objective.with_function(loss)
+    config = config.model_copy(update={"objective": objective.with_sampling(reward_funcs, rollout_func)})
+    if mistake := next(in_sampling(config, trains), None):
+        raise UserError(mistake)
+    if objective.type == "grpo" and config.generation.temperature:
+        return config.changed(objective={"temperature": config.generation.temperature})
+    return config
 
 
 def _set_training_aside(raw: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """The keys under `objective`. Apart from `type`, `columns`, `reference` and the default of `delta`, they are TRL's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr
@@ -9,13 +9,17 @@ from jaxcp.config.fields import Name, Names, Section, listed
 from jaxcp.errors import brief, did_you_mean
 
 # The first of each is the default.
-LOSS_TYPES = {"dpo": ("sigmoid", "sigmoid_norm", "hinge", "ipo", "sft"), "grpo": ("dapo", "grpo", "cispo")}
+LOSS_TYPES = {
+    "dpo": ("sigmoid", "sigmoid_norm", "hinge", "ipo", "sft"),
+    "grpo": ("dapo", "grpo", "cispo", "dr_grpo", "bnpo"),
+}
 _KEYS = {
     "sft": (),
     "dpo": ("beta", "loss_type", "loss_weights", "disable_dropout"),
     "grpo": (
         *("beta", "loss_type", "epsilon", "epsilon_high", "delta", "importance_sampling_level"),
         *("scale_rewards", "temperature", "disable_dropout"),
+        *("reward_funcs", "reward_weights", "mask_truncated_completions"),
     ),
     "custom": ("columns", "reference", "scale_rewards", "temperature", "disable_dropout"),
 }
@@ -42,17 +46,44 @@ class ObjectiveConfig(Section):
     """Caps the ratio, so that one unlikely token can't take over a step. TRL's default is null, which is no cap."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """Whether each label has its own ratio, or each completion has one."""
-    scale_rewards: Annotated[Literal["group", "none"], BeforeValidator(_scaling)] = "group"
-    """Whether advantages are divided by the standard deviation of their group's rewards."""
+    scale_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling)] = "group"
+    """Whether advantages are divided by the standard deviation of their group's rewards, or of the step's."""
     temperature: float = Field(1.0, gt=0)
     """Divides the logits under `grpo` and `custom`. Give the sampler's."""
     disable_dropout: bool | None = None
     """Turn LoRA's dropout off, as `dpo` does by default."""
+    reward_funcs: Names = []
+    """Each is `FILE.py:NAME` or `MODULE:NAME`. With any, the records are prompts, which the model samples from."""
+    reward_weights: Annotated[list[float], BeforeValidator(listed)] | None = None
+    """A weight for each reward function, 1 by default."""
+    mask_truncated_completions: bool = False
+    """Train on no sample that ran out of tokens."""
     columns: Names = []
     """The columns that a `custom` loss reads."""
     reference: bool = False
     """Whether a `custom` loss reads the reference's log-probabilities."""
     _function: Callable[..., Any] | None = PrivateAttr(None)
+    _reward_callables: tuple[Callable[..., Any], ...] = PrivateAttr(())
+    _rollout_func: Callable[..., Any] | None = PrivateAttr(None)
+
+    @property
+    def reward_callables(self) -> tuple[Callable[..., Any], ...]:
+        return self._reward_callables
+
+    @property
+    def rollout_func(self) -> Callable[..., Any] | None:
+        return self._rollout_func
+
+    @property
+    def samples(self) -> bool:
+        """Whether the model that is trained samples the rollouts."""
+        return bool(self.reward_funcs or self._reward_callables or self._rollout_func)
+
+    def with_sampling(self, rewards: Sequence[Any], rollout_func: Callable[..., Any] | None) -> "ObjectiveConfig":
+        """Any `rewards` take the place of `reward_funcs`."""
+        copy = self.model_copy(update={"reward_funcs": []} if rewards else {})
+        copy._reward_callables, copy._rollout_func = tuple(rewards), rollout_func
+        return copy
 
     @property
     def function(self) -> Callable[..., Any] | None:

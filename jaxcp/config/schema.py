@@ -16,9 +16,10 @@ from pydantic import (
 )
 
 from jaxcp.config.fields import Count, Name, Names, Section, Whole, listed
+from jaxcp.config.generation import GenerationConfig
 from jaxcp.config.objective import ObjectiveConfig
 from jaxcp.config.training import TrainConfig
-from jaxcp.errors import brief
+from jaxcp.errors import UserError, brief
 
 MAX_SEQ_LEN = 2**24  # float32 counts positions exactly up to here
 
@@ -260,10 +261,23 @@ class Config(Section):
     model: ModelConfig
     mesh: MeshConfig = MeshConfig()
     objective: ObjectiveConfig = ObjectiveConfig.model_validate({})
+    generation: GenerationConfig = GenerationConfig.model_validate({})
     data: DataConfig
     train: TrainConfig
     launch: LaunchConfig = LaunchConfig()
     _without_effect: tuple[str, ...] = PrivateAttr(())
+
+    @property
+    def num_generations(self) -> int:
+        return self.generation.num_generations or (8 if self.objective.type == "grpo" else 1)
+
+    @property
+    def sampling_temperature(self) -> float:
+        return self.objective.temperature if self.generation.temperature is None else self.generation.temperature
+
+    def require_own_sampling(self) -> None:
+        if keys := [key for key in self._without_effect if key in ("min_p", "repetition_penalty", "generation_kwargs")]:
+            raise UserError(f"{keys[0]} is set, and jaxcp's sampler has no such setting. Leave it out.")
 
     def notes(self) -> Iterator[str]:
         if self._without_effect:
@@ -287,6 +301,7 @@ SECTIONS: dict[str, type[Section]] = {
     "model": ModelConfig,
     "mesh": MeshConfig,
     "objective": ObjectiveConfig,
+    "generation": GenerationConfig,
     "data": DataConfig,
     "train": TrainConfig,
     "launch": LaunchConfig,

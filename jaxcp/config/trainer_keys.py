@@ -27,11 +27,16 @@ RENAMED = {
     "evaluation_strategy": "train.eval_strategy",
     "activation_checkpointing": "train.gradient_checkpointing",
     "activation_offloading": "train.offload_activations",
+    "max_completion_length": "generation.max_new_tokens",
+    "num_generations": "generation.num_generations",
+    "top_p": "generation.top_p",
+    "top_k": "generation.top_k",
 } | {
     key: f"objective.{key}"
     for key in (
         *("beta", "loss_weights", "epsilon", "epsilon_high", "delta", "importance_sampling_level"),
-        *("scale_rewards", "temperature", "disable_dropout"),
+        *("scale_rewards", "temperature", "disable_dropout", "reward_funcs", "reward_weights"),
+        "mask_truncated_completions",
     )
 }
 _IN_LORA = {"rank": "r", "lora_alpha": "alpha", "lora_dropout": "dropout"}
@@ -59,11 +64,14 @@ WITHOUT_EFFECT = (
     *("include_num_input_tokens_seen", "include_tokens_per_second", "include_for_metrics", "skip_memory_metrics"),
     *("save_only_model", "save_safetensors", "save_on_each_node", "enable_jit_checkpoint", "full_determinism"),
     *("restore_callback_states_from_checkpoint", "precompute_ref_*", "log_completions*", "num_completions_to_print"),
-    # These steer a sampler, and jaxcp has none.
-    *("num_generations*", "max_completion_length", "generation_*", "top_p", "top_k", "min_p", "repetition_penalty"),
+    # These steer another sampler.
+    *("num_generations_eval", "generation_*", "min_p", "repetition_penalty"),
     *("use_vllm", "vllm_mode", "vllm_server_*", "vllm_gpu_memory_utilization", "vllm_tensor_parallel_size"),
 )
 _WITHOUT_EFFECT = re.compile("|".join(WITHOUT_EFFECT).replace("*", ".*"))
+
+# Those of them that jaxcp's own sampler would have to follow, and the value with which each changes nothing.
+OF_OTHER_SAMPLERS = {"min_p": 0, "repetition_penalty": 1, "generation_kwargs": {}}
 
 _OWN_LOSS = "Write that loss as `jaxcp.Trainer(loss=…)`."
 # Each key's values that say what jaxcp does anyway, and what to do about any other.
@@ -98,8 +106,6 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "truncation_mode": (("keep_start",), "jaxcp never cuts a prompt: see data.overlong."),
     "max_prompt_length": ((), "jaxcp never cuts a prompt: see data.overlong."),
     "sync_ref_model": ((False,), "The reference is the model that the run started from."),
-    "mask_truncated_completions": ((False,), "Give such a completion a completion_mask of zeros."),
-    "reward_weights": ((), "Give each completion one reward."),
     "num_iterations": ((1,), "Take several steps on the same records."),
     "lora_task_type": (("CAUSAL_LM",), ""),
     "label_smoothing_factor": ((0,), ""),
@@ -121,12 +127,16 @@ def renamed(key: str, value: Any) -> tuple[str, Any]:
     section, _, name = key.rpartition(".")
     if section == "model.lora":
         return f"{section}.{_IN_LORA.get(name, name)}", value
+    if section == "objective" and RENAMED.get(name, "").startswith("generation."):
+        return RENAMED[name], value
     if section not in ("", "train"):
         return key, value
     if name == "warmup_ratio" and type(value) in (int, float) and value >= 1:
         return f"train.{name}", value  # as warmup_steps it would count steps
     if name == "dataset_text_field" and value == "text":  # TRL's default, under which it trains conversations too
         value = None
+    if name == "top_k" and value == -1:  # vLLM's word for all
+        value = 0
     if name == "loss_type" and (isinstance(value, list) or any(value in names for names in LOSS_TYPES.values())):
         return "objective.loss_type", value
     if name in RENAMED:
@@ -150,7 +160,12 @@ def move_renamed_keys(raw: dict[str, Any]) -> Iterator[str]:
     """Yields a mistake for each setting that is given twice, with two values."""
     model = raw["model"] if isinstance(raw.get("model"), dict) else {}
     moves = []
-    for prefix, keys in (("", raw), ("train.", raw.get("train")), ("model.lora.", model.get("lora"))):
+    for prefix, keys in (
+        ("", raw),
+        ("train.", raw.get("train")),
+        ("objective.", raw.get("objective")),
+        ("model.lora.", model.get("lora")),
+    ):
         for name in [name for name in keys if prefix or name not in SECTIONS] if isinstance(keys, dict) else ():
             assert keys is not None
             key, value = renamed(f"{prefix}{name}", keys[name])
@@ -180,7 +195,7 @@ def absorb_trainer_keys(raw: dict[str, Any]) -> tuple[list[str], list[str]]:
     if train.get("save_strategy", "steps") is None:
         del train["save_strategy"]
     passed = [key for key in train if _WITHOUT_EFFECT.fullmatch(str(key))] + _absorb_use_peft(raw)
-    without_effect = [key for key in passed if train.pop(key) is not None]
+    without_effect = [key for key in passed if train.pop(key) not in (None, OF_OTHER_SAMPLERS.get(key))]
     return [*mistakes, *_absorb_bf16(raw), *_absorb_no_evaluation(raw), *_absorb_peft_keys(raw)], without_effect
 
 

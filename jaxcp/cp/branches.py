@@ -15,8 +15,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.base import pad_axis
 from jaxcp.kernels.recurrence.interface import RecurrenceKernel, Steps, Values
+from jaxcp.kernels.recurrence.xla import XlaRecurrence
 
 _CHUNK = 64  # the most tokens that a kernel takes at a time
 _BLOCKS_IN_A_PIECE = 4  # on average, so that a fifth of the blocks' room is padding at most
@@ -43,29 +45,44 @@ class Branches:
 
 def recur_on_trees(axis: str, kernel: RecurrenceKernel, steps: Steps, branches: Branches) -> Values:
     """As one device runs it. `steps` has its contiguous shard, and a number of groups that the ranks divide."""
-    trade = partial(jax.lax.all_to_all, axis_name=axis, tiled=True)
-    given = jax.tree.map(partial(trade, split_axis=2, concat_axis=1), steps[:5])
-    batch, tokens = given[0].shape[:2]
-    pieces = 2 * branches.most + 1
+    tokens = steps.v.shape[1] * jax.lax.axis_size(axis)
+    whole = jax.tree.map(lambda x: pad_axis(x, 1, tokens, -1), branches)
+    after_forks = jnp.where(whole.heads, whole.previous + 1, tokens)
+    begins = jax.vmap(lambda heads, at: heads.at[at].set(True, mode="drop"))(whole.heads, after_forks)
+    blocks, places, sources = _in_blocks(axis, steps, begins, whole.previous, 2 * branches.most + 1)
+    out = _moved(kernel.run(blocks).reshape(len(places), -1, *blocks.v.shape[2:]), places, sources)
+    return jax.lax.all_to_all(out, axis, 1, 2, tiled=True)
+
+
+def last_states(axis: str, kernel: XlaRecurrence, steps: Steps, ranges: Ranges) -> Array:
+    """[batch, range, heads, value, key]: after each of these beginnings of documents, on every rank."""
+    starts = jax.lax.all_gather(steps.starts, axis, axis=1, tiled=True)
+    begins = jax.vmap(lambda none, at: none.at[at].set(True))(jnp.zeros_like(starts), ranges.end)
+    previous = jnp.where(starts, -1, jnp.arange(starts.shape[1])[None] - 1)
+    blocks, places, _ = _in_blocks(axis, steps, begins, previous, ranges.end.shape[1] + 1)
+    states = kernel.last_states(blocks)
+    block = jnp.take_along_axis(places, jnp.maximum(ranges.end - 1, 0), 1) // blocks.v.shape[1]
+    found = jax.vmap(lambda row, at: row[at])(states.reshape(len(places), -1, *states.shape[1:]), block)
+    found = jnp.where((ranges.start < ranges.end)[..., None, None, None], found, 0)
+    return jax.lax.all_gather(found, axis, axis=2, tiled=True)
+
+
+def _in_blocks(axis: str, steps: Steps, begins: Array, previous: Array, pieces: int) -> tuple[Steps, Array, Array]:
+    """With this rank's heads. A block starts wherever a piece `begins`. The zeros that fill it change no state."""
+    given = jax.tree.map(lambda x: jax.lax.all_to_all(x, axis, 2, 1, tiled=True), steps[:5])
+    batch, tokens = begins.shape
     size = _CHUNK * -(-tokens // (_CHUNK * _BLOCKS_IN_A_PIECE * pieces))
     count = min(tokens // size + pieces, tokens)
-    whole = jax.tree.map(lambda x: pad_axis(x, 1, tokens, -1), branches)
-    places, sources, follows = jax.vmap(partial(_blocks, size, count))(whole.heads, whole.previous)
-
-    def in_blocks(x: Array) -> Array:
-        """The zeros that fill a block leave the state as it is."""
-        return _moved(x, sources, places).reshape(batch * count, size, *x.shape[2:])
-
+    places, sources, follows = jax.vmap(partial(_blocks, size, count))(begins, previous)
     follows = jnp.where(follows < 0, -1, follows + count * jnp.arange(batch)[:, None]).reshape(-1)
-    out = kernel.run(Steps(*jax.tree.map(in_blocks, (*given, whole.previous < 0)))._replace(follows=follows))
-    return trade(_moved(out.reshape(batch, -1, *out.shape[2:]), places, sources), split_axis=1, concat_axis=2)
+    moved = jax.tree.map(lambda x: _moved(x, sources, places).reshape(-1, size, *x.shape[2:]), (*given, previous < 0))
+    return Steps(*moved)._replace(follows=follows), places, sources
 
 
-def _blocks(size: int, count: int, heads: Array, previous: Array) -> tuple[Array, Array, Array]:
+def _blocks(size: int, count: int, begins_piece: Array, previous: Array) -> tuple[Array, Array, Array]:
     """For one row: each token's place in the blocks, each place's token, and the block that each block follows."""
-    tokens = len(heads)
+    tokens = len(previous)
     index = jnp.arange(tokens)
-    begins_piece = heads.at[jnp.where(heads, previous + 1, tokens)].set(True, mode="drop")
     within = (index - jax.lax.cummax(jnp.where(begins_piece, index, 0))) % size
     block = jnp.cumsum(within == 0) - 1
     places = block * size + within

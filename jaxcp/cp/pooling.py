@@ -49,6 +49,20 @@ class Pooling:
         specs = BY_TOKEN, BY_TOKEN, partition_spec(), BY_TOKEN
         return per_device(self.cp.mesh, self._pool, specs, BY_TOKEN)(values, gates, bias, offsets)
 
+    @property
+    def reach(self) -> int:
+        """The tokens that a key pools."""
+        return (1 + self.overlap) * self.size
+
+    def pool_last(self, values: Array, gates: Array, bias: Array, starts: Int[Array, "batch slots"]) -> Pooled:
+        """One key from each slot's last `reach` tokens, [batch, slots, reach, features]."""
+
+        def members(x: Array) -> Array:
+            x = x.astype(jnp.float32).reshape(*x.shape[:2], 1 + self.overlap, self.size, 1 + self.overlap, -1)
+            return jnp.stack([x[:, :, half, :, half] for half in range(1 + self.overlap)], axis=2)
+
+        return self._mean(members(values), members(gates), bias, starts).astype(values.dtype)
+
     def gather(self, keys: Pooled) -> Pooled:
         """From each rank's keys to the whole row's, on every rank."""
         ranks, tokens = self.cp.layout.ranks, self.cp.local_len
@@ -84,9 +98,12 @@ class Pooling:
             taken = jax.vmap(lambda row, at: row[at])(longer(x).reshape(len(x), -1, dim), at)
             return taken.reshape(len(x), -1, halves, size, dim).astype(jnp.float32)
 
-        scores = members(gates) + bias.reshape(size, halves, dim).swapaxes(0, 1)[None, None]
-        exists = (starts[..., None] > 0) | (np.arange(halves) == halves - 1)[
-            None, None
-        ]  # none precedes the first group
-        weights = jax.nn.softmax(jnp.where(exists[..., None, None], scores, -jnp.inf), axis=(2, 3))
-        return (members(values) * weights).sum((2, 3)).astype(values.dtype), starts
+        return self._mean(members(values), members(gates), bias, starts).astype(values.dtype), starts
+
+    def _mean(self, values: Array, gates: Array, bias: Array, starts: Array) -> Pooled:
+        """Of [batch, keys, halves, size, dim], in float32."""
+        halves = 1 + self.overlap
+        scores = gates + bias.reshape(self.size, halves, -1).swapaxes(0, 1)[None, None]
+        is_own = (np.arange(halves) == halves - 1)[None, None]
+        exists = (starts[..., None] > 0) | is_own  # none precedes the first group
+        return (values * jax.nn.softmax(jnp.where(exists[..., None, None], scores, -jnp.inf), axis=(2, 3))).sum((2, 3))

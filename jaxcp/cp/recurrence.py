@@ -8,37 +8,51 @@ The short convolution gets the last few tokens of the shards before it in the sa
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxcp.cp.branches import Branches, across_forks, recur_on_trees
+from jaxcp.cp.branches import Branches, across_forks, last_states, recur_on_trees
 from jaxcp.cp.context import CPContext
 from jaxcp.cp.ulysses import share_heads
+from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.base import pad_axis, pad_to_multiple
 from jaxcp.kernels.recurrence.interface import RecurrenceKernel, Steps, Values
+from jaxcp.kernels.recurrence.xla import XlaRecurrence
+from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, partition_spec, per_device, shard_count
 
 Channels = Float[Array, "batch seq channels"]
 _WHOLE_ROWS = partition_spec("batch")
+_STEPS = Steps(*[BY_HEAD] * 5, BY_TOKEN)  # type: ignore[call-arg, arg-type]
 
 
 def recur(cp: CPContext, kernel: RecurrenceKernel, steps: Steps, branches: Branches | None = None) -> Values:
-    """Where the ranks that share the heads don't divide the groups, those are repeated, and empty heads are added."""
-    heads, ranks = steps.v.shape[2], shard_count(cp.mesh, "heads") * (cp.layout.ranks if branches else 1)
-    copies, padded, groups = share_heads(heads, steps.k.shape[2], ranks)
-    q, k = (pad_axis(jnp.repeat(x, copies, axis=2), 2, groups) for x in steps[:2])
-    v, log_decay, beta = jax.tree.map(lambda x: pad_axis(x, 2, padded), steps[2:5])
-
     def local(steps: Steps, branches: Branches | None) -> Values:
         if branches is not None:
             return recur_on_trees(cp.axis, kernel, steps, branches)
         return kernel.run(steps, _Ranks(cp.axis) if cp.layout.ranks > 1 else None)
 
-    specs = Steps(*[BY_HEAD] * 5, BY_TOKEN), _WHOLE_ROWS  # type: ignore[call-arg, arg-type]
-    on_mesh = per_device(cp.mesh, local, specs, BY_HEAD)
-    return on_mesh(Steps(q, k, v, log_decay, beta, steps.starts), branches)[:, :, :heads]
+    on_mesh = per_device(cp.mesh, local, (_STEPS, _WHOLE_ROWS), BY_HEAD)
+    return on_mesh(_with_even_heads(cp, steps, branches is not None), branches)[:, :, : steps.v.shape[2]]
+
+
+def states_before(cp: CPContext, steps: Steps, prompts: Ranges) -> Float[Array, "batch prompts heads value key"]:
+    """The state after each of these ranges, which begin documents. Only the XLA kernel gives states."""
+    local = partial(last_states, cp.axis, XlaRecurrence(any_device(cp.mesh).platform))
+    on_mesh = per_device(cp.mesh, local, (_STEPS, _WHOLE_ROWS), partition_spec("batch", None, "heads"))
+    return on_mesh(_with_even_heads(cp, steps, True), prompts)[:, :, : steps.v.shape[2]]
+
+
+def _with_even_heads(cp: CPContext, steps: Steps, over_cp: bool) -> Steps:
+    """Where the ranks that share the heads don't divide the groups, those are repeated, and empty heads are added."""
+    ranks = shard_count(cp.mesh, "heads") * (cp.layout.ranks if over_cp else 1)
+    copies, padded, groups = share_heads(steps.v.shape[2], steps.k.shape[2], ranks)
+    q, k = (pad_axis(jnp.repeat(x, copies, axis=2), 2, groups) for x in steps[:2])
+    v, log_decay, beta = jax.tree.map(lambda x: pad_axis(x, 2, padded), steps[2:5])
+    return Steps(q, k, v, log_decay, beta, steps.starts)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -175,8 +175,7 @@ class _Builder:
         else:
             each = [content] if isinstance(content, str | Completion | Chat) else content
             prompt, *_ = given = images.find(each, parsed.images, folder)
-            sequences = (lambda chat: [template.mark(chat)]) if columns.flat else partial(as_served, template)
-            texts = [sequences(text) if isinstance(text, Chat) else [text] for text in given]
+            texts = [_sequences(template, text, columns.flat) if isinstance(text, Chat) else [text] for text in given]
         findings += [(Kind.CONVERSATION, "")] * isinstance(prompt, Chat)
         for text in (text for group in texts for text in group if isinstance(text, Marked)):
             check_text(text.text)
@@ -231,6 +230,12 @@ class _Builder:
             raise UserError(f"{place(self.files[record.file], record.line)}: {error}") from None
         stamps = [stamp for item in record.items for stamp in item.images.stamps]
         return _Parsed(record.file, record.line, bad=str(error), stamps=stamps)
+
+
+def _sequences(template: Template, chat: Chat, flat: bool) -> list[Marked]:
+    if chat.prompted:
+        return [template.prompt(chat)]
+    return [template.mark(chat)] if flat else as_served(template, chat)
 
 
 def _finished(record: _Parsed, tokenized: list[list[list[Document]]]) -> TokenizedRecord:

@@ -88,6 +88,14 @@ def describe_rows(split: str, rows: Rows) -> Iterator[str]:
         yield f"           {amount(rows.overlong.unlabelled, rows.unit)} left out, with no label to train"
 
 
+def describe_prompts(split: str, rows: Rows, new_tokens: int) -> Iterator[str]:
+    lengths = rows.spans.length
+    sizes = " to ".join(dict.fromkeys(f"{x:,}" for x in (lengths.min(), lengths.max())))
+    yield f"{split:<10} {amount(len(rows), 'prompt')} of {sizes} tokens"
+    if tight := int((lengths + new_tokens > rows.seq_len).sum()):
+        yield f"           after {tight:,} of them, data.seq_len leaves room for fewer than {new_tokens:,} new tokens"
+
+
 def describe_ignored_columns(rows: Rows) -> Iterator[str]:
     if ignored := list(rows.corpus.findings().of(Kind.IGNORED_COLUMN)):
         yield f"columns that are ignored: {', '.join(ignored[:30])}{', …' * (len(ignored) > 30)}"

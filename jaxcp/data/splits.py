@@ -21,12 +21,14 @@ from jaxcp.data.formats import VERDICTS, Columns, normalized
 from jaxcp.data.images.tokens import Processor, expects_images
 from jaxcp.data.labelling import Encoder
 from jaxcp.data.mixing import held_out, mix
+from jaxcp.data.prompts import PromptColumns
 from jaxcp.data.refusals import WEIGHTS
 from jaxcp.data.report import describe_ignored_columns, describe_overlong, report_findings, require_trainable
 from jaxcp.data.rows import Rows, pack
 from jaxcp.data.tokenized import PER_TOKEN
 from jaxcp.data.trees.stored import Sharing
 from jaxcp.errors import UserError
+from jaxcp.formatting import amount
 
 _MOST_DROPPED = 0.1  # of the records, for being too long
 
@@ -52,6 +54,7 @@ class SplitReader:
     console: Reporter
     sharing: Sharing = Sharing.ALL
     processor: Processor | None = None
+    prompts: bool = False  # whether the records are prompts to continue. Each then has a row of its own
     _said: set[str] = field(default_factory=set)  # ignored columns are named once, and lost labels every time
     _spare: list[float] = field(default_factory=lambda: [0.0])  # records that an online run may still leave out
 
@@ -79,6 +82,11 @@ class SplitReader:
         rows = {}
         for split in filter(corpora.__contains__, names):
             corpus, trains = corpora[split], split == "train"
+            if self.prompts:
+                rows[split] = self._of_prompts(
+                    f"data.{split}", corpus, chosen.get(split, True), files.get(split) if trains else None
+                )
+                continue
             fitting = Fitting(corpus, self._rules(trains, data.first_rules))
             spans, overlong = fitting.fit(chosen.get(split, True))
             spans = self._mixed(fitting, spans, [number for _, number in files[split]]) if trains else spans
@@ -114,6 +122,49 @@ class SplitReader:
             for line in (*unsaid, *describe_overlong(rows)):
                 self.console.warn(f"Of the records, {line}.")
         return rows
+
+    def of_rollouts(self, records: list[dict[str, Any]], idle: list[bool]) -> Rows:
+        """The model's own. Those that are `idle` have no advantage, and get the last rows, which a step may skip."""
+        columns = replace(self._columns(Source.model_validate("records"), trains=False), ignored=())
+        corpus, data = self._tokenizing.of_records(records, columns, skip_bad=False), self.config.data
+        spans, overlong = (fitting := Fitting(corpus, replace(self._rules(True), policy="auto"))).fit()
+        if overlong.labels_lost:
+            raise UserError(f"A rollout needs a row of {overlong.longest_dropped:,} tokens. Raise data.seq_len.")
+        is_idle, members, bounds = np.array(idle)[fitting.index["line"][spans.owner] - 1], list[np.ndarray](), [0]
+        for chosen in filter(len, (np.flatnonzero(~is_idle), np.flatnonzero(is_idle))):
+            # The room for images is one prompt's.
+            order, ends = pack(spans.take(chosen), data.seq_len, data.packing and not len(corpus.views()), seed=0)
+            members, bounds = [*members, chosen[order]], [*bounds, *(bounds[-1] + ends[1:])]
+        return Rows(
+            fitting, spans, overlong, np.concatenate(members), np.array(bounds), columns.names, self._batch_columns
+        )
+
+    def prompts_of(self, records: Iterable[Any]) -> Rows:
+        columns = replace(self, prompts=True)._columns(Source.model_validate("records"), trains=False)
+        report_findings(
+            "these", corpus := self._tokenizing.of_records(records, columns, False), None, self.console.warn
+        )
+        return self._of_prompts("The list of records", corpus)
+
+    def _of_prompts(
+        self, where: str, corpus: Corpus, chosen: np.ndarray | bool = True, files: list[tuple[Path, int]] | None = None
+    ) -> Rows:
+        """None is ever cut: its end is what the model answers. With `files`, their sources are mixed."""
+        data, index = self.config.data, corpus.documents()
+        too_long = (index["length"] >= data.seq_len) & chosen
+        if too_long.any() and data.overlong != "drop":
+            first = index[too_long.argmax()]
+            raise UserError(
+                f"{corpus.place(first)}: the prompt has {first['length']:,} tokens, which leaves no room for a new one "
+                f"in data.seq_len={data.seq_len}. Raise that, or set data.overlong=drop."
+            )
+        if too_long.any():
+            self.console.warn(f"{where} has {amount(int(too_long.sum()), 'prompt')} left out for filling a row.")
+        spans, overlong = (fitting := Fitting(corpus, Rules(data.seq_len))).fit(~too_long & chosen)
+        if not len(spans.owner):
+            raise UserError(f"{where} is empty, or all of it is left out. It needs at least one record.")
+        spans = self._mixed(fitting, spans, [number for _, number in files]) if files else spans
+        return Rows(fitting, spans, overlong, np.arange(len(spans.owner)), np.arange(len(spans.owner) + 1))
 
     @cached_property
     def _tokenizing(self) -> Tokenizing:
@@ -181,6 +232,8 @@ class SplitReader:
             names=objective.data_columns,
             flat=data.first_rules,
         )
+        if self.prompts:
+            return PromptColumns(**vars(replace(columns, format="auto", text=None, weight=None, names=())))
         if objective.type == "sft":
             return columns
         return CompletionColumns(**vars(columns), objective=objective.type, scaled=objective.scale_rewards == "group")

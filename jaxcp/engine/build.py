@@ -80,6 +80,17 @@ def usual_trees(config: Config, model: ModelSpec) -> TreeShape:
     return TreeShape(ranges=1, forks=8) if config.objective.type == "dpo" else TreeShape(ranges=3, forks=16)
 
 
+def room_for_rollouts(engine: Engine, longest_prompt: int) -> tuple[TreeShape, int]:
+    """The trees and the microbatches that a step's samples can come to, so that it is compiled once."""
+    config, shares = engine.config, sharing_unsupported_reason(engine.spec) is None
+    seq_len, count, each = config.data.seq_len, config.num_generations, config.generation.max_new_tokens + 1
+    in_a_row = max((seq_len - longest_prompt) // each if shares else seq_len // (longest_prompt + each), 1)
+    microbatches = -(-engine.batch_size * -(-count // in_a_row) // engine.microbatch_size)
+    labels = -(-min(count * each * engine.batch_size, count * seq_len) // seq_len)  # equal samples share their tokens
+    forks = min(engine.batch_size * (count - 1), 64)
+    return TreeShape(count.bit_length() - 1, forks, labels) if shares else NO_TREES, microbatches
+
+
 def _abstract_model(
     config: Config, lora: LoraConfig | None, source: ModelSource, mesh: Mesh, dtype: str
 ) -> tuple[Decoder, LoraConfig | None]:
@@ -110,7 +121,9 @@ def _placement(config: Config, model: ModelSpec, mesh: Mesh) -> Placement:
 
 
 def _objective(config: Config, model: ModelSpec) -> Objective:
-    objective = make_objective(config.objective, config.train.average_tokens_across_devices)
+    objective = make_objective(
+        config.objective, config.train.average_tokens_across_devices, config.generation.max_new_tokens
+    )
     if not isinstance(objective, FunctionObjective):
         return objective
     if model.balance and model.routers:
@@ -121,7 +134,9 @@ def _objective(config: Config, model: ModelSpec) -> Objective:
     names = objective.metric_names()
     if taken := [name for name in names if name != "loss" and is_reserved(name)]:
         raise UserError(f"The loss function has the metric {taken[0]}, a name that jaxcp logs itself. Rename it.")
-    if mistake := next(unknown_best_metric(config.train, config.data, names), None):
+    if mistake := next(
+        unknown_best_metric(config.train, config.data, names + ["reward"] * config.objective.samples), None
+    ):
         raise UserError(mistake)
     return objective
 
@@ -152,14 +167,18 @@ def _dtype(config: Config, mesh: Mesh) -> str:
 def _microbatch_rows(config: Config, mesh: Mesh) -> int:
     """In each `dp` group."""
     dp = shard_count(mesh, "batch")
-    return _global_batch_size(config, dp) // (dp * config.train.gradient_accumulation_steps)
+    return (
+        1
+        if config.objective.samples
+        else _global_batch_size(config, dp) // (dp * config.train.gradient_accumulation_steps)
+    )
 
 
 def _global_batch_size(config: Config, dp: int) -> int:
     train = config.train
     groups = dp * train.gradient_accumulation_steps
     size = train.global_batch_size or (train.per_device_train_batch_size or 0) * groups
-    if size % groups:
+    if size % groups and not config.objective.samples:  # there it counts prompts
         default = " (the accelerators left over)" if config.mesh.dp is None and dp > 1 else ""
         raise UserError(
             f"train.global_batch_size is {size}, which mesh.dp={dp}{default} × train.gradient_accumulation_steps="

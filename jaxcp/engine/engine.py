@@ -17,10 +17,13 @@ from jax.sharding import Mesh
 from jaxcp.config.schema import Config
 from jaxcp.cp.context import CPContext
 from jaxcp.data.batch import NO_TREES, Batch, TreeShape
+from jaxcp.engine.decoding import Decoding
+from jaxcp.engine.drawing import Drawing
 from jaxcp.engine.flops import Work, flop_rates
 from jaxcp.engine.kernels import Trials
 from jaxcp.engine.optimizer import Optimizer, TrainState
 from jaxcp.engine.recomputation import fewest_recomputed
+from jaxcp.engine.sampler import Sampler
 from jaxcp.engine.step import Scores, StepFunctions, StepResult
 from jaxcp.hf.source import ModelSource
 from jaxcp.models.decoder import Decoder
@@ -33,6 +36,9 @@ from jaxcp.runtime.flags import step_options
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import shard_count
 
+_PROMPTS_FOR_A_SLOT = 4  # at most, in a row. More keep the slots busier, and each has a copy of every state
+_TOKENS_BETWEEN_WAITS = 16  # for the host, which hands out the slots
+
 
 @dataclass
 class Engine:
@@ -44,8 +50,11 @@ class Engine:
     functions: StepFunctions
     trials: Trials  # of the kernels, on these devices
     trees: TreeShape = NO_TREES  # the room for them in its batches
+    microbatches: int = 0  # in a step that samples its rollouts, and so has as many as those need
     state: TrainState = field(init=False, repr=False)  # what a checkpoint saves
-    step_programs: dict[TreeShape, jax.stages.Compiled] = field(init=False, repr=False, default_factory=dict)
+    step_programs: dict[tuple[TreeShape, int], jax.stages.Compiled] = field(
+        init=False, repr=False, default_factory=dict
+    )
     _reference: Weights = field(init=False, repr=False)
 
     def start(self, model: Decoder) -> None:
@@ -59,7 +68,9 @@ class Engine:
 
     def step(self, batch: Batch, learning_rate: float) -> StepResult:
         """One update on a batch like `train_batch`. If a number is not finite, the state stays as it was."""
-        self.state, result = self.step_programs[batch.tree_shape](self.state, batch, np.float32(learning_rate))
+        self.state, result = self.step_programs[batch.tree_shape, batch.shape[0]](
+            self.state, batch, np.float32(learning_rate)
+        )
         return _as_numbers(result)
 
     def forward_backward(self, batch: Batch) -> tuple[Weights, StepResult]:
@@ -69,6 +80,20 @@ class Engine:
 
     def optim_step(self, gradients: Weights, learning_rate: float) -> None:
         self.state = jax.jit(self.optimizer.update, donate_argnums=0)(self.state, gradients, learning_rate, True)
+
+    def sampler(self, prompts: int, count: int) -> Sampler:
+        """For the present weights, on batches like `prompt_batch`. Drop it before a step, which needs its room."""
+        decoding = self.decoding(prompts, count)
+        return Sampler(decoding, self.state.model, decoding.copies(self.state.model))
+
+    def decoding(self, prompts: int, count: int) -> Decoding:
+        """For `count` samples of so many prompts. A row's room for them is a power of two, so that few are compiled."""
+        settings, each = self.config.generation, -(-prompts // shard_count(self.mesh, "batch"))
+        each = min(1 << (each - 1).bit_length(), _PROMPTS_FOR_A_SLOT * settings.batch_size)
+        slots, new_tokens = min(each * count, settings.batch_size), min(settings.max_new_tokens, self.cp.seq_len)
+        drawing = Drawing(self.config.sampling_temperature, settings.top_k, settings.top_p)
+        slots += -slots % self.cp.layout.ranks
+        return Decoding(self.functions, drawing, each, slots, new_tokens, min(new_tokens, _TOKENS_BETWEEN_WAITS))
 
     def keep_reference(self, weights: Weights) -> None:
         """A copy of these trainable weights, which `reference` has in place of the present ones."""
@@ -86,7 +111,7 @@ class Engine:
         if self.config.train.gradient_checkpointing == "auto" and not self.execution.checkpointing and budget:
             # A pattern of layers is recomputed a whole repeat at a time.
             counts = [n for first, *_ in patterns(model.layers, model.periods) for n in first.numbers]
-            count, self.step_programs[self.trees] = fewest_recomputed(
+            count, self.step_programs[self._room] = fewest_recomputed(
                 # XLA can't tune what is far too large.
                 lambda n: self._recomputing(n).compile(model, batch, tune=False),
                 [*counts, len(self.spec.layers)],
@@ -96,22 +121,31 @@ class Engine:
             self.functions = self._recomputing(count)
             if step_options(device, tune) == step_options(device, False):
                 return self.step_program
-        self.step_programs[self.trees] = self.functions.compile(model, batch, tune)
+        self.step_programs[self._room] = self.functions.compile(model, batch, tune)
         return self.step_program
 
-    def make_room(self, trees: TreeShape) -> bool:
-        """For such trees in its batches. Returns whether it lacked that, and must now compile its programs again."""
+    def make_room(self, trees: TreeShape, microbatches: int = 0) -> None:
+        """For such trees in its batches. If it lacked that, its programs must be compiled again."""
         trees = self.trees.holding(trees if self.spec.is_recurrent else trees._replace(forks=0))
-        if trees == self.trees:
-            return False
-        self.trees = trees
-        for name in ("train_batch", "eval_batch", "forward_program"):
+        for name in ("eval_batch", "forward_program") if trees != self.trees else ():
             vars(self).pop(name, None)
-        return True
+        self.trees, self.microbatches = trees, max(self.microbatches, microbatches)
+
+    @property
+    def has_step_program(self) -> bool:
+        return self._room in self.step_programs
+
+    @property
+    def has_forward_program(self) -> bool:
+        return "forward_program" in vars(self)
+
+    @property
+    def _room(self) -> tuple[TreeShape, int]:
+        return self.trees, self.microbatches or self.config.train.gradient_accumulation_steps
 
     @property
     def step_program(self) -> jax.stages.Compiled:
-        return self.step_programs[self.trees]
+        return self.step_programs[self._room]
 
     @cached_property
     def forward_program(self) -> jax.stages.Compiled:
@@ -143,6 +177,8 @@ class Engine:
 
     @property
     def microbatch_size(self) -> int:
+        if self.config.objective.samples:
+            return shard_count(self.mesh, "batch")
         return self.batch_size // self.config.train.gradient_accumulation_steps
 
     @property
@@ -150,12 +186,10 @@ class Engine:
         """In a microbatch."""
         return self.microbatch_size // shard_count(self.mesh, "batch")
 
-    @cached_property
+    @property
     def train_batch(self) -> Batch:
         """Its shape and sharding."""
-        return self.functions.abstract_batch(
-            self.config.train.gradient_accumulation_steps, self.microbatch_size, trees=self.trees
-        )
+        return self.functions.abstract_batch(self._room[1], self.microbatch_size, trees=self.trees)
 
     @cached_property
     def eval_batch(self) -> Batch:
@@ -163,10 +197,14 @@ class Engine:
         return self.functions.abstract_batch(each * shard_count(self.mesh, "batch"), trees=self.trees)
 
     @property
+    def prompt_batch(self) -> Batch:
+        return self.functions.abstract_batch(shard_count(self.mesh, "batch"))._replace(records=None)
+
+    @property
     def bytes_per_device(self) -> dict[str, int]:
         state = self.optimizer.abstract_state(self.abstract_model)
         parts = {"weights": state.model, "optimizer": state.opt_state, "gradients": trainable(state.model)}
-        return {kind: sum(map(_shard_bytes, jax.tree.leaves(part))) for kind, part in parts.items()}
+        return {kind: sum(map(shard_bytes, jax.tree.leaves(part))) for kind, part in parts.items()}
 
     @property
     def parameters(self) -> int:
@@ -206,6 +244,6 @@ def _parameters(weights: Iterable[Weight]) -> int:
     return sum(math.prod(weight.spec.full_shape) for weight in weights if not weight.spec.buffer)
 
 
-def _shard_bytes(x: jax.ShapeDtypeStruct) -> int:
+def shard_bytes(x: jax.ShapeDtypeStruct) -> int:
     """A counter takes no room worth counting."""
     return x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) if x.shape else 0

@@ -23,12 +23,14 @@ from jaxcp.models.decoder_layer import ExecutionConfig
 from jaxcp.models.spec import VisionSpec
 from jaxcp.models.weights import Weights, map_weights, trainable, with_weights
 from jaxcp.objectives.logprobs import Scalar, logprobs_and_predictions
-from jaxcp.objectives.objective import Losses, Objective, Sums
+from jaxcp.objectives.objective import GAP, Losses, Objective, Sums
 from jaxcp.runtime.flags import step_options
 from jaxcp.runtime.mesh import any_device
 from jaxcp.runtime.sharding import constrain, partition_spec
 
 _Inputs = tuple[Batch, Array | None]  # a microbatch, and its tokens' seeds for dropout
+NEEDED_MICROBATCHES = "needed_microbatches"  # names their loop in the compiled program
+
 _Found = tuple[Losses, Weights]
 
 
@@ -50,7 +52,7 @@ class Scores(NamedTuple):
     counts: Int[Any, "batch seq"]  # how many sequences have the label. `loss_weights` is their sum
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity, as a static argument
 class StepFunctions:
     """Batches are [microbatch, row, token] in training and [row, token] in evaluation.
 
@@ -108,7 +110,11 @@ class StepFunctions:
         return jax.tree.map(lambda x: constrain(x, self.mesh), (scores, sums))
 
     def forward(self, model: Decoder, batch: Batch, seeds: Array | None = None) -> tuple[Output, Batch]:
-        """Each `cp` rank keeps its own tokens, and runs the model on them. Returns those, without records or a tree."""
+        inputs, sharded = self.inputs(model, batch, seeds)
+        return model(inputs, Context(self.cp, self.execution)), sharded
+
+    def inputs(self, model: Decoder, batch: Batch, seeds: Array | None = None) -> tuple[Inputs, Batch]:
+        """Each `cp` rank keeps its own tokens. The second result has those, without records or a tree."""
         shard, images, tree = self.cp.shard_replicated, batch.images, batch.tree
         offsets, earlier = document_offsets(batch.segment_ids), tree.earlier if tree else ()
         batch = jax.tree.map(shard, batch._replace(records=None, images=None, tree=None), PADDING)
@@ -121,7 +127,7 @@ class StepFunctions:
         if images is not None and model.vision is not None and self.patches is not None:
             features = encode(model.vision, images, self.patches, self.execution, seeds)
             inputs = with_images(inputs, model, images, features, self.cp, self.patches)
-        return model(inputs, Context(self.cp, self.execution)), batch
+        return inputs, batch
 
     def gradients(self, model: Decoder, batch: Batch, seeds: Array | None = None) -> _Found:
         """The step's loss and metrics, and the gradients of the trainable weights, summed over the microbatches."""
@@ -141,6 +147,16 @@ class StepFunctions:
             losses, grads = of_microbatch(inputs)
             return optax.tree.add(total, grads), losses
 
+        def accumulate_next(number: Array, sums: _Found) -> _Found:
+            grads, losses = accumulate(sums[1], jax.tree.map(lambda x: x[number], (batch, seeds)))
+            return {
+                name: (jnp.maximum if name == GAP else jnp.add)(x, losses[name]) for name, x in sums[0].items()
+            }, grads
+
+        if (needed := self.objective.needed_microbatches(batch)) is not None:
+            nothing = dict.fromkeys((*divisors, GAP), jnp.zeros(())), optax.tree.zeros_like(weights)
+            with jax.named_scope(NEEDED_MICROBATCHES):
+                return jax.lax.fori_loop(0, needed, accumulate_next, nothing)
         if batch.shape[0] == 1:  # a running sum would hold a second copy of the gradients
             return of_microbatch(jax.tree.map(lambda x: x[0], (batch, seeds)))
         grads, losses = jax.lax.scan(accumulate, optax.tree.zeros_like(weights), (batch, seeds))

@@ -9,6 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from jaxcp.cp.experts import OVERFLOW
+from jaxcp.engine.step import NEEDED_MICROBATCHES
 
 _KINDS = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
 _HEADER = re.compile(r"^(ENTRY )?%(\S+) \(.*\{$")
@@ -41,7 +42,7 @@ class Transfer(NamedTuple):
     overlapped: bool  # matrix work is scheduled between its start and its end
 
 
-def transfers(hlo: str, open_loop_trips: int = 1) -> list[Transfer]:
+def transfers(hlo: str, open_loop_trips: int = 1, microbatches: int = 1) -> list[Transfer]:
     """The program's collectives. A loop whose length depends on the data is taken to run `open_loop_trips` times.
 
     The routing is taken to be even, so that expert parallelism has no overflow.
@@ -70,7 +71,8 @@ def transfers(hlo: str, open_loop_trips: int = 1) -> list[Transfer]:
                 yield Transfer(kind[1], size, bool(kind[2]) and overlapped(body, place))
             elif operation in ("while", "call", "fusion", "async-start") and (called := _CALLED.search(line)):
                 known = _TRIPS.search(line)
-                trips = 1 if operation != "while" else int(known[1]) if known else open_loop_trips
+                assumed = microbatches if f'{NEEDED_MICROBATCHES}/while"' in line else open_loop_trips
+                trips = 1 if operation != "while" else int(known[1]) if known else assumed
                 trips *= operation != "while" or bool(known) or OVERFLOW not in line
                 for each in within(called[1]):
                     hidden = each.overlapped or (operation == "async-start" and overlapped(body, place))

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,6 +22,15 @@ def contract(pattern: str, a: Array, b: Array) -> Array:
     """An einsum with a float32 result. float32 operands stay true float32, where a GPU would round them to TF32."""
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(pattern, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def contract_batches(pattern: str, a: Array, b: Array) -> Array:
+    """On a CPU, XLA lacks some batched products in bfloat16. Those of the widened numbers are the same."""
+
+    def widened(a: Array, b: Array) -> Array:
+        return contract(pattern, a.astype(jnp.float32), b.astype(jnp.float32))
+
+    return jax.lax.platform_dependent(a, b, cpu=widened, default=partial(contract, pattern))
 
 
 def lasting(flops: float) -> AbstractContextManager[Any]:

@@ -75,12 +75,12 @@ class Callbacks:
             if (value := line.get(self.args.best_metric_key or "")) is not None:
                 for listener in self.listeners:
                     if count := getattr(listener, "check_metric_value", None):  # `EarlyStoppingCallback`'s
-                        count(self.args, self._state(), self.control, value)
+                        count(self.args, self.state(), self.control, value)
                 self.best.update(line)
 
     def call(self, event: str, **more: Line) -> None:
         """A listener that fails hears no more. The others do, so that the step is still shown and tracked."""
-        state = self._state()
+        state = self.state()
         for listener in self.listeners:
             try:
                 if method := getattr(listener, event, None):
@@ -89,7 +89,7 @@ class Callbacks:
                 self.failure = self.failure or error
                 self.listeners = [other for other in self.listeners if other is not listener]
 
-    def _state(self) -> TrainerState:
+    def state(self) -> TrainerState:
         metrics, best = self.metrics, self.best
         return TrainerState(
             metrics.step,

@@ -46,6 +46,11 @@ class DistributedContext:
         ):
             yield
 
+    def meet(self) -> None:
+        """In long work that all do together: a signal on any process ends it here."""
+        with self.preparing():
+            pass
+
     def on_main_process(self, work: Callable[[], T], interruptible: bool = False) -> T:
         """Process 0 does the work. All get its result, which must be what JSON can hold, or its error."""
         with (

@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Protocol
 
 import jax
 import numpy as np
@@ -15,9 +16,11 @@ from jaxcp.engine.step import StepResult
 from jaxcp.errors import NonFiniteError
 from jaxcp.formatting import amount
 from jaxcp.loop.callbacks import Callbacks
-from jaxcp.loop.evaluation import Evaluation
 from jaxcp.loop.metrics import Line, Metrics
+from jaxcp.loop.reporting.trackers import Trackers
+from jaxcp.loop.rewards import Rewards
 from jaxcp.loop.run import Run
+from jaxcp.loop.samples import sample_for_show
 from jaxcp.loop.saver import Requests, RunSaver, SaveReason
 from jaxcp.loop.schedule import Schedule
 from jaxcp.runtime.memory import peak_memory
@@ -36,6 +39,12 @@ class TrainResult:
     eval_loss: float | None  # of the saved model; None without `data.eval`
 
 
+class Evaluating(Protocol):
+    row_count: int
+
+    def metrics(self, step: int, interrupted: Callable[[], object]) -> Line | None: ...
+
+
 @dataclass
 class Loop:
     """All processes take the same batches through the same programs. They decide anything else in `_meet`."""
@@ -45,6 +54,10 @@ class Loop:
     metrics: Metrics
     callbacks: Callbacks
     saver: RunSaver
+    trackers: Trackers
+    rewards: Rewards
+    evaluation: Evaluating | None = None  # in place of scoring `data.eval`
+    is_online: bool = False  # whether its rollouts are sampled between its steps
     _last_batch: Batch | None = None  # of the last step that was applied
     _can_save: bool = True  # not while the program has taken over the state's memory
     _model_saved: bool = False
@@ -54,6 +67,7 @@ class Loop:
 
     def begin(self) -> bool:
         """Returns whether the run ends here, as a continued one may."""
+        self.run.dist.signals.deferred = True  # there is now work to save, so a signal waits for the end of a step
         self.callbacks.catch_up()
         self.callbacks.call("on_train_begin")
         self.metrics.start_clock()
@@ -107,7 +121,7 @@ class Loop:
         step, asked = self.metrics.step, self._meet()
         due = self.schedule.evaluates_at(step) or asked.should_evaluate or asked.should_training_stop
         if self.run.config.data.evaluates and due and not self.metrics.evaluated:
-            self._evaluate(self.run.evaluation())
+            self._evaluate(self.evaluation or self.run.evaluation())
             asked = self._meet()
         self.callbacks.forget_requests()
         if asked.signal:
@@ -168,10 +182,12 @@ class Loop:
             self._cluster.raise_any(failure)
         return asked if step > 0 else asked._replace(should_training_stop=0)  # a run takes at least one step
 
-    def _evaluate(self, evaluation: Evaluation) -> None:
-        with self._console.working("evaluating", amount(evaluation.row_count, "row")):
+    def _evaluate(self, evaluation: Evaluating) -> None:
+        with self._console.working("evaluating", amount(evaluation.row_count, "prompt" if self.evaluation else "row")):
             found = evaluation.metrics(self.metrics.step, interrupted=lambda: self._meet().signal)
         if found is not None:  # one that is cut short is done by the run that continues
+            if self.run.config.generation.eval_samples:
+                self.trackers.show(sample_for_show(self.run, self.metrics.step, self.saver.folder.samples))
             line = self.metrics.log(found)
             self.callbacks.call("on_log", logs=line)
             self.callbacks.call("on_evaluate", metrics=line)

@@ -11,19 +11,39 @@ from jaxcp.config.schema import Config
 from jaxcp.engine.optimizer import TrainState
 from jaxcp.errors import DamagedError, UserError
 from jaxcp.hf.weights.reading import Pretrained
+from jaxcp.loop.distributed import DistributedContext
 from jaxcp.loop.reference import reference_digest
-from jaxcp.loop.run import Run
+from jaxcp.loop.run import Run, open_run
 from jaxcp.models.weights import is_trainable, named_weights
 
 
-def newest_readable(folder: RunFolder) -> str | None:
+def open_newest(config: Config, dist: DistributedContext, folder: RunFolder | None, prompts: bool = False) -> Run:
+    """With `data.eval`, and with the parts that the newest weights have. They are not loaded yet."""
+    config, mesh = config.changed(data={"image_tokens": None}), dist.mesh(config.mesh)  # the data says that
+    if folder and config.model.lora:
+        with dist.preparing():
+            config = _with_token_rows_of(folder, config)
+    newest = dist.on_main_process(partial(_newest_readable, folder)) if folder else None
+    config = _divisible(config, mesh.shape["dp"])
+    return open_run(config, mesh, dist, ("eval",), Path(newest) if newest else None, prompts=prompts)
+
+
+def _divisible(config: Config, dp: int) -> Config:
+    """The batch size changes no score, so it need not suit the mesh."""
+    train = config.train
+    microbatches = dp * train.gradient_accumulation_steps
+    each = train.per_device_train_batch_size or -(-(train.global_batch_size or 1) // microbatches)
+    return config.changed(train={"global_batch_size": None, "per_device_train_batch_size": each})
+
+
+def _newest_readable(folder: RunFolder) -> str | None:
     with suppress(DamagedError):  # that is reported when the weights are loaded
         if candidates := folder.newest_weights():
             return str(first_complete(candidates, lambda path: folder.identity(path) and path))
     return None
 
 
-def with_token_rows_of(folder: RunFolder, config: Config) -> Config:
+def _with_token_rows_of(folder: RunFolder, config: Config) -> Config:
     """They were chosen by the training data, which is not read here."""
     candidates = folder.newest_weights()
     return first_complete(candidates, folder.identity).keep_token_rows(config) if candidates else config

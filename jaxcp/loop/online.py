@@ -14,13 +14,13 @@ import numpy as np
 
 from jaxcp.checkpoints.location import local_path
 from jaxcp.checkpoints.sampler_folder import require_replaceable, write_for_sampler
-from jaxcp.data.batch import TreeShape
 from jaxcp.errors import ClusterError, UserError
 from jaxcp.formatting import amount
 from jaxcp.loop.evaluation import scores_by_sequence, scores_of
+from jaxcp.loop.generating import generate_records
+from jaxcp.loop.growing import ready_to_score, ready_to_step
 from jaxcp.loop.loop import Loop, TrainResult
 from jaxcp.loop.metrics import Line, users_metrics
-from jaxcp.loop.reference import with_reference
 from jaxcp.loop.run import Split
 
 Records = Iterable[Any]
@@ -37,11 +37,7 @@ class OnlineRun:
 
     def __init__(self, resources: ExitStack, loop: Loop) -> None:
         self._resources, self._loop, self._run, self.closed = resources, loop, loop.run, False
-        self._run.dist.signals.deferred = True  # there is now work to save, so a signal waits for the end of a step
-        config = loop.run.config
-        self._forward_is_for = (
-            loop.run.engine.trees if config.data.evaluates or config.objective.uses_reference else None
-        )
+        loop.is_online = True
         with self._closing_on(BaseException):
             self.finished = loop.begin()  # whether it has taken its last step
         self._step_began = time.perf_counter()
@@ -70,9 +66,7 @@ class OnlineRun:
                         f"The records fill {amount(split.count, 'row')} of {run.config.data.seq_len}, and a step has "
                         f"{engine.batch_size}. Give fewer, or raise train.global_batch_size."
                     )
-            self._make_room(split, for_step=True)
-            if run.config.objective.uses_reference:
-                split = with_reference(run, split, engine.reference, {}, np.arange(split.count))
+            split = ready_to_step(run, split)
             with (loader := run.loader(split, engine.train_batch)).stream(range(1)) as batches:
                 batch, more = next(batches), run.statistics(loader, 0) | more
         with self._closing_on(BaseException):
@@ -81,12 +75,17 @@ class OnlineRun:
         self._step_began = time.perf_counter()
         return line
 
+    def generate(self, records: Records, num_generations: int | None = None) -> list[dict[str, Any]]:
+        """With the present weights: for each record, what its line of generations.jsonl would have."""
+        with self._calling():
+            return generate_records(self._run, records, self.global_step, num_generations)
+
     def logprobs(self, records: Records) -> list[list[np.ndarray]]:
         """Under the present weights: for each record, for each of its completions, those of its labels."""
         run, found = self._run, {}
         with self._calling():
             split = self._split_of(records, scoring=True)
-            self._make_room(split, for_step=False)
+            ready_to_score(run, split, with_its_reference=False)
             rows, loader = split.rows, run.loader(split, run.engine.eval_batch)
             with closing(scores_of(run.engine, loader)) as batches:
                 for number, (scores, _) in enumerate(batches):
@@ -148,27 +147,8 @@ class OnlineRun:
             self.closed = True
             self._resources.__exit__(*failure)
 
-    def _make_room(self, split: Split, for_step: bool) -> None:
-        """Trees that need more room than any before have the programs compiled again, with some to spare."""
-        run, engine, (ranges, forks, labels) = self._run, self._run.engine, split.trees
-        engine.make_room(TreeShape(ranges, *(count and 1 << (count - 1).bit_length() for count in (forks, labels))))
-        has_reference = run.config.objective.uses_reference
-        if for_step and engine.trees not in engine.step_programs:
-            run.compile_step(
-                "the training step, for larger trees", engine.bytes_per_device["gradients"] * has_reference
-            )
-        if self._forward_is_for != engine.trees and (not for_step or has_reference or run.config.data.evaluates):
-            run.compile_forward(engine.bytes_per_device["optimizer"])
-            self._forward_is_for = engine.trees
-
     def _split_of(self, records: Records, scoring: bool) -> Split:
-        split, room = self._run.split_of(records, scoring), self._run.engine.source.image_tokens
-        if split.image_tokens > room:
-            with self._run.dist.cluster.together():
-                raise UserError(
-                    f"A row of the records has {split.image_tokens:,} image tokens, and the run has room for "
-                    f"{room:,}. An online run needs data.image_tokens to be that large."
-                )
+        self._run.require_room_for_images(split := self._run.split_of(records, scoring))
         return split
 
     @contextmanager

@@ -23,7 +23,7 @@ from jaxcp.data.order import require_known_shuffle
 from jaxcp.data.rows import Rows
 from jaxcp.data.splits import SplitReader, eval_split
 from jaxcp.data.trees.stored import Sharing
-from jaxcp.engine.build import make_engine, try_kernels_for, usual_trees
+from jaxcp.engine.build import make_engine, room_for_rollouts, try_kernels_for, usual_trees
 from jaxcp.engine.engine import Engine
 from jaxcp.engine.kernels import Trials, agree_on
 from jaxcp.engine.memory import require_fit
@@ -166,6 +166,14 @@ class Run:
         found = loader.rows and loader.rows.statistics(loader.row_numbers(number))
         return self.dist.cluster.share(found) if loader.dispatch else found or {}
 
+    def require_room_for_images(self, split: Split) -> None:
+        with self.dist.cluster.together():
+            if split.image_tokens > (room := self.engine.source.image_tokens):
+                raise UserError(
+                    f"A row of the records has {amount(split.image_tokens, 'image token')}, and the run has room for "
+                    f"{room:,}. Raise data.image_tokens."
+                )
+
     def split_of(self, records: Iterable[Any], scoring: bool) -> Split:
         read = partial(self.reader.of_records, records, scoring)
         return agreed_splits(self.dist, self.reader, lambda: {"train": read()}, "records")["train"]
@@ -216,6 +224,7 @@ def open_run(
     splits: tuple[str, ...] = ("train", "eval"),
     weights: Path | None = None,
     online: bool = False,
+    prompts: bool = False,
 ) -> Run:
     """Everything is checked, the cheapest first. `weights` is a checkpoint or saved model that is to be scored."""
     lora, cluster, console = config.model.lora, dist.cluster, dist.console
@@ -227,6 +236,7 @@ def open_run(
         if config.data.shuffle and "train" in splits:
             require_known_shuffle()
         reader, tokenizer, processor = reader_for(config, source := open_source(config.model), console)
+        reader = replace(reader, prompts=prompts)
     # Mistakes should show before the data is read. But which tensors there are to adapt or freeze depends on that.
     engine = _engine(config.changed(model={"lora": None, "freeze": []}) if processor else config, source, mesh, dist)
     data = agreed_splits(dist, reader, partial(reader.read, splits)) if splits else {}
@@ -242,6 +252,9 @@ def open_run(
         engine = _engine(config, source, mesh, dist, None if source.spec.vision else engine.trials)
     for trees in (*(split.trees for split in data.values()), *[usual_trees(config, source.spec)] * online):
         engine.make_room(trees)
+    if online and prompts:
+        longest = max((int(split.rows.spans.length.max()) for split in data.values() if split.rows), default=0)
+        engine.make_room(*room_for_rollouts(engine, cluster.share(longest)))
     pretrained, adapter = _weight_files(engine, dist)
     saved_model = SavedModel(engine.config.model, engine.source, tokenizer, pretrained, stops, processor)
     return Run(dist, engine, reader, data, saved_model, adapter)

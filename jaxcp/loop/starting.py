@@ -27,6 +27,7 @@ from jaxcp.loop.reporting.console import Console
 from jaxcp.loop.reporting.progress import ShowProgress, describe_end
 from jaxcp.loop.reporting.summary import introduce
 from jaxcp.loop.reporting.trackers import Trackers, require_trackers
+from jaxcp.loop.rewards import Rewards
 from jaxcp.loop.run import Run, open_run
 from jaxcp.loop.saver import RunSaver
 from jaxcp.loop.schedule import Schedule
@@ -46,21 +47,24 @@ def open_loop(
         with _announcing_a_stop(dist.console):
             start = _find_start(config, config_file, folder, dist)
             mesh = dist.mesh(config.mesh)
+            with dist.preparing():  # before the long waits, since a name may be mistyped
+                rewards = Rewards(config.objective)
             splits = ("eval",) * config.data.evaluates if online else ("train", "eval")
-            run = open_run(resume.as_it_began(config, start, mesh.shape["dp"]), mesh, dist, splits, online=online)
-            per_epoch = config.train.max_steps if online else run.training_loader().batches_per_epoch
+            samples, continued = config.objective.samples, resume.as_it_began(config, start, mesh.shape["dp"])
+            run = open_run(continued, mesh, dist, splits, online=online or samples, prompts=samples)
+            per_epoch = config.train.max_steps if online else -(-run.splits["train"].count // run.engine.batch_size)
             origin, schedule = _origin(config, run), Schedule(run.config.train, per_epoch)
             dist.on_main_process(partial(_check, run, start, origin, schedule, folder))
             for warning in events_that_never_fire(callbacks):
                 dist.console.warn(warning)
             # An online run keeps a copy of the initial weights, since its records aren't known beforehand.
-            keeps_reference = online and config.objective.uses_reference
+            keeps_reference = (online or samples) and config.objective.uses_reference
             holds_checkpoint = _compile(run, keeps_reference)
             saves = config.train.save_strategy != "no" or config.train.saves_best
             shared = require_shared(folder.path, dist.cluster, saves or start.own)
             initial_weights = cache(run.initial_weights)
             # From the first step, since a damaged checkpoint may send the run further back than expected.
-            run = with_references(run, initial_weights, schedule.steps)
+            run = run if samples else with_references(run, initial_weights, schedule.steps)
             if keeps_reference:
                 run.engine.keep_reference(trainable(initial_weights()))
             if start.candidates:  # the checkpoint needs their room
@@ -72,7 +76,7 @@ def open_loop(
         saver = RunSaver(
             train, folder, origin, run.saved_model, writer if shared else None, clock, dist, totals.step, checkpoint
         )
-        with _loop(run, schedule, saver, totals, lines, callbacks) as loop:
+        with _loop(run, schedule, saver, totals, lines, callbacks, rewards) as loop:
             yield loop
         if not loop.metrics.step:  # an online run may take none
             return
@@ -115,7 +119,7 @@ def _check(run: Run, start: Start, origin: Origin, schedule: Schedule, folder: R
     folder.protect(file for split in run.rows.values() for file in split.corpus.files)
     resume.require_continuable(start, folder, schedule.steps, origin, run.identity, run.dist.console.warn)
     _require_meaningful_best(run)
-    introduce(run.dist.console, run.engine, run.rows, schedule)
+    introduce(run.dist.console, run.engine, run.rows, schedule, run.reader.prompts)
 
 
 def _require_meaningful_best(run: Run) -> None:
@@ -123,7 +127,11 @@ def _require_meaningful_best(run: Run) -> None:
     objective, key = run.config.objective, run.config.train.best_metric_key
     if objective.type != "grpo" or objective.loss_type == ["cispo"]:
         return
-    for name, rows in run.rows.items():
+    if objective.samples and str(key).endswith("_loss"):
+        raise UserError(
+            f"{key} doesn't fall as the model learns from its samples. Set train.metric_for_best_model=reward."
+        )
+    for name, rows in {} if objective.samples else run.rows.items():
         is_chosen = name != "train" and key in ("eval_loss", f"{name.replace('.', '_', 1)}_loss")
         if is_chosen and np.isnan(rows.corpus.columns(len(rows.stored))[:, rows.stored.index("logprobs")]).any():
             raise UserError(
@@ -170,7 +178,13 @@ def _begin(
 
 @contextmanager
 def _loop(
-    run: Run, schedule: Schedule, saver: RunSaver, totals: Totals, lines: list[Line], callbacks: Sequence[Callback]
+    run: Run,
+    schedule: Schedule,
+    saver: RunSaver,
+    totals: Totals,
+    lines: list[Line],
+    callbacks: Sequence[Callback],
+    rewards: Rewards,
 ) -> Iterator[Loop]:
     dist, engine, config, folder, console = run.dist, run.engine, run.config, saver.folder, run.dist.console
     peak = peak_flops(engine.mesh, config.model.dtype)
@@ -182,13 +196,13 @@ def _loop(
         called = Callbacks(
             listeners, config.train, metrics, schedule.steps, dist.cluster.is_main_process, Best(config.train)
         )
-        loop = Loop(run, schedule, metrics, called, saver)
+        loop = Loop(run, schedule, metrics, called, saver, trackers, rewards)
         try:
             yield loop
         except (Stopped, GeneratorExit):  # the first has saved, and the second comes from the garbage collector
             raise
         except BaseException as error:
             # A second Ctrl-C doesn't wait for a save. In an online run it is also the way out of a slow sampler.
-            if dist.signals.deferred or not (isinstance(error, KeyboardInterrupt) and dist.signals.received):
+            if loop.is_online or not (isinstance(error, KeyboardInterrupt) and dist.signals.received):
                 loop.rescue(error)
             raise

@@ -92,24 +92,27 @@ class Decoder(nnx.Module):
 
     def __call__(self, batch: Inputs, context: Context) -> Output:
         """The last hidden states."""
-        (cp, execution), (input_ids, offsets, position_ids, earlier, seeds, embeddings, added, branches) = (
-            context,
-            batch,
-        )
-        embeddings = self.embed(input_ids) if embeddings is None else embeddings
-        row = row_context(self.spec, cp, offsets, position_ids)
-        row = replace(row, recurrence=execution.recurrence, sparse=execution.sparse, input_ids=input_ids)
-        row = replace(row, earlier=earlier, branches=branches)
-        routers = self.spec.routers
-        no_load = jnp.zeros((2, len(offsets), routers[0].experts)) if self.spec.balance and routers else None
-        x = jnp.tile(embeddings.astype(execution.dtype), self.spec.streams.count if self.spec.streams else 1)
-        carry = Carry(constrain(x, cp.mesh, "batch", "seq", "embed"), no_load, seeds, self._none_chosen(row))
+        (carry, row), routers = self.begin(batch, context), self.spec.routers
         for pattern in patterns(self.layers, self.periods):
-            carry = run_pattern(self.spec, pattern, carry, row, execution, added)
-        hidden = self.final_norm(carry.hidden if self.collapse is None else self.collapse(carry.hidden))
+            carry = run_pattern(self.spec, pattern, carry, row, context.execution, batch.added)
         if carry.load is None:
-            return Output(hidden, None)
-        return Output(hidden, self.spec.balance * imbalance(carry.load / len(routers), (offsets >= 0).sum(1)))
+            return Output(self.finish(carry), None)
+        balance = imbalance(carry.load / len(routers), (batch.offsets >= 0).sum(1))
+        return Output(self.finish(carry), self.spec.balance * balance)
+
+    def begin(self, batch: Inputs, context: Context, lengths: Array | None = None) -> tuple[Carry, RowContext]:
+        """What the first layer takes."""
+        (cp, execution), routers = context, self.spec.routers
+        embeddings = self.embed(batch.input_ids) if batch.embeddings is None else batch.embeddings
+        row = row_context(self.spec, cp, batch.offsets, batch.position_ids, lengths)
+        row = replace(row, recurrence=execution.recurrence, sparse=execution.sparse, input_ids=batch.input_ids)
+        row = replace(row, earlier=batch.earlier, branches=batch.branches)
+        no_load = jnp.zeros((2, len(row.offsets), routers[0].experts)) if self.spec.balance and routers else None
+        x = jnp.tile(embeddings.astype(execution.dtype), self.spec.streams.count if self.spec.streams else 1)
+        return Carry(constrain(x, cp.mesh, "batch", "seq", "embed"), no_load, batch.seeds, self._none_chosen(row)), row
+
+    def finish(self, carry: Carry) -> Hidden:
+        return self.final_norm(carry.hidden if self.collapse is None else self.collapse(carry.hidden))
 
     def _none_chosen(self, row: RowContext) -> Chosen | None:
         for each in self.spec.attentions:

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from jaxcp.kernels.base import PROJECTION, contract, pad_axis
+from jaxcp.kernels.base import PROJECTION, contract, contract_batches, pad_axis
 from jaxcp.models.spec import FeedForwardSpec, NormSpec
 from jaxcp.models.weights import Init, ParameterFactory, ParameterSpec, Weight, gradient_of
 from jaxcp.runtime.sharding import constrain, partition_spec, per_device, shard_count
@@ -84,21 +84,12 @@ def project_groups(
     x: Float[Array, "batch seq groups in"], weight: Float[Array, "groups out in"]
 ) -> Float[Array, "batch seq groups out"]:
     """Each group by its own matrix. As in `project`, the gradient is summed across devices in float32."""
-    return _contract_groups("bsgi,goi->bsgo", x, weight.astype(x.dtype)).astype(x.dtype)
-
-
-def _contract_groups(pattern: str, a: Array, b: Array) -> Array:
-    """On a CPU, XLA lacks some of these products in bfloat16. Those of the widened numbers are the same."""
-
-    def widened(a: Array, b: Array) -> Array:
-        return contract(pattern, a.astype(jnp.float32), b.astype(jnp.float32))
-
-    return jax.lax.platform_dependent(a, b, cpu=widened, default=partial(contract, pattern))
+    return contract_batches("bsgi,goi->bsgo", x, weight.astype(x.dtype)).astype(x.dtype)
 
 
 def _groups_backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, weight = saved
-    return project_groups(dy, weight.mT), _contract_groups("bsgo,bsgi->goi", dy, x).astype(weight.dtype)
+    return project_groups(dy, weight.mT), contract_batches("bsgo,bsgi->goi", dy, x).astype(weight.dtype)
 
 
 project_groups.defvjp(lambda *given: (project_groups(*given), given), _groups_backward)

@@ -1,25 +1,41 @@
 """What a layer knows of the rows, besides their hidden states."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxcp.cp.attention import causal_mask
+from jaxcp.cp.attention import Sinks, attend_within, causal_mask
 from jaxcp.cp.branches import Branches
 from jaxcp.cp.context import CPContext
+from jaxcp.cp.pooling import Pooling
+from jaxcp.cp.recurrence import convolve, recur
+from jaxcp.cp.sparse import attend_sparsely, choose_keys
+from jaxcp.kernels.attention.interface import Keys, PerQuery, Queries
+from jaxcp.kernels.attention.latent import LatentQueries
 from jaxcp.kernels.attention.mask import Ranges, all_ranges
-from jaxcp.kernels.recurrence.interface import RecurrenceKernel
+from jaxcp.kernels.recurrence.interface import RecurrenceKernel, Steps, Values
 from jaxcp.kernels.recurrence.xla import XlaRecurrence
-from jaxcp.kernels.sparse.interface import SparseKernel
+from jaxcp.kernels.sparse.interface import NONE, Chosen, Selection, SharedKeys, SparseKernel
 from jaxcp.kernels.sparse.xla import XlaSparse
+from jaxcp.models.layers import Hidden
 from jaxcp.models.mixers.rope import LongRope, Rope, Rotation
 from jaxcp.models.spec import CompressedAttentionSpec, ModelSpec
 
 Rotations = OrderedDict[tuple[Rope, int], Rotation]  # by RoPE and rotated width. JAX would sort a plain dict's keys
 _STATIC = {"static": True}
+
+
+class SharedKeySet(NamedTuple):
+    """Keys that all heads share, for sparse attention."""
+
+    keys: SharedKeys  # whole rows
+    seen: tuple[Ranges, ...]  # by each query
 
 
 @jax.tree_util.register_dataclass
@@ -37,20 +53,59 @@ class RowContext:
     input_ids: Int[Array, "batch seq"] | None = None  # for routers that go by them
     seen: Ranges | None = None  # the keys of each query, where attention is not causal
 
-    def ranges(self) -> tuple[Ranges, ...]:
-        """The tokens that each one sees in this layer, in the order of the text."""
-        return all_ranges(causal_mask(self.cp, self.offsets, self.window, self.earlier))
+    # All that a layer does along the sequence is one of these. To sample, `cache` gives them another meaning.
+
+    def attend(self, q: Queries | LatentQueries, k: Keys, v: Keys, scale: float, sinks: Sinks = None) -> Queries:
+        mask = self.seen or causal_mask(self.cp, self.offsets, self.window, self.earlier)
+        return attend_within(self.cp, q, k, v, mask, scale, self.window, sinks)
+
+    def token_keys(self, keys: Hidden) -> SharedKeySet:
+        mask = causal_mask(self.cp, self.offsets, self.window, self.earlier)
+        return SharedKeySet(self.cp.unshard_replicated(keys), all_ranges(mask))
+
+    def pooled_keys(
+        self, pooling: Pooling, values: Hidden, gates: Hidden, bias: Array, finish: Callable[[Array, Array], Array]
+    ) -> SharedKeySet:
+        """`finish` is given each pooled key, and the position of its group's first token."""
+        values, gates = map(self.cp.to_contiguous, (values, gates))
+        keys = finish(*pooling.pool(values, gates, bias, self.contiguous_offsets))
+        return SharedKeySet(pooling.gather(keys), (pooling.visible(self.offsets),))
+
+    def choose(self, q: Queries, weights: PerQuery, keys: SharedKeySet, top_k: int) -> Chosen:
+        return choose_keys(self.cp, self.sparse, q, weights, keys.keys, keys.seen, top_k)
+
+    def attend_shared(
+        self, q: Queries, sets: tuple[SharedKeySet, ...], chosen: Chosen | None, scale: float, value_dim: int,
+        sinks: Sinks = None,
+    ) -> Queries:  # fmt: skip
+        """To all that a query sees of each set, except that of the last it takes only any that are `chosen`."""
+        keys, first, seen = jnp.concatenate([each.keys for each in sets], axis=1), 0, tuple[Ranges, ...]()
+        for each in sets if chosen is None else sets[:-1]:
+            seen += jax.tree.map(partial(jnp.add, first), each.seen) if first else each.seen
+            first += each.keys.shape[1]
+        if chosen is not None and first:
+            chosen = jnp.where(chosen == NONE, NONE, first + chosen)
+        return attend_sparsely(self.cp.mesh, self.sparse, scale, value_dim, q, keys, Selection(seen, chosen), sinks)
+
+    def convolve(self, x: Hidden, weight: Array) -> Hidden:
+        """This and `recur` take the tokens in the order of the text."""
+        return convolve(self.cp, x, weight, self.contiguous_offsets, self.branches)
+
+    def recur(self, steps: Steps) -> Values:
+        return recur(self.cp, self.recurrence, steps, self.branches)
 
 
 def row_context(
-    model: ModelSpec, cp: CPContext, offsets: Int[Array, "batch seq"], position_ids: Int[Array, "batch seq *axes"]
-) -> RowContext:
+    model: ModelSpec, cp: CPContext, offsets: Int[Array, "batch seq"], position_ids: Int[Array, "batch seq *axes"],
+    lengths: Int[Array, "batch seq"] | None = None,
+) -> RowContext:  # fmt: skip
+    """`lengths` are those of the tokens' documents, if `offsets` don't show them."""
     contiguous = cp.to_contiguous(offsets)
     rotations = Rotations()
     for attention in model.attentions:
         rope, dim = attention.rope, attention.rotated_dim
         if isinstance(rope, LongRope):
-            lengths = cp.from_contiguous(_document_lengths(contiguous))
+            lengths = cp.from_contiguous(_document_lengths(contiguous)) if lengths is None else lengths
             rotations[rope, dim] = rope.rotation_by_length(position_ids, dim, lengths)
         elif rope is not None and position_ids.ndim == 3:
             assert model.vision and model.vision.sections

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcp.cp.context import CPContext
-from jaxcp.data.batch import Batch, empty_batch
+from jaxcp.data.batch import Batch, Records, empty_batch
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.errors import UserError, brief
 from jaxcp.models.decoder import Output
 from jaxcp.models.embedding import Head
 from jaxcp.objectives.labels import Labels, Mean, part_of
 from jaxcp.objectives.logprobs import TokenValues, token_logprobs
-from jaxcp.objectives.objective import Losses, Objective, Sums
+from jaxcp.objectives.objective import GAP, Losses, Objective, Sums
 
 Means = Mean | list[Mean]
 LossFunction = Callable[[Labels], Means | Mapping[str, Means]]
@@ -38,17 +38,21 @@ class FunctionObjective(Objective):
 
     def losses(self, output: Output, head: Head, batch: Batch, cp: CPContext, divisors: Counts) -> Losses:
         logprobs = token_logprobs(output.hidden, head, cp.shard_replicated(batch.targets, IGNORE), self.temperature)
-        return {
+        logprobs, records = cp.unshard_replicated(logprobs), batch.records
+        assert records is not None
+        return self._more_metrics(logprobs, records) | {
             name: jnp.stack([part.total / count for part, count in zip(parts, divisors[name], strict=True)]).sum()
-            for name, parts in self.sums(cp.unshard_replicated(logprobs), batch).items()
+            for name, parts in self.sums(logprobs, batch).items()
         }
+
+    def _more_metrics(self, logprobs: TokenValues, records: Records) -> Losses:
+        return {}
 
     def sums(self, logprobs: TokenValues, batch: Batch) -> Sums:
         """The data's weights multiply the loss, and no metric."""
         records = batch.records
         assert records is not None
-        at_labels = jnp.take_along_axis(logprobs, jnp.maximum(records.places, 0), axis=1)
-        labels = Labels(jnp.where(records.places >= 0, at_labels, 0), records)
+        labels = Labels(_at_labels(logprobs, records), records)
         return {
             name: [part_of(mean, labels, records.weights if name == "loss" else 1.0) for mean in means]
             for name, means in _named_means(self.function(labels)).items()
@@ -105,6 +109,26 @@ class FunctionObjective(Objective):
             for column in own.columns.values():
                 column[here] = random.random(5).round(0 if flags else 6)
         return logprobs, batch
+
+
+@dataclass(frozen=True)
+class OnPolicy(FunctionObjective):
+    """For rollouts that the model has just sampled. Their number of rows varies, so a batch ends in empty ones."""
+
+    all_count: bool = False  # whether a rollout with no advantage has a gradient too
+
+    def needed_microbatches(self, batch: Batch) -> jax.Array:
+        assert batch.records is not None
+        counts = (batch.records.places >= 0) & (self.all_count | (batch.records.columns["advantages"] != 0))
+        return jnp.where(counts.any((1, 2)), jnp.arange(batch.shape[0]) + 1, 0).max()
+
+    def _more_metrics(self, logprobs: TokenValues, records: Records) -> Losses:
+        gaps = jnp.abs(_at_labels(jax.lax.stop_gradient(logprobs), records) - records.columns["logprobs"])
+        return {GAP: jnp.where((records.places >= 0) & ~jnp.isnan(records.columns["logprobs"]), gaps, 0).max()}
+
+
+def _at_labels(logprobs: TokenValues, records: Records) -> jax.Array:
+    return jnp.where(records.places >= 0, jnp.take_along_axis(logprobs, jnp.maximum(records.places, 0), axis=1), 0)
 
 
 def _named_means(returned: Any) -> dict[str, list[Mean]]:

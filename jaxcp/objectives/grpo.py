@@ -1,20 +1,21 @@
-"""Group relative policy optimization, on completions that were sampled elsewhere."""
+"""Group relative policy optimization."""
 
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jaxcp.objectives.function import Means
-from jaxcp.objectives.labels import Labels, Mean, PerLabel
+from jaxcp.objectives.labels import Labels, Mean, PerLabel, completion_lengths
 
 _FARTHEST = 20  # of the reference's log-probability above the model's; from 88 on, the KL's value would overflow
 
 
 def grpo_loss(
-    labels: Labels, *, loss_type: str, epsilon: float, epsilon_high: float, delta: float, beta: float, by_sequence: bool
-) -> dict[str, Means]:
+    labels: Labels, *, loss_type: str, epsilon: float, epsilon_high: float, delta: float, beta: float,
+    by_sequence: bool, on_policy: bool, max_new_tokens: int,
+) -> dict[str, Means]:  # fmt: skip
     logprobs, advantages, sampled = labels.logprobs, labels["advantages"], labels["logprobs"]
     # Where the data has no `logprobs`, the column is NaN, and the sampler is taken to be this very model.
-    change = logprobs - jnp.where(jnp.isnan(sampled), stop_gradient(logprobs), sampled)
+    change = logprobs - jnp.where(jnp.isnan(sampled) | on_policy, stop_gradient(logprobs), sampled)
     ratio = jnp.exp(labels.mean_over_completion(change) if by_sequence else change)
     if loss_type == "cispo":
         loss = -stop_gradient(jnp.minimum(ratio, epsilon_high)) * advantages * logprobs
@@ -30,7 +31,9 @@ def grpo_loss(
     if beta:
         kl = _kl(logprobs, labels.reference_logprobs, weight=jnp.minimum(jnp.exp(change), delta))
         loss, means["kl"] = loss + beta * kl, Mean(kl)
-    return means | {"loss": Mean(loss, over="completions" if loss_type == "grpo" else "labels")}
+    if loss_type == "dr_grpo":  # each completion's sum, over a length that is the same for all
+        loss *= completion_lengths(labels) / max_new_tokens
+    return means | {"loss": Mean(loss, over="completions" if loss_type in ("grpo", "dr_grpo") else "labels")}
 
 
 def _kl(logprobs: PerLabel, reference: PerLabel, weight: PerLabel) -> PerLabel:

@@ -108,6 +108,12 @@ def part_of(mean: Mean, labels: Labels, weights: ArrayLike = 1.0) -> Sum:
     return labels._part_of(mean, weights)
 
 
+def completion_lengths(labels: Labels) -> PerLabel:
+    """At each label, how many its whole completion has, in any rows."""
+    shares = labels._records.shares
+    return labels.sum_over_completion(1.0) / jnp.where(shares > 0, shares, 1)
+
+
 @jax.custom_vjp
 def segment_totals(values: PerLabel, ids: Int[Array, "batch seq"]) -> PerLabel:
     """At each token, the sum over its run of equal ids. Tokens with the id 0 are in none, and get 0.

@@ -7,17 +7,20 @@ from jaxcp.config.objective import ObjectiveConfig
 from jaxcp.data.batch import batch_columns
 from jaxcp.errors import UserError
 from jaxcp.objectives.dpo import dpo_loss
-from jaxcp.objectives.function import FunctionObjective, LossFunction
+from jaxcp.objectives.function import FunctionObjective, LossFunction, OnPolicy
 from jaxcp.objectives.grpo import grpo_loss
 from jaxcp.objectives.labels import Labels, Mean
 from jaxcp.objectives.objective import Objective
 from jaxcp.objectives.sft import SFT
 
 
-def make_objective(config: ObjectiveConfig, average_across_devices: bool) -> Objective:
+def make_objective(config: ObjectiveConfig, average_across_devices: bool, max_new_tokens: int = 256) -> Objective:
     if (columns := batch_columns(config)) is None:
         return SFT(average_across_devices)
-    return FunctionObjective(_function(config.resolved()), columns, config.temperature)
+    function = _function(config.resolved(), max_new_tokens)
+    if config.samples:
+        return OnPolicy(function, columns, config.temperature, all_count=config.uses_reference)
+    return FunctionObjective(function, columns, config.temperature)
 
 
 def negative_logprobs(labels: Labels) -> Mean:
@@ -25,7 +28,7 @@ def negative_logprobs(labels: Labels) -> Mean:
     return Mean(-labels.logprobs)
 
 
-def _function(config: ObjectiveConfig) -> LossFunction:
+def _function(config: ObjectiveConfig, max_new_tokens: int) -> LossFunction:
     beta, types = config.beta or 0.0, config.loss_type or []
     if config.type == "dpo":
         return partial(
@@ -40,6 +43,8 @@ def _function(config: ObjectiveConfig) -> LossFunction:
             delta=config.delta or math.inf,
             beta=beta,
             by_sequence=config.importance_sampling_level == "sequence",
+            on_policy=config.samples,
+            max_new_tokens=max_new_tokens,
         )
     if config.function is None:
         raise UserError("objective.type is custom, which needs a function. Run it as jaxcp.Trainer(config, loss=…).")

@@ -11,6 +11,7 @@ from jaxcp.models.embedding import Head
 from jaxcp.objectives.logprobs import Scalar, TokenValues
 
 Losses = dict[str, Scalar]  # "loss", and the objective's metrics
+GAP = "sampling/sampling_logp_difference/max"  # between the sampler's log-probabilities and the step's
 
 _OWN_FIELDS = re.compile(
     "step|epoch|loss|grad_norm|learning_rate|tokens_per_second|model_flops_per_second|mfu|peak_memory_bytes|"
@@ -44,6 +45,10 @@ class Objective(ABC):
     @abstractmethod
     def losses(self, output: Output, head: Head, batch: Batch, cp: CPContext, divisors: Any) -> Losses:
         """One microbatch's part of the step's."""
+
+    def needed_microbatches(self, batch: Batch) -> Any:
+        """How many of a step's, from the first, add anything to its result. None is all."""
+        return None
 
     def sums(self, logprobs: TokenValues, batch: Batch) -> Sums:
         """For evaluation, from whole rows. With none, it reports the cross-entropy of the labels."""

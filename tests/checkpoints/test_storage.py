@@ -190,7 +190,7 @@ def test_evaluate_says_which_weights_it_took_even_where_it_passes_a_run_over(cap
 
 def test_a_second_predict_in_one_folder_is_refused_and_leaves_the_first_alone(run):
     (run / "predictions.partial").write_text("the first one's")
-    with filelock.FileLock(run / "predictions.lock"), pytest.raises(UserError, match="Another predict"):
+    with filelock.FileLock(run / "predictions.lock"), pytest.raises(UserError, match="Another command is writing"):
         predict(CONFIG)
     assert (run / "predictions.partial").read_text() == "the first one's"
 

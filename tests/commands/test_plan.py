@@ -125,3 +125,14 @@ def test_a_target_that_cannot_work_is_refused(options, words):
 def test_running_out_of_memory_points_to_plan():
     with pytest.raises(UserError, match="jaxcp plan"), explaining_exhaustion():
         jax.jit(lambda: jnp.arange(2**20)[:, None, None] + jnp.ones((1, 2**20, 2**20)))().block_until_ready()
+
+
+def test_the_cache_is_held_once_for_a_prompts_samples_and_is_sharded():
+    settings = "model.config.num_hidden_layers=2", "data.seq_len=16384", "mesh.cp=2", "objective.type=grpo"
+    sampling = "objective.reward_funcs=absent.py:f", "generation.max_new_tokens=10", "generation.num_generations=6"
+
+    found = plan(CONFIG, *settings, *sampling, "train.gradient_checkpointing=false", quiet=True)
+
+    offline = plan(CONFIG, *settings, "train.gradient_checkpointing=false", quiet=True)
+    assert found.traffic_bytes == pytest.approx(offline.traffic_bytes, rel=0.01) and offline.sampling is None
+    assert found.sampling["cache"] == (16384 + 6 * 10) // 2 * 2 * 2 * 3 * 4 * 4  # layers, k and v, heads, dim, bytes

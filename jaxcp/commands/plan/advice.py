@@ -22,7 +22,7 @@ def suggest(
     changes: dict[str, object] = {}
     state = sum(size for kind, size in plan.bytes_by_kind.items() if kind != "activations") * _shards(engine)
     for remedy, count in _remedies(engine, target):
-        devices_suffice = plan.bytes_per_device <= plan.device_capacity
+        devices_suffice = max(plan.bytes_per_device, sum((plan.sampling or {}).values())) <= plan.device_capacity
         if devices_suffice and remedy.keys() <= _NOT_FOR_THE_HOST:
             continue
         if not devices_suffice and plan.host_bytes and _RECOMPUTE in remedy:  # it would save only the host's memory

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from jaxcp.commands.plan.sampling import sampling_needs
 from jaxcp.commands.plan.vision import vision_needs, vision_work
 from jaxcp.config.schema import Config, MeshConfig
 from jaxcp.engine.build import make_engine, usual_trees
@@ -69,6 +70,7 @@ class Plan:
     style_overheads: dict[str, tuple[float, float]] = field(default_factory=dict)
     recommended_style: str | None = None
     tower: dict[str, float] | None = None  # with images: the vision encoder's own share
+    sampling: dict[str, int] | None = None  # with reward functions, or any key of `generation`: bytes by kind
     recomputed_layers: int = 0
     overlapped_traffic: float | None = None  # on GPUs: the share of the traffic with matrix work scheduled beside it
 
@@ -81,7 +83,10 @@ def estimate(config: Config, source: ModelSource, target: Target, views: Sequenc
         config = config.model_copy(update={"objective": stand_in}).changed(train={"metric_for_best_model": None})
     capacity = target.capacity(mesh)
     engine = make_engine(config, source, mesh)
-    engine.make_room(usual_trees(config, source.spec))
+    microbatches = -(-engine.batch_size // engine.microbatch_size)  # a prompt and its samples are taken to fill a row
+    engine.make_room(usual_trees(config, source.spec), microbatches * config.objective.samples)
+    samples = config.objective.samples or config.generation.model_dump(exclude_defaults=True)
+    sampling = sampling_needs(engine) if samples else None
     program = engine.compile_step(capacity, tune=False)
     need = Need.of(program)
     on_host = mesh.size if target.gpu is None else min(mesh.size, PER_HOST)
@@ -89,7 +94,8 @@ def estimate(config: Config, source: ModelSource, target: Target, views: Sequenc
     sizes = engine.bytes_per_device
     sizes["gradients"] = min(sizes["gradients"], need.device - sizes["weights"] - sizes["optimizer"])
     overheads = style_overheads(engine.config, engine.spec, mesh, nearest_gpu(any_device(mesh)))
-    moved = transfers(program.as_text() or "", most_chunks(mesh, engine.rows_per_device * engine.cp.local_len))
+    chunks = most_chunks(mesh, engine.rows_per_device * engine.cp.local_len)
+    moved = transfers(program.as_text() or "", chunks, microbatches)
     plan = Plan(
         device=any_device(mesh).device_kind,
         mesh=dict(mesh.shape),
@@ -101,10 +107,11 @@ def estimate(config: Config, source: ModelSource, target: Target, views: Sequenc
         host_capacity=target.host_memory,
         flops_per_step=total_flops(engine.flop_rates, _full_step(engine, views)),
         traffic_bytes=traffic(moved),
-        fits=not need.shortfall(capacity) and not (host and host.shortfall()),
+        fits=max(need.device, sum((sampling or {}).values())) <= capacity and not (host and host.shortfall()),
         style_overheads=overheads,
         recommended_style=recommend(overheads),
         tower=vision_needs(engine, views),
+        sampling=sampling,
         recomputed_layers=engine.recomputed_layers,
         overlapped_traffic=None if any_device(mesh).platform == "cpu" else overlapped_share(moved),
     )

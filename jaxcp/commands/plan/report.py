@@ -11,6 +11,9 @@ from jaxcp.runtime.memory import gigabytes
 def describe_plan(plan: Plan) -> Iterator[str]:
     yield f"memory     {gigabytes(plan.bytes_per_device)} on each device, of {gigabytes(plan.device_capacity)}"
     yield from (f"             {kind:<20}{gigabytes(size):>12}" for kind, size in plan.bytes_by_kind.items())
+    if plan.sampling:
+        yield f"sampling   {gigabytes(sum(plan.sampling.values()))} on each device"
+        yield from (f"             {kind:<20}{gigabytes(size):>12}" for kind, size in plan.sampling.items())
     yield f"recompute  {amount(plan.recomputed_layers, 'layer')} in the backward pass"
     limit = "" if plan.host_capacity is None else f", of {gigabytes(plan.host_capacity)}"
     yield f"host       {gigabytes(plan.host_bytes)} of offloaded activations on each host{limit}"

@@ -37,7 +37,8 @@ _FORMS = {
 }
 _NEEDS = {
     "dpo": "chosen and rejected, or prompt_ids, chosen_ids and rejected_ids",
-    "grpo": "prompt and completions, prompt_ids and completion_ids, or rollouts",
+    "grpo": "prompt and completions, prompt_ids and completion_ids, or rollouts. "
+    "To have the model sample them, set objective.reward_funcs",
 }
 # Columns that would change the loss in the programs that write them, and what to call them here.
 _OTHER_NAMES = {

@@ -91,8 +91,8 @@ class Tokenizer:
         tail = ids[-_TAIL:].tolist()[::-1]
         return int(eos) in tail and not self.decode(tail[: tail.index(eos)]).strip()
 
-    def decode(self, ids: list[int]) -> str:
-        return self._loaded.decode(ids, clean_up_tokenization_spaces=False)
+    def decode(self, ids: list[int], special: bool = True) -> str:
+        return self._loaded.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
     def render(self, messages: list[dict[str, Any]], tools: Any, prompt: bool, options: dict[str, Any]) -> str:
         """Jinja's sandbox runs the template, as in transformers."""

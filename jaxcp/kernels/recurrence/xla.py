@@ -7,6 +7,7 @@ Letters: n chunk, b row, g group of heads that share q and k, r head in it, i an
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -15,7 +16,6 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float
 
 from jaxcp.kernels.base import PROJECTION, contract, even_parts, pad_axis
-from jaxcp.kernels.recurrence.following import first_states
 from jaxcp.kernels.recurrence.interface import Ranks, RecurrentState, Steps, Values
 
 _CHUNK = 64
@@ -31,33 +31,95 @@ class XlaRecurrence:
 
         All is linear in that state. So they start from 0, and what the state adds to each output is put in later.
         """
-        # A CPU wants a span's work to stay in its cache. A GPU wants few, large launches.
-        span = 128 if self.platform == "cpu" else 2048
-        (batch, _, groups, keys), (*_, heads, values), dtype = steps.k.shape, steps.v.shape, steps.v.dtype
-        zero = jnp.zeros((batch, groups, heads // groups, values, keys))
-        follows, steps = steps.follows, steps._replace(follows=None)
-        if ranks is None and follows is None:
-            return _scan(zero, steps, span)[1]
-        identity = jnp.broadcast_to(jnp.eye(keys), (*zero.shape[:3], keys, keys))
-
-        def incoming(kept: Array, added: RecurrentState) -> RecurrentState:
-            if ranks is not None:
-                return _incoming(ranks, kept if kept.ndim > 3 else kept[..., None, None] * identity, added)
-            assert follows is not None
-            by_head = (x.reshape(batch, heads, *x.shape[3:]) for x in (kept, added))
-            return first_states(follows, *by_head).reshape(added.shape)
-
-        if steps.beta is None:  # the state only fades
-            added, out = _scan(zero, steps, span)
-            reach = jnp.where(jnp.cumsum(steps.starts, 1)[..., None] == 0, jnp.exp(jnp.cumsum(steps.log_decay, 1)), 0)
-            state = incoming(reach[:, -1].reshape(batch, groups, -1), added)
+        if steps.follows is not None:
+            return _following(self._span, steps)
+        if ranks is None:
+            return _scan(_zero(steps), steps, self._span)[1]
+        (batch, _, heads, values), dtype = steps.v.shape, steps.v.dtype
+        kept, added, out, reach = self._from_zero(steps)
+        state = _incoming(ranks, kept if kept.ndim > 3 else kept[..., None, None] * _identity(added), added)
+        if steps.beta is None:
             more = contract("bigd,bgred->bigre", steps.q, state.astype(dtype)).reshape(out.shape) * reach[..., None]
-        else:  # extra value features, which start as the identity, record what becomes of a state
-            wider = steps._replace(v=pad_axis(steps.v, 3, values + keys))
-            end, out = _scan(jnp.concatenate([zero, identity], 3), wider, span)
-            state = incoming(end[..., values:, :], end[..., :values, :]).reshape(batch, heads, values, keys)
-            out, more = out[..., :values], contract("bihd,bhed->bihe", out[..., values:], state.astype(dtype))
+        else:
+            more = contract("bihd,bhed->bihe", reach, state.reshape(batch, heads, values, -1).astype(dtype))
         return (out.astype(jnp.float32) + more).astype(dtype)
+
+    def last_states(self, steps: Steps) -> Float[Array, "batch heads value key"]:
+        """After each of some rows that follow others."""
+        states = _in_turn(self._span, steps)[0]
+        return states.reshape(len(states), -1, *states.shape[3:])
+
+    @property
+    def _span(self) -> int:
+        """A CPU wants a span's work to stay in its cache. A GPU wants few, large launches."""
+        return 128 if self.platform == "cpu" else 2048
+
+    def _from_zero(self, steps: Steps) -> tuple[Array, RecurrentState, Values, Array]:
+        """What each row keeps of a state and adds to it, its outputs, and how the state would reach those."""
+        zero, values = _zero(steps), steps.v.shape[3]
+        if steps.beta is None:  # the state only fades
+            reach = jnp.where(jnp.cumsum(steps.starts, 1)[..., None] == 0, jnp.exp(jnp.cumsum(steps.log_decay, 1)), 0)
+            added, out = _scan(zero, steps, self._span)
+            return reach[:, -1].reshape(zero.shape[:3]), added, out, reach
+        # Extra value features, which start as the identity, record what becomes of a state.
+        wider = steps._replace(v=pad_axis(steps.v, 3, values + zero.shape[4]))
+        end, out = _scan(jnp.concatenate([zero, _identity(zero)], 3), wider, self._span)
+        return end[..., values:, :], end[..., :values, :], out[..., :values], out[..., values:]
+
+
+def _zero(steps: Steps) -> RecurrentState:
+    (batch, _, groups, keys), (*_, heads, values) = steps.k.shape, steps.v.shape
+    return jnp.zeros((batch, groups, heads // groups, values, keys))
+
+
+def _identity(like: RecurrentState) -> Array:
+    return jnp.broadcast_to(jnp.eye(like.shape[4]), (*like.shape[:3], like.shape[4], like.shape[4]))
+
+
+def _in_turn(span: int, steps: Steps) -> tuple[RecurrentState, Values]:
+    """Rows that follow others. One at a time, each has its true first state, and its work stays in a CPU's cache."""
+
+    def one_row(last: RecurrentState, row: tuple[Array, Steps]) -> tuple[RecurrentState, Array]:
+        number, steps = jax.tree.map(lambda x: x[None], row)
+        end, out = _scan(_first(last, steps), steps._replace(follows=None), span)
+        return jax.lax.dynamic_update_slice_in_dim(last, end, number[0], 0), out[0]
+
+    found = jax.lax.scan(one_row, _zero(steps), (jnp.arange(len(steps.v)), steps))
+    return checkpoint_name(found, PROJECTION)
+
+
+def _first(last: RecurrentState, steps: Steps) -> RecurrentState:
+    return last.at[steps.follows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _following(span: int, steps: Steps) -> Values:
+    """Autodiff would copy the gradients of all rows' states for each row."""
+    return _in_turn(span, steps)[1]
+
+
+def _following_forward(span: int, steps: Steps) -> tuple[Values, tuple[RecurrentState, Steps]]:
+    last, out = _in_turn(span, steps)
+    return out, (last, steps)
+
+
+def _following_backward(span: int, saved: tuple[RecurrentState, Steps], dout: Values) -> tuple[Steps]:
+    last, steps = saved
+
+    def one_row(dlast: RecurrentState, row: tuple[Array, Steps, Array]) -> tuple[RecurrentState, Any]:
+        number, steps, dout = jax.tree.map(lambda x: x[None], row)
+        _, back = jax.vjp(
+            lambda state, x: _scan(state, Steps._make((*x, steps.starts, None)), span), _first(last, steps), steps[:5]
+        )
+        dfirst, dsteps = back((dlast[number], dout))
+        dlast = dlast.at[steps.follows].add(dfirst, mode="drop", wrap_negative_indices=False)
+        return dlast, jax.tree.map(lambda x: x[0], dsteps)
+
+    dsteps = jax.lax.scan(one_row, jnp.zeros_like(last), (jnp.arange(len(last)), steps, dout), reverse=True)[1]
+    return (Steps._make((*dsteps, None, None)),)
+
+
+_following.defvjp(_following_forward, _following_backward)
 
 
 def _incoming(ranks: Ranks, kept: Float[Array, "b g r d d"], added: RecurrentState) -> RecurrentState:

@@ -57,11 +57,12 @@ def _headlines(line: Line) -> str:
 
 
 def describe_end(lines: list[Line]) -> str:
-    last, evals = lines[-1], [f"{line['eval_loss']:z.4f}" for line in lines if "eval_loss" in line]
+    name = "reward" if any("eval_reward" in line for line in lines) else "loss"
+    last, evals = lines[-1], [f"{line[f'eval_{name}']:z.4f}" for line in lines if f"eval_{name}" in line]
     first_and_last = evals if len(evals) < 2 else [evals[0], evals[-1]]
     return (
         f"done       {amount(last['step'], 'step')} and {amount(last['num_input_tokens_seen'], 'token')} in "
         f"{duration(last['train_runtime'])}, mean loss {last['train_loss']:z.4f}"
-        + (f", eval loss {' to '.join(first_and_last)}" if evals else "")
+        + (f", eval {name} {' to '.join(first_and_last)}" if evals else "")
         + (f"; the model is that of step {last['best_step']:,}, the best" if "best_step" in last else "")
     )

@@ -3,11 +3,12 @@
 import json
 import math
 from collections.abc import Collection, Iterator
+from functools import partial
 
 import jax
 
 from jaxcp.config.objective import ObjectiveConfig
-from jaxcp.data.report import describe_rows
+from jaxcp.data.report import describe_prompts, describe_rows
 from jaxcp.data.rows import Rows
 from jaxcp.engine.engine import Engine
 from jaxcp.engine.kernels import kernels_by_problem
@@ -21,9 +22,14 @@ from jaxcp.models.weights import named_weights
 from jaxcp.runtime.mesh import any_device
 
 
-def introduce(console: Console, engine: Engine, splits: dict[str, Rows], schedule: Schedule | None = None) -> None:
+def introduce(
+    console: Console, engine: Engine, splits: dict[str, Rows], schedule: Schedule | None = None, prompts: bool = False
+) -> None:
     steps = [describe_schedule(engine, schedule, "train" in splits)] if schedule else []
-    data = [line for split, rows in splits.items() for line in describe_rows(split, rows)]
+    describe = (
+        partial(describe_prompts, new_tokens=engine.config.generation.max_new_tokens) if prompts else describe_rows
+    )
+    data = [line for split, rows in splits.items() for line in describe(split, rows)]
     reason = engine.config.objective.type == "sft" and sharing_unsupported_reason(engine.spec)
     if reason and any(rows.spans.sequences.any() for rows in splits.values()):
         data.append(f"           each sequence has its own copy of what it shares with others, since {reason}")
@@ -145,6 +151,9 @@ def describe_pass_through(names: Collection[str]) -> str:
 
 def describe_schedule(engine: Engine, schedule: Schedule, has_data: bool) -> str:
     microbatches = engine.config.train.gradient_accumulation_steps
+    if engine.config.objective.samples:
+        each = f"{amount(engine.batch_size, 'prompt')} × {engine.config.num_generations} samples"
+        return f"steps      {schedule.steps:,} of {each}, {schedule.steps / schedule.steps_per_epoch:.3g} × the data"
     return (
         f"steps      {schedule.steps:,} of {amount(engine.batch_size, 'row')}"
         f"{f' in {microbatches} microbatches' if microbatches > 1 else ''}"

@@ -51,6 +51,10 @@ class Trackers(ExitStack, Callback):
         for send in self._sends:
             send(logs)
 
+    def show(self, samples: list[Line]) -> None:
+        for send in self._sends if samples else ():
+            send({"step": samples[0]["step"], "samples": samples})
+
     def _draw(self, path: Path, every: float = 0) -> None:
         if not self._metrics.lines or time.monotonic() - self._drawn < every:
             return
@@ -75,6 +79,9 @@ def _tensorboard(folder: Path, step: int) -> Iterator[Send]:
         def send(line: Line) -> None:
             for name, value in scalars(line).items():
                 writer.add_scalar(name, value, line["step"])
+            for number, sample in enumerate(line.get("samples", ())):  # indented, since it is read as Markdown
+                text = f"{sample['prompt']}⟦{sample['completion']}⟧"
+                writer.add_text(f"samples/{number}", "\n".join(f"    {x}" for x in text.splitlines()), line["step"])
 
         yield send
 
@@ -99,7 +106,13 @@ def _wandb(config: Config, folder: Path, step: int) -> Iterator[Send]:
         raise UserError(f"Weights & Biases said: {one_line(error)} Log in, or set WANDB_MODE=offline.") from None
     with run:
         run.define_metric("*", step_metric="train/global_step")  # its own step can't go back to a checkpoint's
-        yield lambda line: run.log(scalars(line) | {"train/global_step": line["step"]})
+
+        def send(line: Line) -> None:
+            rows = [[each["prompt"], each["completion"]] for each in line.get("samples", ())]
+            table = {"samples": wandb.Table(columns=["prompt", "completion"], data=rows)} if rows else {}
+            run.log(scalars(line) | table | {"train/global_step": line["step"]})
+
+        yield send
 
 
 def scalars(line: Line) -> dict[str, float]:

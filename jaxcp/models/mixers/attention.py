@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxcp.cp.attention import attend_within, causal_mask
 from jaxcp.models.layers import Hidden, Linear, RMSNorm
 from jaxcp.models.row import RowContext
 from jaxcp.models.spec import AttentionSpec, NormSpec
@@ -43,8 +42,7 @@ class Attention(nnx.Module):
             rotation = row.rotations[self.spec.rope, self.spec.rotated_dim]
             q, k = rotation.apply(q), rotation.apply(k)
         sinks = None if self.sinks is None else self.sinks.fetch()
-        mask = row.seen or causal_mask(row.cp, row.offsets, row.window, row.earlier)
-        mixed = attend_within(row.cp, q, k, v, mask, self.spec.scale or dim**-0.5, row.window, sinks)
+        mixed = row.attend(q, k, v, self.spec.scale or dim**-0.5, sinks)
         if self.spec.gated:
             mixed = (mixed.astype(jnp.float32) * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
         return self.o(mixed.reshape(*rows, -1))

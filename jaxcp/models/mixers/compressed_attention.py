@@ -7,16 +7,13 @@ them, or to those that an indexer chooses.
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxcp.cp.pooling import Pooling
-from jaxcp.cp.sparse import attend_sparsely
-from jaxcp.kernels.attention.mask import Ranges
-from jaxcp.kernels.sparse.interface import NONE, Chosen, Selection, SharedKeys
+from jaxcp.kernels.sparse.interface import Chosen
 from jaxcp.models.layers import GroupedLinear, Hidden, Linear, RMSNorm, unit_rms
 from jaxcp.models.mixers.indexer import Indexer
-from jaxcp.models.row import RowContext
+from jaxcp.models.row import RowContext, SharedKeySet
 from jaxcp.models.spec import CompressedAttentionSpec, NormSpec
 from jaxcp.models.weights import ParameterFactory
 
@@ -42,23 +39,11 @@ class CompressedAttention(nnx.Module):
         q = unit_rms(self.q_b(narrow).reshape(*x.shape[:2], -1, dim), self.eps)
         q = rotation.apply_to_last(q).astype(x.dtype)
         tokens = rotation.apply_to_last(self.kv_norm(self.kv(x))[:, :, None])[:, :, 0]
-        keys, selection = self._with_pooled(row.cp.unshard_replicated(tokens), x, narrow, row)
-        mixed = attend_sparsely(row.cp.mesh, row.sparse, dim**-0.5, dim, q, keys, selection, self.sinks.fetch())
+        sets = row.token_keys(tokens), *([self.compressor(x, row)] if self.compressor else [])
+        chosen = self.indexer(x, narrow, row) if self.indexer else None
+        mixed = row.attend_shared(q, sets, chosen, dim**-0.5, dim, self.sinks.fetch())
         # The values were rotated with the keys. Turning the output back leaves only relative positions in it.
         return self.o_b(self.o_a(rotation.inverse().apply_to_last(mixed).reshape(*x.shape[:2], -1)))
-
-    def _with_pooled(
-        self, tokens: SharedKeys, x: Hidden, narrow: Hidden, row: RowContext
-    ) -> tuple[SharedKeys, Selection]:
-        """The pooled keys are numbered on from the tokens'."""
-        if self.compressor is None:
-            return tokens, Selection(row.ranges())
-        (pooled, visible), first = self.compressor(x, row), tokens.shape[1]
-        keys = jnp.concatenate([tokens, pooled], axis=1)
-        if self.indexer is None:
-            return keys, Selection((*row.ranges(), Ranges(first + visible.start, first + visible.end)))
-        chosen = self.indexer(x, narrow, row)
-        return keys, Selection(row.ranges(), jnp.where(chosen == NONE, NONE, first + chosen))
 
 
 class Compressor(nnx.Module):
@@ -76,13 +61,13 @@ class Compressor(nnx.Module):
         self.kv_norm = RMSNorm(params, dim, norm)
         self.rope, self.rotated_dim = spec.rope, spec.rotated_dim
 
-    def __call__(self, x: Hidden, row: RowContext) -> tuple[SharedKeys, Ranges]:
-        """The whole row's keys, and those that each token sees. A key has the position of its group's first token."""
+    def __call__(self, x: Hidden, row: RowContext) -> SharedKeySet:
+        def finish(keys: Hidden, positions: jax.Array) -> Hidden:
+            rotation = self.rope.rotation(positions, self.rotated_dim)
+            return rotation.apply_to_last(self.kv_norm(keys)[:, :, None])[:, :, 0]
+
         pooling = Pooling(row.cp, self.size, self.overlap)
-        values, gates = (row.cp.to_contiguous(project(x)) for project in (self.kv, self.gate))
-        keys, positions = pooling.pool(values, gates, self.position_bias.fetch(), row.contiguous_offsets)
-        keys = self.rope.rotation(positions, self.rotated_dim).apply_to_last(self.kv_norm(keys)[:, :, None])
-        return pooling.gather(keys[:, :, 0]), pooling.visible(row.offsets)
+        return row.pooled_keys(pooling, self.kv(x), self.gate(x), self.position_bias.fetch(), finish)
 
 
 class PooledIndexer(Indexer):
@@ -94,5 +79,5 @@ class PooledIndexer(Indexer):
 
     def __call__(self, x: Hidden, narrow: Hidden, row: RowContext) -> Chosen:
         x, narrow = jax.lax.stop_gradient((x, narrow))
-        q, (keys, candidates) = row.rotations[self.rope].apply_to_last(self._queries(narrow)), self.keys(x, row)
-        return self._choose(x, q, keys, (candidates,), row)
+        q, keys = row.rotations[self.rope].apply_to_last(self._queries(narrow)), self.keys(x, row)
+        return self._choose(x, q, keys, row)

@@ -7,13 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxcp.cp.sparse import choose_keys
 from jaxcp.kernels.attention.interface import Queries
-from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.base import ALWAYS_KEPT
-from jaxcp.kernels.sparse.interface import Chosen, SharedKeys
+from jaxcp.kernels.sparse.interface import Chosen
 from jaxcp.models.layers import Hidden, LayerNorm, Linear
-from jaxcp.models.row import RowContext
+from jaxcp.models.row import RowContext, SharedKeySet
 from jaxcp.models.spec import CompressedAttentionSpec, LatentAttentionSpec
 from jaxcp.models.weights import ParameterFactory
 
@@ -31,12 +29,10 @@ class Indexer(nnx.Module):
     def _queries(self, narrow: Hidden) -> Queries:
         return self.index_q(narrow).reshape(*narrow.shape[:2], -1, self.dim)
 
-    def _choose(
-        self, x: Hidden, q: Queries, keys: SharedKeys, candidates: tuple[Ranges, ...], row: RowContext
-    ) -> Chosen:
+    def _choose(self, x: Hidden, q: Queries, keys: SharedKeySet, row: RowContext) -> Chosen:
         """The scores' constant factors change no order, and are left out."""
         weights = self.head_weights(x).astype(jnp.float32)
-        chosen = choose_keys(row.cp, row.sparse, q, weights, keys, candidates, self.top_k)
+        chosen = row.choose(q, weights, keys, self.top_k)
         return checkpoint_name(chosen, ALWAYS_KEPT)  # so that the backward pass can't choose differently
 
 
@@ -52,4 +48,4 @@ class TokenIndexer(Indexer):
         (x, narrow), rotation = jax.lax.stop_gradient((x, narrow)), row.rotations[self.rope]
         q = rotation.apply(self._queries(narrow), self.interleaved)
         keys = rotation.apply(self.k_norm(self.index_k(x))[:, :, None], self.interleaved)[:, :, 0]
-        return self._choose(x, q, row.cp.unshard_replicated(keys), row.ranges(), row)
+        return self._choose(x, q, row.token_keys(keys), row)

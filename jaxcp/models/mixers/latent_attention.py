@@ -4,11 +4,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxcp.cp.attention import attend
-from jaxcp.cp.sparse import attend_sparsely
 from jaxcp.kernels.attention.interface import Queries
 from jaxcp.kernels.attention.latent import LatentQueries
-from jaxcp.kernels.sparse.interface import Chosen, Selection
+from jaxcp.kernels.sparse.interface import Chosen
 from jaxcp.models.adapters.lora import Adapter
 from jaxcp.models.layers import Hidden, Linear, RMSNorm, project_groups
 from jaxcp.models.mixers.indexer import TokenIndexer
@@ -47,9 +45,7 @@ class LatentAttention(nnx.Module):
             chosen = self.indexer(x, narrow, row)
         if spec.top_k is None:
             queries = LatentQueries(jnp.concatenate([q, rotated_q], axis=3), up)
-            mixed = attend(
-                row.cp, queries, latents[:, :, None], rotated_k, row.offsets, spec.scale, None, None, row.earlier
-            )
+            mixed = row.attend(queries, latents[:, :, None], rotated_k, spec.scale)
         else:
             mixed = self._sparse(q, rotated_q, jnp.concatenate([latents, rotated_k[:, :, 0]], axis=2), up, row, chosen)
         return self.o(mixed.reshape(*x.shape[:2], -1)), chosen
@@ -60,10 +56,8 @@ class LatentAttention(nnx.Module):
         """`up` is applied to the queries and the outputs instead, so that all heads attend to the latents."""
         for_keys, for_values = jnp.split(up, [self.spec.unrotated_dim], axis=1)
         q = jnp.concatenate([project_groups(q, for_keys.mT), rotated_q], axis=3)
-        given = q, row.cp.unshard_replicated(keys), Selection(chosen=chosen), None
-        return project_groups(
-            attend_sparsely(row.cp.mesh, row.sparse, self.spec.scale, up.shape[2], *given), for_values
-        )
+        mixed = row.attend_shared(q, (row.token_keys(keys),), chosen, self.spec.scale, up.shape[2])
+        return project_groups(mixed, for_values)
 
     def _with_adapter(self, latents: Hidden) -> tuple[Hidden, Float[Array, "heads unrotated+value rank"]]:
         """The latents, and the matrix that expands them. LoRA widens both, since `W x + B y` is `[W B] [x y]`."""

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxcp.cp.recurrence import convolve, recur
 from jaxcp.kernels.recurrence.interface import Steps
 from jaxcp.models.initializers import LogRates, TimeSteps, Uniform
 from jaxcp.models.layers import Hidden, Linear, RMSNorm
@@ -26,7 +25,7 @@ class ShortConvolution(nnx.Module):
         self, x: Hidden, row: RowContext, *parts: tuple[int, int]
     ) -> list[Float[Array, "batch seq heads dim"]]:
         """The channels, in float32, as parts of (heads, dim)."""
-        y = convolve(row.cp, x, self.weight.fetch()[:, 0], row.contiguous_offsets, row.branches)
+        y = row.convolve(x, self.weight.fetch()[:, 0])
         y = jax.nn.silu(y if self.bias is None else y + _for_tokens(self.bias))
         pieces = jax.lax.split(y, [heads * dim for heads, dim in parts], axis=2)
         return [piece.reshape(*x.shape[:2], *part) for piece, part in zip(pieces, parts, strict=True)]
@@ -54,9 +53,7 @@ class DeltaNet(nnx.Module):
         q, k, v = (part.astype(x.dtype) for part in (_unit(q) * spec.key_dim**-0.5, _unit(k), v))
         log_decay = _step_sizes(self.step(x), self.step_bias) * -jnp.exp(_for_tokens(self.log_rate))
         beta = jax.nn.sigmoid(self.beta(x).astype(jnp.float32))
-        mixed = recur(
-            row.cp, row.recurrence, Steps(q, k, v, log_decay, beta, row.contiguous_offsets <= 0), row.branches
-        )
+        mixed = row.recur(Steps(q, k, v, log_decay, beta, row.contiguous_offsets <= 0))
         gate = jax.nn.silu(self.out_gate(x).astype(jnp.float32))
         gated = self.norm(mixed.astype(jnp.float32)).reshape(gate.shape) * gate
         return row.cp.from_contiguous(self.out(gated.astype(x.dtype)))
@@ -85,9 +82,7 @@ class Mamba(nnx.Module):
         step = jnp.clip(_step_sizes(step, self.step_bias), *spec.step_limits)
         log_decay = step * -jnp.exp(_for_tokens(self.log_rate))
         q, k, u = (part.astype(x.dtype) for part in (q, k, v * step[..., None]))
-        mixed = recur(
-            row.cp, row.recurrence, Steps(q, k, u, log_decay, None, row.contiguous_offsets <= 0), row.branches
-        )
+        mixed = row.recur(Steps(q, k, u, log_decay, None, row.contiguous_offsets <= 0))
         mixed = mixed.astype(jnp.float32) + v * _for_tokens(self.skip)[..., None]
         gated = mixed.reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
         normed = self.norm(gated.reshape(*x.shape[:2], spec.groups, -1))

@@ -1,0 +1,146 @@
+"""GRPO on the model's own samples."""
+
+import asyncio
+import json
+import math
+import os
+import signal
+
+import pytest
+
+import jaxcp
+from jaxcp.objectives.objective import GAP
+from tests.completions import save_model_for_trl, trl_trainer
+from tests.support import logged, tiny_config
+from tests.test_hosts import pair, statuses
+
+RECORDS = [
+    {"prompt": text, "bound": bound} for text, bound in (("Hi", 150), ("What is it?", 80), ("No", 0), ("A", 200))
+]
+LENGTH = 7
+
+
+def low(completion_ids, bound, **_):
+    return [sum(x < most for x in ids) / len(ids) for ids, most in zip(completion_ids, bound, strict=True)]
+
+
+async def short(completions, bound, **_):
+    await asyncio.sleep(0)
+    return [len(text) / 9 if most else None for text, most in zip(completions, bound, strict=True)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model_for_trl(tmp_path_factory.mktemp("model"))
+
+
+def config_for(folder, model, **train):
+    train = {"global_batch_size": 4, "max_steps": 1, "learning_rate": 1e-2, "logging_steps": 1} | train
+    config = tiny_config(folder, RECORDS, model=model, **train)
+    return config | {"generation": {"max_new_tokens": LENGTH, "num_generations": 4, "stop": list("abcdefghijklmnop")}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "mesh"),
+    [
+        ({"loss_type": "bnpo", "scale_rewards": "batch", "reward_weights": [1.0, 0.3]}, "mesh.dp=2 mesh.cp=2"),
+        ({"loss_type": "dr_grpo", "mask_truncated_completions": True, "temperature": 0.7}, "data.seq_len=20"),
+    ],
+    ids=["bnpo", "dr_grpo"],
+)
+def test_a_step_is_trls_on_the_same_samples(model, settings, mesh, tmp_path):
+    config, seen = config_for(tmp_path, model) | {"objective": {"type": "grpo"} | settings}, []
+    config["model"]["config"], config["generation"]["stop"] = {"eos_token_id": list(range(250, 300))}, []
+
+    def noting(completion_ids, **columns):
+        seen.extend(completion_ids)
+        return low(completion_ids, **columns)
+
+    (got,) = logged(jaxcp.Trainer(config, *mesh.split(), reward_funcs=[noting, short]).train().output_dir)
+
+    sizes = {"per_device_train_batch_size": 16, "num_generations": 4, "max_completion_length": LENGTH, "max_steps": 1}
+    peer = trl_trainer("grpo", model, tmp_path, RECORDS, [low, short], shuffle_dataset=False, **sizes, **settings)
+    peer._generate_single_turn = lambda *_, **__: (seen, None, None)
+    peer.eos_token_ids = [*peer.eos_token_ids, *range(250, 300)]
+    peer.train()
+    want = peer.state.log_history[0]
+    assert 0 < got["completions/clipped_ratio"] < 1 and got[GAP] < 1e-4
+    for key in ("grad_norm", "reward", "reward_std", "frac_reward_zero_std", "rewards/short/mean", "rewards/short/std"):
+        assert got[key] == pytest.approx(want[key], rel=1e-4), key
+    assert got["loss"] == pytest.approx(want["loss"], abs=1e-5)
+
+
+def test_a_run_that_fails_or_is_stopped_continues_with_the_same_samples(model, tmp_path):
+    config, faults = config_for(tmp_path, model, max_steps=4, global_batch_size=3), {}
+    config["data"]["eval"] = config["data"]["train"]
+
+    def faulty(trainer_state, **columns):
+        return faults.get(trainer_state.global_step, lambda x: x)(low(**columns))
+
+    def train(*overrides):
+        return jaxcp.Trainer(config, *overrides, reward_funcs=faulty).train()
+
+    unbroken = train(f"output_dir={tmp_path}/unbroken").output_dir
+    for step, fault, kind, words in (
+        (1, lambda x: [*x[:-1], math.inf], jaxcp.UserError, r"faulty gave inf on .*train.jsonl.*4"),
+        (1, lambda x: 1 / 0, jaxcp.UserError, r"faulty raised ZeroDivisionError on .*train.jsonl"),
+        (1, lambda x: x[1:], jaxcp.UserError, "one reward for each"),
+        (1, lambda x: os.kill(os.getpid(), signal.SIGTERM) or x, SystemExit, None),
+    ):
+        faults = {step: fault}
+        with pytest.raises(kind, match=words):
+            train()
+        assert (tmp_path / f"run/checkpoint-{step + (kind is SystemExit)}").exists()
+    faults = {}
+    run = train("mesh.cp=2").output_dir
+
+    for key in ("reward", "grad_norm", "completions/mean_length", "eval_reward"):
+        want = [line[key] for line in logged(unbroken, key)]
+        assert want and [line[key] for line in logged(run, key)] == pytest.approx(want, rel=1e-4), key
+
+
+def test_an_agent_loop_is_trained_on_the_tokens_of_each_turn(model, tmp_path):
+    made = []
+
+    def two_turns(records, run):
+        for first in run.generate(records, num_generations=3):
+            firsts = [{"prompt_ids": first["prompt_ids"], "completion_ids": ids} for ids in first["completion_ids"]]
+            contexts = [{"prompt_ids": [*first["prompt_ids"], *x["completion_ids"][-1:], 9]} for x in firsts]
+            seconds = [
+                {"prompt_ids": x["prompt_ids"], "completion_ids": x["completion_ids"][0], "logprobs": x["logprobs"][0]}
+                for x in run.generate(contexts, num_generations=1)
+            ]
+            firsts = [x | {"logprobs": own} for x, own in zip(firsts, first["logprobs"], strict=True)]
+            made.append({"rollouts": list(map(list, zip(firsts, seconds, strict=True))), "rewards": [0.0, 1.0, 0.2]})
+        return made
+
+    config = config_for(tmp_path, model, global_batch_size=2)
+    (got,) = logged(jaxcp.Trainer(config, "data.seq_len=64", rollout_func=two_turns).train().output_dir)
+
+    settings = "objective.type=grpo", f"output_dir={tmp_path}/offline", "data.seq_len=64"
+    (want,) = logged(jaxcp.Trainer(config, *settings, train_dataset=made).train().output_dir)
+    assert got["grad_norm"] == pytest.approx(want["grad_norm"], rel=1e-4) and got[GAP] < 1e-4
+
+
+@pytest.mark.parametrize("mesh", ["mesh.cp=2", "mesh.dp=2 data.dispatch=true"])
+def test_two_processes_draw_the_samples_of_one(model, mesh, tmp_path):
+    (tmp_path / "odd.py").write_text("def odd(completion_ids, **_):\n    return [ids[0] % 2 for ids in completion_ids]")
+    config = config_for(tmp_path, model, max_steps=2, global_batch_size=3)
+    config["objective"] = {"type": "grpo", "reward_funcs": f"{tmp_path}/odd.py:odd"}
+    config["data"]["eval"], config["generation"]["eval_samples"] = config["data"]["train"], 1
+    (tmp_path / "run.yaml").write_text(json.dumps(config, default=str))
+
+    with pair(tmp_path / "run.yaml", mesh) as processes:
+        assert statuses(processes) == [0, 0], [process.log.read_text() for process in processes]
+
+    alone = jaxcp.train.train(config, f"output_dir={tmp_path}/alone").output_dir
+    assert (tmp_path / "run/samples.jsonl").read_text() == (alone / "samples.jsonl").read_text()
+    for key in ("reward", "grad_norm", "entropy", "eval_reward"):
+        want = [line[key] for line in logged(alone, key)]
+        assert want and [line[key] for line in logged(tmp_path / "run", key)] == pytest.approx(want, rel=1e-4), key
+
+
+def test_a_mistyped_reward_function_is_named_before_anything_is_compiled(model, tmp_path, capsys):
+    with pytest.raises(jaxcp.UserError, match=r"math:absent.*can't be loaded"):
+        jaxcp.Trainer(config_for(tmp_path, model), reward_funcs="math:absent").train()
+    assert "compiling" not in capsys.readouterr().out
