@@ -29,7 +29,8 @@ from jaxcp.runtime.memory import Need
 ROOT = Path(__file__).parents[1]
 # Finding the fewest layers to recompute takes three or four compilations, so these give only their least memory.
 AT_LEAST = "gpt-oss-20b-128k", "llama-3.1-8b-dpo-128k", "nemotron-3-nano-256k", "qwen3-vl-8b-128k"
-RECIPES = [path.stem for path in sorted(ROOT.glob("configs/*.yaml"))]
+FOR_A_CPU = "smollm2-grpo"
+RECIPES = [path.stem for path in sorted(ROOT.glob("configs/*.yaml")) if path.stem != FOR_A_CPU]
 CASES = [recipe + " train.gradient_checkpointing=true" * (recipe in AT_LEAST) for recipe in RECIPES]
 CASES.append("qwen3-8b-1m train.recompute_attention=true")
 CASES.append("qwen3-30b-a3b-256k mesh.expert_parallel=true train.gradient_checkpointing=true")

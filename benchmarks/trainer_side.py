@@ -1,8 +1,9 @@
-"""The `Trainer` half of the races: `create MODEL CONFIG_JSON`, or `train`, `dpo` or `images` `MODEL DATA OUT`."""
+"""The peers' half of the races. The first argument names a function here, and the others are that function's."""
 
 import json
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -86,12 +87,17 @@ def images(folder: str, data: str, out: str) -> None:
     transformers.Trainer(model, arguments(out), collate, rows, callbacks=[LossLog(Path(out, "metrics.jsonl"))]).train()
 
 
+def score_only_labels() -> None:
+    """On a CPU, TRL takes every position through the head. On a GPU it takes only the labels."""
+    mock.patch("trl.trainer.utils._use_triton", return_value=True).start()
+
+
 def dpo(folder: str, data: str, out: str, scored: str) -> None:
     import datasets
-    import trl.trainer.utils
+    import trl
 
-    if scored == "labels":  # On a CPU, TRL takes every position through the head. On a GPU it takes only the labels.
-        mock.patch.object(trl.trainer.utils, "_use_triton", return_value=True).start()
+    if scored == "labels":
+        score_only_labels()
 
     class TokenizedTrainer(trl.DPOTrainer):
         def _prepare_dataset(self, dataset: datasets.Dataset, *_: Any, **__: Any) -> datasets.Dataset:
@@ -119,6 +125,56 @@ def dpo(folder: str, data: str, out: str, scored: str) -> None:
     TokenizedTrainer(model, args=args, train_dataset=pairs, processing_class=tokenizer, callbacks=[log]).train()
 
 
+@torch.inference_mode()
+def generate(folder: str, data: str, out: str, count: str, new: str, from_cache: bool = False) -> None:
+    """Each step logs the number of tokens that it drew as its loss."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    Path(out).mkdir()
+    for record in map(json.loads, Path(data).read_text().splitlines()):
+        ids, cache = torch.tensor([record["prompt_ids"]]), None
+        if from_cache:
+            (cache := model.model(ids[:, :-1], use_cache=True).past_key_values).batch_repeat_interleave(int(count))
+        ids, settings = ids.repeat(int(count), 1), {"do_sample": True, "top_k": 0, "max_new_tokens": int(new)}
+        drawn = model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **settings)
+        LossLog(Path(out, "metrics.jsonl")).on_log(logs={"loss": drawn.numel() - ids.numel()})
+
+
+def grpo(folder: str, data: str, out: str, count: str, new: str) -> None:
+    import datasets
+    import trl
+
+    score_only_labels()
+    prompts = [json.loads(line)["prompt_ids"] for line in Path(data).read_text().splitlines()]
+
+    class TokenizedTrainer(trl.GRPOTrainer):
+        def _tokenize_prompts(self, numbers: list[str]) -> tuple[Any, ...]:
+            return [prompts[int(number)] for number in numbers], *super()._tokenize_prompts(numbers)[1:]
+
+    args = trl.GRPOConfig(
+        out,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=int(count),
+        num_generations=int(count),
+        max_completion_length=int(new),
+        num_train_epochs=1,
+        optim="adamw_torch_fused",
+        logging_steps=1,
+        save_strategy="no",
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+    )
+    TokenizedTrainer(
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32),
+        lambda completion_ids, **_: [sum(x % 2 for x in ids) / len(ids) for ids in completion_ids],
+        args,
+        datasets.Dataset.from_list([{"prompt": str(number)} for number in range(len(prompts))]),
+        processing_class=transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),
+        callbacks=[LossLog(Path(out, "metrics.jsonl"))],
+    ).train()
+
+
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    {"create": create, "train": train, "dpo": dpo, "images": images}[sys.argv[1]](*sys.argv[2:])
+    jobs = {job.__name__: job for job in (create, train, dpo, images, generate, grpo)}
+    (jobs | {"generate_from_cache": partial(generate, from_cache=True)})[sys.argv[1]](*sys.argv[2:])
