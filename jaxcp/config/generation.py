@@ -4,6 +4,9 @@ from pydantic import Field
 
 from jaxcp.config.fields import Count, Names, Section, Whole
 
+# Pasted keys that jaxcp's sampler lacks, and the value with which each changes nothing.
+OF_OTHER_SAMPLERS = {"min_p": 0, "repetition_penalty": 1, "generation_kwargs": {}}
+
 
 class GenerationConfig(Section):
     max_new_tokens: Count = 256

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from jaxcp.config.fields import Count, Name, Names, Section, Whole, listed
-from jaxcp.config.generation import GenerationConfig
+from jaxcp.config.generation import OF_OTHER_SAMPLERS, GenerationConfig
 from jaxcp.config.objective import ObjectiveConfig
 from jaxcp.config.training import TrainConfig
 from jaxcp.errors import UserError, brief
@@ -276,7 +276,7 @@ class Config(Section):
         return self.objective.temperature if self.generation.temperature is None else self.generation.temperature
 
     def require_own_sampling(self) -> None:
-        if keys := [key for key in self._without_effect if key in ("min_p", "repetition_penalty", "generation_kwargs")]:
+        if keys := [key for key in self._without_effect if key in OF_OTHER_SAMPLERS]:
             raise UserError(f"{keys[0]} is set, and jaxcp's sampler has no such setting. Leave it out.")
 
     def notes(self) -> Iterator[str]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from jaxcp.config.generation import OF_OTHER_SAMPLERS
 from jaxcp.config.objective import LOSS_TYPES
 from jaxcp.config.schema import FIELDS, SECTIONS
 from jaxcp.config.training import TrainConfig
@@ -69,9 +70,6 @@ WITHOUT_EFFECT = (
     *("use_vllm", "vllm_mode", "vllm_server_*", "vllm_gpu_memory_utilization", "vllm_tensor_parallel_size"),
 )
 _WITHOUT_EFFECT = re.compile("|".join(WITHOUT_EFFECT).replace("*", ".*"))
-
-# Those of them that jaxcp's own sampler would have to follow, and the value with which each changes nothing.
-OF_OTHER_SAMPLERS = {"min_p": 0, "repetition_penalty": 1, "generation_kwargs": {}}
 
 _OWN_LOSS = "Write that loss as `jaxcp.Trainer(loss=…)`."
 # Each key's values that say what jaxcp does anyway, and what to do about any other.
