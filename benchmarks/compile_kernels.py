@@ -33,7 +33,7 @@ def cases(words: list[str]) -> Iterator[tuple[str, Callable[[Launcher], Any], Wo
 
 
 def faults(found: Compiled, launcher: Launcher, first: bool) -> list[str]:
-    """Tiles after the first may be too small for the newest instruction, which takes 64 rows."""
+    """Tiles after the first, and those of decoding, may be too small for the newest instruction's 64 rows."""
     newest = NEWEST.get(launcher.capability)
     checks = {
         "spills in a loop": found.spills_in_loop,
@@ -57,7 +57,7 @@ def main() -> int:
                 if not (first := tiles is launch.candidates[0]) and not args.all_tiles:
                     continue
                 found = compile_launch(launch, tiles, launcher.capability)
-                wrong = faults(found, launcher, first)
+                wrong = faults(found, launcher, first and launch.name != "attention_decode")
                 cells = name, launch.name, f"sm{launcher.capability}", tiles, ", ".join(found.matrix) or "none"
                 cells += "yes" if found.tma else "no", found.registers, f"{found.spilled} B ({found.spills_in_loop})"
                 cells += (f"{found.shared / 1024:.0f} KiB" + "".join(f" **{fault}**" for fault in wrong),)

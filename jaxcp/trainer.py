@@ -16,6 +16,7 @@ from jaxcp.commands.verify import Verdict, run_verification
 from jaxcp.config.load import ConfigSource, config_file, load_config
 from jaxcp.config.schema import Config
 from jaxcp.data.files.in_memory import write_rows
+from jaxcp.data.prompts import as_prompts
 from jaxcp.errors import UserError
 from jaxcp.loop.callbacks import Callback
 from jaxcp.loop.distributed import joined
@@ -54,6 +55,7 @@ class Trainer:
         loss: A function from `jaxcp.Labels` to `jaxcp.Mean`, in place of a built-in objective.
         reward_funcs: As in TRL. With any, GRPO samples its rollouts from the records' prompts.
         rollout_func: Your own agent loop, from a step's records and the run to their `rollouts`.
+        tools: Functions that the model may call, with the type hints and docstrings that `transformers` asks for.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class Trainer:
         loss: LossFunction | None = None,
         reward_funcs: RewardFunction | Sequence[RewardFunction] = (),
         rollout_func: Callable[..., Any] | None = None,
+        tools: Sequence[Callable[..., Any] | str] = (),
     ) -> None:
         if never := [name for name in _NEVER_CALLED if hasattr(self, name)]:
             raise UserError(
@@ -74,7 +77,7 @@ class Trainer:
             )
         self._source, self._overrides, self._loss = copy.deepcopy(config), overrides, loss
         rewards = reward_funcs if isinstance(reward_funcs, list | tuple) else [reward_funcs]
-        self._sampling: dict[str, Any] = {"reward_funcs": rewards, "rollout_func": rollout_func}
+        self._sampling: dict[str, Any] = {"reward_funcs": rewards, "rollout_func": rollout_func, "tools": tools}
         self._data = _as_files(train=train_dataset, eval=eval_dataset)
         self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
         self._online: Callable[[], OnlineRun | None] = lambda: None  # weak, so that a run can be dropped
@@ -109,9 +112,7 @@ class Trainer:
 
     def generate(self, records: Dataset | None = None) -> Generations:
         """Continue each prompt with the newest weights, into `output_dir/generations.jsonl`. A string is a prompt."""
-        if isinstance(records, list | tuple):
-            records = [{"prompt": each} if isinstance(each, str) else each for each in records]
-        return run_generation(self._scoring(records), use_run=self._has_run)
+        return run_generation(self._scoring(as_prompts(records)), use_run=self._has_run)
 
     def inspect(self, documents: int = 3, whole: bool = False, line: int | None = None) -> None:
         run_inspection(self._config(trains=False), documents, whole, line)

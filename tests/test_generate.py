@@ -64,6 +64,20 @@ def test_each_samples_logprobs_are_those_of_transformers(family, tmp_path):
         assert [line["completion_ids"] for line in alone] == [line["completion_ids"] for line in lines]
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+def test_the_triton_kernel_decodes_as_transformers_does(family, tmp_path):
+    pytest.importorskip("triton")
+    model = save_reference_model(tmp_path / "model", tiny(family))
+    config = config_for(tmp_path, model, max_new_tokens=4, num_generations=2)
+
+    lines = jaxcp.Trainer(config, "mesh.cp=2", "model.attention=triton").generate(prompts(41, 1))
+
+    reference = load_reference_model(model)
+    for line in lines:
+        for got, want in zip(line["logprobs"], logprobs_alone(reference, line), strict=True):
+            np.testing.assert_allclose(got, want.detach(), atol=1e-4, rtol=0)
+
+
 def test_greedy_replies_to_images_are_those_of_transformers(tmp_path):
     torch, _ = reference_libraries()
     model, record = save_seeing_model(tmp_path / "model", "qwen3_vl"), chat(tmp_path, (20, 13), (9, 30))

@@ -6,7 +6,8 @@ from jaxtyping import Array
 from jaxcp.kernels.attention.interface import Gradients, Problem
 from jaxcp.kernels.attention.mask import Ranges, TreeRanges
 from jaxcp.kernels.attention.triton import TritonKernel
-from jaxcp.kernels.attention.workload import attention_workload
+from jaxcp.kernels.attention.workload import attention_workload, decoding
+from jaxcp.kernels.workload import Workload
 
 KERNEL = TritonKernel
 _PROBLEMS = {
@@ -28,3 +29,14 @@ def _beside_cudnn(kernel: TritonKernel, q: Array, k: Array, v: Array, dout: Arra
 
 CASES = {name: attention_workload(problem) for name, problem in _PROBLEMS.items()}
 CASES["a tree, beside cuDNN"] = CASES["Llama-3.1-8B"]._replace(run=_beside_cudnn)
+
+
+def _decoding(heads: int, queries: int, dim: int) -> Workload:
+    def inputs() -> tuple[Array, Array, Array, Ranges]:
+        keys, bound = jnp.zeros((heads, 2**17, dim), jnp.bfloat16), jnp.zeros((heads, queries), jnp.int32)
+        return keys[:, :queries], keys, keys, Ranges(bound, bound)
+
+    return CASES["Llama-3.1-8B"]._replace(run=decoding, inputs=inputs)
+
+
+CASES["decoding Qwen3-8B"], CASES["decoding DeepSeek-V3"] = _decoding(8, 32, 128), _decoding(1, 1024, 576)

@@ -4,6 +4,7 @@ checkpoint.json   a `Manifest`, and a digest of it
 state/            Orbax's arrays, named `weights.KEY`, `mu.KEY` and `nu.KEY`
 model/            config.json, the generation config, the tokenizer, and pass-through tensors
 metrics.jsonl     the run's lines up to this step
+rollouts.json     under objective.num_iterations, those that have steps left
 """
 
 import hashlib
@@ -22,6 +23,7 @@ from jaxcp.errors import DamagedError, UserError
 
 FORMAT = 2  # later releases must read every earlier one: the tests keep a sample of each
 MANIFEST, STATE, DESCRIPTION, METRICS = "checkpoint.json", "state", "model", "metrics.jsonl"
+ROLLOUTS = "rollouts.json"
 PASS_THROUGH = "carried"  # the stem of safetensors in model/
 T = TypeVar("T")
 
@@ -108,7 +110,11 @@ def _digest(content: dict[str, Any]) -> str:
 
 
 def file_digests(folder: Path) -> dict[str, str]:
-    files = (path for path in (folder / METRICS, *sorted((folder / DESCRIPTION).rglob("*"))) if path.is_file())
+    files = (
+        path
+        for path in (folder / METRICS, folder / ROLLOUTS, *sorted((folder / DESCRIPTION).rglob("*")))
+        if path.is_file()
+    )
     return {path.relative_to(folder).as_posix(): _of_file(path) for path in files}
 
 

@@ -24,6 +24,7 @@ def upgrade_manifest(content: dict[str, Any], written_at: float) -> None:
     origin.setdefault("first_rules", True)
     config.setdefault("model.freeze", [])
     config.setdefault("objective.type", "sft")
+    config.setdefault("objective.num_iterations", 1)
     # Unless the run has paused, the checkpoint's age gives the date on which it began.
     config.setdefault("data.date", date.fromtimestamp(written_at - content["progress"]["seconds"]).isoformat())
     if config["objective.type"] == "grpo" and "objective.delta" not in config:

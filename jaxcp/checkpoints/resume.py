@@ -19,9 +19,12 @@ from jaxcp.errors import DamagedError, UserError, brief
 
 Warn = Callable[[str], None]
 
-_DECIDE_THE_BATCHES = ("train.global_batch_size", "data.seq_len", "data.packing", "data.overlong", "data.shuffle")
+_DECIDE_THE_BATCHES = (
+    *("train.global_batch_size", "data.seq_len", "data.packing", "data.overlong", "data.shuffle"),
+    "objective.num_iterations",
+)
 _CHANGE_THE_RESULT = re.compile(
-    r"model\.(dtype|lora\.dropout)|train\.(learning_rate|lr_|warmup|weight_decay|adam_|max_grad|average_)|objective|generation\.(?!batch|eval)"
+    r"model\.(dtype|lora\.dropout)|train\.(learning_rate|lr_|warmup|weight_decay|adam_|max_grad|average_)|objective|generation\.(?!batch|eval|server)"
 )
 _RESUME = "train.resume_from_checkpoint"
 

@@ -22,7 +22,7 @@ from jaxcp.hf.source import open_source
 from jaxcp.hf.tokenizer.tokenizer import Tokenizer
 from jaxcp.loop.reporting.console import Console
 from jaxcp.loop.reporting.summary import describe_objective
-from jaxcp.loop.run import reader_for
+from jaxcp.loop.run import reader_for, tools_for
 
 _RUN_ENDS, _MOST_RUNS = 100, 12  # tokens shown at each end of a long span; spans shown of a document
 _MOST_COMPLETIONS = 16
@@ -38,7 +38,9 @@ def run_inspection(config: Config, documents: int, whole: bool = False, line: in
         console.say(note)
     for text in describe_objective(config.objective, source.spec):
         console.say(text)
-    reader, tokenizer, _ = reader_for(config, source, console)
+    reader, tokenizer, processor = reader_for(config, source, console)
+    if tools := tools_for(config, source, tokenizer, processor):
+        reader = replace(reader, tools=tools.as_json)
     names = ("train", "eval") if config.data.train or not config.data.eval else ("eval",)
     for split, rows in replace(reader, prompts=config.objective.samples).read(names).items():
         views = rows.corpus.views()

@@ -1,6 +1,5 @@
 """A training run, from its config or its last checkpoint to its saved model."""
 
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,7 +30,5 @@ def _sample_and_step(loop: Loop) -> None:
     loop.evaluation, loop.is_online = policy, True
     finished = loop.begin()
     while not finished:
-        began = time.perf_counter()
-        batch, metrics = policy.next_batch()
-        loop.step(batch, began, metrics)
+        policy.take_step()
         finished = loop.between_steps()

@@ -31,10 +31,14 @@ def in_sampling(config: Config, trains: bool) -> Iterator[str]:
         yield "generation.eval_samples takes its prompts from data.eval, which is not set."
     if objective.samples and not objective.rollout_func and (temperature == 0 or config.num_generations == 1):
         yield "GRPO compares a prompt's samples, so it needs generation.num_generations above 1, and a temperature."
+    if objective.samples and config.passes_over("generation_batch_size"):
+        yield "generation_batch_size is not supported. Each step samples its own batch: see objective.num_iterations."
     unsampled = {
         "scale_rewards=batch": (objective.scale_rewards == "batch", "Give your own rollouts their advantages."),
         "mask_truncated_completions": (objective.mask_truncated_completions, "Give yours a completion_mask of zeros."),
         "reward_weights": (objective.reward_weights, "Give each of your own rollouts one reward."),
+        "num_iterations": (objective.num_iterations > 1, "Take several steps on your own records."),
+        "tools": (objective.all_tools, "Your own rollouts have their tools' results already."),
     }
     for key, (is_set, advice) in unsampled.items():
         if is_set and not objective.samples:

@@ -1,11 +1,21 @@
 """The keys under `generation`."""
 
-from pydantic import Field
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field
 
 from jaxcp.config.fields import Count, Names, Section, Whole
 
 # Pasted keys that jaxcp's sampler lacks, and the value with which each changes nothing.
 OF_OTHER_SAMPLERS = {"min_p": 0, "repetition_penalty": 1, "generation_kwargs": {}}
+
+
+def _address(text: str) -> str:
+    parts = urlsplit(text if "://" in text else f"http://{text}")
+    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in text or parts.query:
+        raise ValueError("generation.server must be like http://HOST:8000. A key goes in JAXCP_SERVER_API_KEY.")
+    return parts.geturl().rstrip("/").removesuffix("/v1")
 
 
 class GenerationConfig(Section):
@@ -25,3 +35,9 @@ class GenerationConfig(Section):
     """The most sequences that each `dp` group decodes at a time. It changes no sample."""
     eval_samples: Whole = Field(0, ge=0)
     """How many of the eval records' prompts are continued at each evaluation."""
+    response_template: dict[str, Any] | None = None
+    """How `transformers` finds a reply's tool calls. Defaults to the tokenizer's, or to its own for the family."""
+    server: Annotated[str, AfterValidator(_address)] | None = None
+    """The address of a vLLM or SGLang server that samples instead."""
+    server_timeout: float = Field(1200, gt=0, le=86400)
+    """Seconds to wait for one of its answers."""

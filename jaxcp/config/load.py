@@ -31,6 +31,7 @@ def load_config(
     loss: Callable[..., Any] | None = None,
     reward_funcs: Sequence[Any] = (),
     rollout_func: Callable[..., Any] | None = None,
+    tools: Sequence[Any] = (),
 ) -> Config:
     """`data` has last words on that section. A command that never `trains` needs no batch size."""
     raw = _plain(source) if isinstance(source, Mapping) else _read(source)
@@ -48,8 +49,8 @@ def load_config(
     raw["data"] = raw["data"] | dict(data or {})
     if loss is not None and (kind := raw["objective"].setdefault("type", "custom")) != "custom":
         raise UserError(f"A loss function is given, and objective.type is {brief(kind)}. Set that to custom.")
-    if (reward_funcs or rollout_func) and (kind := raw["objective"].setdefault("type", "grpo")) != "grpo":
-        raise UserError(f"reward_funcs and rollout_func are for grpo, and objective.type is {brief(kind)}.")
+    if (reward_funcs or rollout_func or tools) and (kind := raw["objective"].setdefault("type", "grpo")) != "grpo":
+        raise UserError(f"reward_funcs, rollout_func and tools are for grpo, and objective.type is {brief(kind)}.")
     if not trains:
         _set_training_aside(raw)
     refusals, without_effect = absorb_trainer_keys(raw)
@@ -58,11 +59,21 @@ def load_config(
     config = Config.model_validate(raw)
     config._without_effect = tuple(without_effect)
     objective = config.objective if loss is None else config.objective.with_function(loss)
-    config = config.model_copy(update={"objective": objective.with_sampling(reward_funcs, rollout_func)})
+    config = config.model_copy(update={"objective": objective.with_sampling(reward_funcs, rollout_func, tools)})
     if mistake := next(in_sampling(config, trains), None):
         raise UserError(mistake)
-    if objective.type == "grpo" and config.generation.temperature:
-        return config.changed(objective={"temperature": config.generation.temperature})
+    return _settled_for_grpo(config, trains) if objective.type == "grpo" else config
+
+
+def _settled_for_grpo(config: Config, trains: bool) -> Config:
+    objective, generation = config.objective, config.generation
+    if generation.temperature:
+        config = config.changed(objective={"temperature": generation.temperature})
+    if trains and generation.server and objective.vllm_importance_sampling_correction is None:
+        config = config.changed(objective={"vllm_importance_sampling_correction": True})
+    if objective.samples and not trains:
+        prompts = config.train.global_batch_size or 1
+        config = config.changed(train={"global_batch_size": prompts, "per_device_train_batch_size": None})
     return config
 
 

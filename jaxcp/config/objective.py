@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
-from jaxcp.config.fields import Name, Names, Section, listed
+from jaxcp.config.fields import Count, Name, Names, Section, listed
 from jaxcp.errors import brief, did_you_mean
 
 # The first of each is the default.
@@ -13,13 +13,15 @@ LOSS_TYPES = {
     "dpo": ("sigmoid", "sigmoid_norm", "hinge", "ipo", "sft"),
     "grpo": ("dapo", "grpo", "cispo", "dr_grpo", "bnpo"),
 }
+OF_THE_CORRECTION = tuple(f"vllm_importance_sampling_{key}" for key in ("correction", "mode", "clip_min", "clip_max"))
 _KEYS = {
     "sft": (),
     "dpo": ("beta", "loss_type", "loss_weights", "disable_dropout"),
     "grpo": (
         *("beta", "loss_type", "epsilon", "epsilon_high", "delta", "importance_sampling_level"),
         *("scale_rewards", "temperature", "disable_dropout"),
-        *("reward_funcs", "reward_weights", "mask_truncated_completions"),
+        *("reward_funcs", "reward_weights", "mask_truncated_completions", "num_iterations"),
+        *("tools", "max_tool_calling_iterations", *OF_THE_CORRECTION),
     ),
     "custom": ("columns", "reference", "scale_rewards", "temperature", "disable_dropout"),
 }
@@ -58,6 +60,22 @@ class ObjectiveConfig(Section):
     """A weight for each reward function, 1 by default."""
     mask_truncated_completions: bool = False
     """Train on no sample that ran out of tokens."""
+    num_iterations: Count = 1
+    """Steps on each batch of samples."""
+    tools: Names = []
+    """Functions that the model may call, named as reward functions are."""
+    max_tool_calling_iterations: Count | None = None
+    """The most turns of a rollout whose calls are answered."""
+    vllm_importance_sampling_correction: bool | None = None
+    """Weigh the loss by the trainer's probability over the sampler's. Defaults to true under `generation.server`."""
+    vllm_importance_sampling_mode: Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate"] = (
+        "sequence_mask"
+    )
+    """Whose ratio that is, and whether one outside the next two keys is set to 0 or clipped."""
+    vllm_importance_sampling_clip_min: float | None = Field(None, ge=0)
+    """Null is no bound."""
+    vllm_importance_sampling_clip_max: float | None = Field(3.0, gt=0)
+    """Null is no bound."""
     columns: Names = []
     """The columns that a `custom` loss reads."""
     reference: bool = False
@@ -65,6 +83,7 @@ class ObjectiveConfig(Section):
     _function: Callable[..., Any] | None = PrivateAttr(None)
     _reward_callables: tuple[Callable[..., Any], ...] = PrivateAttr(())
     _rollout_func: Callable[..., Any] | None = PrivateAttr(None)
+    _tool_callables: tuple[Callable[..., Any], ...] = PrivateAttr(())
 
     @property
     def reward_callables(self) -> tuple[Callable[..., Any], ...]:
@@ -79,10 +98,22 @@ class ObjectiveConfig(Section):
         """Whether the model that is trained samples the rollouts."""
         return bool(self.reward_funcs or self._reward_callables or self._rollout_func)
 
-    def with_sampling(self, rewards: Sequence[Any], rollout_func: Callable[..., Any] | None) -> "ObjectiveConfig":
-        """Any `rewards` take the place of `reward_funcs`."""
-        copy = self.model_copy(update={"reward_funcs": []} if rewards else {})
-        copy._reward_callables, copy._rollout_func = tuple(rewards), rollout_func
+    @property
+    def all_tools(self) -> list[Any]:
+        return list(self._tool_callables or self.tools)
+
+    @property
+    def needs_whole_completions(self) -> bool:
+        """Whether a label's loss depends on the other labels of its completion."""
+        is_corrected = self.vllm_importance_sampling_correction and "sequence" in self.vllm_importance_sampling_mode
+        return self.importance_sampling_level == "sequence" or bool(is_corrected)
+
+    def with_sampling(
+        self, rewards: Sequence[Any], rollout_func: Callable[..., Any] | None, tools: Sequence[Any]
+    ) -> "ObjectiveConfig":
+        """Any `rewards` and `tools` take the place of those that the keys name."""
+        copy = self.model_copy(update={key: [] for key, x in (("reward_funcs", rewards), ("tools", tools)) if x})
+        copy._reward_callables, copy._rollout_func, copy._tool_callables = tuple(rewards), rollout_func, tuple(tools)
         return copy
 
     @property

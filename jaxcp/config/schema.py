@@ -66,6 +66,11 @@ class LoraConfig(Section):
     frozen_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The type of frozen matrices. `auto` is the compute type."""
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it changes only projections, and its base is the model as published. Servers take no other."""
+        return not (self.modules_to_save or self.trainable_token_indices)
+
 
 class ModelConfig(Section):
     path: Name | None = None
@@ -275,8 +280,11 @@ class Config(Section):
     def sampling_temperature(self) -> float:
         return self.objective.temperature if self.generation.temperature is None else self.generation.temperature
 
+    def passes_over(self, pasted_key: str) -> bool:
+        return pasted_key in self._without_effect
+
     def require_own_sampling(self) -> None:
-        if keys := [key for key in self._without_effect if key in OF_OTHER_SAMPLERS]:
+        if keys := list(filter(self.passes_over, OF_OTHER_SAMPLERS)):
             raise UserError(f"{keys[0]} is set, and jaxcp's sampler has no such setting. Leave it out.")
 
     def notes(self) -> Iterator[str]:

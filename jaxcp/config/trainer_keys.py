@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxcp.config.generation import OF_OTHER_SAMPLERS
-from jaxcp.config.objective import LOSS_TYPES
+from jaxcp.config.objective import LOSS_TYPES, OF_THE_CORRECTION
 from jaxcp.config.schema import FIELDS, SECTIONS
 from jaxcp.config.training import TrainConfig
 from jaxcp.errors import UserError, brief
@@ -37,7 +37,7 @@ RENAMED = {
     for key in (
         *("beta", "loss_weights", "epsilon", "epsilon_high", "delta", "importance_sampling_level"),
         *("scale_rewards", "temperature", "disable_dropout", "reward_funcs", "reward_weights"),
-        "mask_truncated_completions",
+        *("mask_truncated_completions", "num_iterations", "max_tool_calling_iterations", *OF_THE_CORRECTION),
     )
 }
 _IN_LORA = {"rank": "r", "lora_alpha": "alpha", "lora_dropout": "dropout"}
@@ -104,7 +104,7 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "truncation_mode": (("keep_start",), "jaxcp never cuts a prompt: see data.overlong."),
     "max_prompt_length": ((), "jaxcp never cuts a prompt: see data.overlong."),
     "sync_ref_model": ((False,), "The reference is the model that the run started from."),
-    "num_iterations": ((1,), "Take several steps on the same records."),
+    "steps_per_generation": ((), "Each step samples its own batch: see objective.num_iterations."),
     "lora_task_type": (("CAUSAL_LM",), ""),
     "label_smoothing_factor": ((0,), ""),
     "eval_delay": ((0,), ""),
@@ -181,6 +181,8 @@ def move_renamed_keys(raw: dict[str, Any]) -> Iterator[str]:
 def absorb_trainer_keys(raw: dict[str, Any]) -> tuple[list[str], list[str]]:
     """Take out the keys that `Config` lacks. Returns the mistakes, and the keys that have no effect."""
     train, mistakes = raw["train"], []
+    if train.get("steps_per_generation") == train.get("gradient_accumulation_steps", 1):  # as TRL works them out
+        train |= {"steps_per_generation": None, "generation_batch_size": None}
     for section, (key, (exact, advice)) in itertools.product(("train", "objective"), FOREIGN.items()):
         if f"{section}.{key}" not in FIELDS and (value := raw[section].pop(key, None)) not in (None, *exact):
             mistakes.append(f"{section}.{key} is {brief(value)}, which is not supported. {advice or 'Leave it out.'}")

@@ -29,7 +29,6 @@ from jaxcp.runtime.sharding import BY_HEAD, BY_TOKEN, partition_spec, per_device
 OwnKeys = Float[Array, "batch slots kv_heads keys dim"]
 _AXIS = CPContext.axis
 _TILE = 512  # a rank's keys are padded to whole ones, so that no kernel copies them
-_KEYS_IN_A_SPLIT = 2048  # on a GPU. The queries are few, so it is the keys that are divided among thread blocks
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,7 @@ class PromptKeys:
         cls, cp: CPContext, keys: Float[Array, "batch seq kv_heads dim"], layout: Layout, stride: int
     ) -> "PromptKeys":
         def local(keys: Array) -> Array:
-            tile = _TILE if cp.kernel.name == "xla" else _KEYS_IN_A_SPLIT
-            return pad_to_multiple(keys.swapaxes(1, 2), 2, tile if keys.shape[1] > tile else 8)
+            return pad_to_multiple(keys.swapaxes(1, 2), 2, _TILE if keys.shape[1] > _TILE else 8)
 
         heads = head_axis(cp.mesh, keys.shape[2])
         specs = partition_spec("batch", "seq", heads), partition_spec("batch", heads, "seq")
@@ -94,28 +92,36 @@ def take_tokens(
 
 def attend_to_prompts(cp: CPContext, q: Queries, k: PromptKeys, v: PromptKeys, seen: Ranges, scale: float) -> Partial:
     def local(q: Queries, keys: Array, values: Array, seen: Ranges) -> Partial:
-        (q, seen), (batch, kv_heads, tokens, _) = _of_all_slots((q, seen)), keys.shape
-        slots, group = q.shape[1], q.shape[2] // kv_heads
-        splits = 1 if cp.kernel.name == "xla" else max(tokens // _KEYS_IN_A_SPLIT, 1)
-        size, problems = tokens // splits, (batch, kv_heads, splits)
+        q, seen = _of_all_slots((q, seen))
+        (batch, slots, heads, dim), kv_heads = q.shape, keys.shape[1]
 
-        def bounds(in_row: Array) -> Array:
-            own = k.layout.count_before(in_row, jax.lax.axis_index(_AXIS)).repeat(group, axis=1)
-            in_split = jnp.clip(own[:, None, None] - size * jnp.arange(splits)[None, None, :, None], 0, size)
-            return jnp.broadcast_to(in_split, (*problems, slots * group)).reshape(-1, slots * group)
+        def on_this_rank(in_row: Array) -> Array:
+            own = k.layout.count_before(in_row, jax.lax.axis_index(_AXIS))
+            return own.repeat(heads // kv_heads, axis=1).repeat(kv_heads, axis=0)
 
-        # Each split of each head's keys is a problem of its own, in which a group's heads are so many queries.
-        folded = q.reshape(batch, slots, kv_heads, 1, group, -1).transpose(0, 2, 3, 1, 4, 5)
-        folded = jnp.broadcast_to(folded, (*problems, *folded.shape[3:])).reshape(-1, slots * group, 1, q.shape[3])
-        keys, values = (x.reshape(len(folded), size, 1, -1) for x in (keys, values))
-        out, lse = cp.kernel.forward(folded, keys, values, jax.tree.map(bounds, seen), scale)
-        out, lse = (x.reshape(*problems, slots, group, -1) for x in (out, lse))
-        total = jax.nn.logsumexp(lse, axis=2, keepdims=True)
-        out, lse = (jnp.moveaxis(x, 2, 1) for x in ((out * jnp.exp(lse - total)).sum(2), total[:, :, 0]))
-        return _merged_at_home(out.reshape(*q.shape[:3], -1), lse.reshape(q.shape[:3]))
+        folded = q.reshape(batch, slots, kv_heads, -1, dim).swapaxes(1, 2).reshape(batch * kv_heads, -1, dim)
+        keys, values = (x.reshape(-1, *x.shape[2:]) for x in (keys, values))
+        found = cp.kernel.decode(folded, keys, values, jax.tree.map(on_this_rank, seen), scale)
+        out, lse = (x.reshape(batch, kv_heads, slots, -1).swapaxes(1, 2) for x in found)
+        return _merged_at_home(out.reshape(batch, slots, heads, -1), lse.reshape(q.shape[:3]))
 
     specs = BY_HEAD, k.spec(cp.mesh), v.spec(cp.mesh), BY_TOKEN
     return per_device(cp.mesh, local, specs, BY_HEAD)(q, k.keys, v.keys, seen)
+
+
+def attend_in_slots(cp: CPContext, q: Queries, k: OwnKeys, v: OwnKeys, seen: Ranges, scale: float) -> Partial:
+    """Each slot to a range of its own keys. XLA's loops would take the slots one at a time, so it has one product."""
+    if cp.kernel.name == "xla":
+        return attend_to_own(q, k, v, seen.sees(jnp.arange(k.shape[3])), scale)
+
+    def local(q: Queries, k: OwnKeys, v: OwnKeys, seen: Ranges) -> Partial:
+        folded = q.reshape(-1, q.shape[2] // k.shape[2], q.shape[3])
+        seen = jax.tree.map(lambda x: x.repeat(q.shape[2], axis=1).reshape(folded.shape[:2]), seen)
+        out, lse = cp.kernel.decode(folded, k.reshape(-1, *k.shape[3:]), v.reshape(-1, *v.shape[3:]), seen, scale)
+        return out.reshape(*q.shape[:3], -1), lse.reshape(q.shape[:3])
+
+    own = partition_spec("batch", "seq", head_axis(cp.mesh, k.shape[2]))
+    return per_device(cp.mesh, local, (BY_HEAD, own, own, BY_TOKEN), BY_HEAD)(q, k, v, seen)
 
 
 def attend_to_chosen(mesh: Mesh, q: Queries, k: PromptKeys, chosen: Chosen, scale: float) -> Partial:

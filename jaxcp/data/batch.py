@@ -19,6 +19,7 @@ from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.runtime.sharding import partition_spec
 
 REFERENCE = ""  # the column of the reference's log-probabilities. None of the data's can have this name
+OLD = " "  # likewise: those of the weights that a batch was sampled from, where it has several steps
 
 
 class TreeShape(NamedTuple):
@@ -104,7 +105,8 @@ NO_TREES = TreeShape()
 
 def batch_columns(objective: ObjectiveConfig) -> tuple[str, ...] | None:
     """None if its batches have no records."""
-    return None if objective.type == "sft" else (*objective.data_columns, *[REFERENCE] * objective.uses_reference)
+    computed = [REFERENCE] * objective.uses_reference + [OLD] * (objective.num_iterations > 1)
+    return None if objective.type == "sft" else (*objective.data_columns, *computed)
 
 
 def empty_batch(shape: tuple[int, ...], columns: Collection[str] | None = None, trees: TreeShape = NO_TREES) -> Batch:

@@ -1,5 +1,6 @@
 """Records that the model is to continue."""
 
+import json
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +22,8 @@ PROMPTS = ("prompt_ids", "prompt", "messages", "conversations", "instruction")
 @dataclass(frozen=True)
 class PromptColumns(Columns):
     """A record takes the first of `PROMPTS` that it has. Its other columns are for reward functions."""
+
+    tools: tuple[str, ...] = ()  # the run's, as JSON. They take the place of a record's own
 
     @property
     def verdicts(self) -> tuple[str, ...]:
@@ -44,6 +47,8 @@ class PromptColumns(Columns):
         ignored = tuple((Kind.IGNORED_COLUMN, key[:80]) for key in keys if self.name_of(key) not in used)
         if name == "prompt_ids":
             return Parsed(_unlabelled([[Document(ids := tokens_of(name, columns[name], vocab), ids)]]), ignored)
+        if self.tools:
+            columns = columns | {"tools": list(map(json.loads, self.tools)), "functions": []}
         return Parsed(self._text(name, columns), ignored, finish=_unlabelled)
 
     def _text(self, name: str, columns: dict[str, Any]) -> Completion | Chat:
@@ -61,6 +66,12 @@ class PromptColumns(Columns):
 
 
 _SENSES = ("image", "video", "audio", "pixel_value")
+
+
+def as_prompts(records: Any) -> Any:
+    """In a list from a program, a string is a prompt."""
+    is_list = isinstance(records, list | tuple)
+    return [{"prompt": each} if isinstance(each, str) else each for each in records] if is_list else records
 
 
 def _unlabelled(texts: list[list[Document]]) -> list[Document]:

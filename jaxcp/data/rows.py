@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxcp.data.batch import REFERENCE, Batch, Records, TreeShape, empty_batch
+from jaxcp.data.batch import OLD, Batch, Records, TreeShape, empty_batch
 from jaxcp.data.cache import Corpus
 from jaxcp.data.fitting import Fitting, Overlong, Spans
 from jaxcp.data.packing import pack_in_order, pack_tightly
@@ -41,7 +41,7 @@ class Rows:
     bounds: np.ndarray  # row `r` holds `members[bounds[r] : bounds[r + 1]]`
     stored: tuple[str, ...] = ()  # the corpus's columns
     columns: tuple[str, ...] | None = None  # a batch's, if it has records. Those that the corpus lacks are 0
-    reference: Reference | None = None
+    scored: dict[str, Reference] = field(default_factory=dict)  # the columns that a model has computed
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -208,8 +208,10 @@ class Rows:
         records.weights[is_label] = weights
         for column, name in enumerate(self.stored):
             records.columns[name][is_label] = values[stored, column]
-        if self.reference is not None:
-            records.columns[REFERENCE][is_label] = self.reference[number]
+        if OLD in records.columns:  # an evaluation has none
+            records.columns[OLD][is_label] = np.nan
+        for name, scores in self.scored.items():
+            records.columns[name][is_label] = scores[number]
 
     def _fill_completions(self, records: Records, sequences: list[Labelled]) -> None:
         """One that has no label takes a place all the same, since a mean over completions counts it."""

@@ -55,6 +55,7 @@ class SplitReader:
     sharing: Sharing = Sharing.ALL
     processor: Processor | None = None
     prompts: bool = False  # whether the records are prompts to continue. Each then has a row of its own
+    tools: tuple[str, ...] = ()  # that such prompts offer, as JSON
     _said: set[str] = field(default_factory=set)  # ignored columns are named once, and lost labels every time
     _spare: list[float] = field(default_factory=lambda: [0.0])  # records that an online run may still leave out
 
@@ -183,7 +184,7 @@ class SplitReader:
             self.sharing,
             by_label=objective.type == "sft",
             may_part=objective.type == "grpo",
-            whole_completions=objective.importance_sampling_level == "sequence",
+            whole_completions=objective.needs_whole_completions,
             may_cut_lone=objective.type == "custom" and not objective.columns,
             needs_labels=trains and not first_rules,
         )
@@ -233,7 +234,9 @@ class SplitReader:
             flat=data.first_rules,
         )
         if self.prompts:
-            return PromptColumns(**vars(replace(columns, format="auto", text=None, weight=None, names=())))
+            return PromptColumns(
+                **vars(replace(columns, format="auto", text=None, weight=None, names=())), tools=self.tools
+            )
         if objective.type == "sft":
             return columns
         return CompletionColumns(**vars(columns), objective=objective.type, scaled=objective.scale_rewards == "group")

@@ -178,6 +178,13 @@ def _global_batch_size(config: Config, dp: int) -> int:
     train = config.train
     groups = dp * train.gradient_accumulation_steps
     size = train.global_batch_size or (train.per_device_train_batch_size or 0) * groups
+    if config.objective.samples and train.global_batch_size is None:  # as in TRL, that size counts completions
+        if size % config.num_generations:
+            raise UserError(
+                f"train.per_device_train_batch_size gives a step {size} completions, which generation.num_generations="
+                f"{config.num_generations} does not divide. Change one, or give the prompts as train.global_batch_size."
+            )
+        size //= config.num_generations
     if size % groups and not config.objective.samples:  # there it counts prompts
         default = " (the accelerators left over)" if config.mesh.dp is None and dp > 1 else ""
         raise UserError(

@@ -53,11 +53,15 @@ class Slots(NamedTuple):
     drawn: Int[Any, "batch slots"]  # how many tokens so far
     token: Int[Any, "batch slots"]  # the last of those
     seeds: UInt32[Any, "batch slots 4"]  # the run's seed, the step, the record and the sample
+    given: Int[Any, "batch slots turns"]  # a tool's tokens, which take the place of the next draws; then -1
 
     @classmethod
-    def idle(cls, *shape: int) -> "Slots":
+    def idle(cls, rows: int, decoding: "Decoding") -> "Slots":
+        shape = rows, decoding.slots
         prompt, drawn, token = np.full((3, *shape), -1, np.int32)
-        return cls(prompt, drawn, token, np.zeros((*shape, 4), np.uint32))
+        return cls(
+            prompt, drawn, token, np.zeros((*shape, 4), np.uint32), np.full((*shape, decoding.turns), -1, np.int32)
+        )
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Decoding:
     slots: int  # in each `dp` group; a multiple of `cp`
     new_tokens: int  # the most that a slot draws
     turns: int  # of the loop, between two visits of the host
+    pauses: tuple[int, ...] = ()  # once it has drawn one of these, a slot waits for the host
 
     def read(self, model: Decoder, batch: Batch, ranges: Ranges, call: Call = operator.call) -> Prompts:
         carry, row, added, *last = call(_begin, self.functions, model, batch, ranges)
@@ -102,10 +107,10 @@ class Decoding:
         pairs = zip(prompts.notes, held, strict=True)
         held = [[admitted(note, x, begins) for note, x in zip(*pair, strict=True)] for pair in pairs]
 
-        def one_turn(state: tuple[Array, list[list[Array]]], turn: Array) -> tuple[Any, Drawn]:
-            (token, held), position = state, own.end - own.start + slots.drawn + turn
+        def one_turn(state: tuple[Array, Array, list[list[Array]]], turn: Array) -> tuple[Any, Drawn]:
+            (token, waits, held), position = state, own.end - own.start + slots.drawn + turn
             shell = _assembled(execution, _without_layers(model), None, copies[0])
-            inputs = Inputs(token, jnp.where(slots.prompt < 0, -1, position), position + shift)
+            inputs = Inputs(token, jnp.where(waits, -1, position), position + shift)
             carry, row = shell.begin(inputs, Context(self._cp, execution), lengths=position + 1)
             updated = []
             for number, (stack, place) in enumerate(_layers(model)):
@@ -116,10 +121,12 @@ class Decoding:
                 updated.append(its_own)
             seeds = jnp.concatenate([slots.seeds, position.astype(jnp.uint32)[..., None]], 2)
             drawn = jax.vmap(jax.vmap(self.drawing.draw))(_logits(shell, shell.finish(carry)), seeds)
-            return (drawn.tokens, updated), drawn
+            given = slots.given[..., turn]
+            waits |= (given < 0) & jnp.isin(drawn.tokens, jnp.array(self.pauses, jnp.int32))
+            return (jnp.where(given < 0, drawn.tokens, given), waits, updated), drawn
 
         first = jnp.where(slots.drawn == 0, last, slots.token)
-        (_, held), drawn = jax.lax.scan(one_turn, (first, held), jnp.arange(self.turns))
+        (_, _, held), drawn = jax.lax.scan(one_turn, (first, slots.prompt < 0, held), jnp.arange(self.turns))
         held = jax.tree.map(lambda x: constrain(x, mesh, "batch", "seq", head_axis(mesh, x.shape[2])), held)
         return held, jax.tree.map(lambda x: constrain(x, mesh), drawn)
 

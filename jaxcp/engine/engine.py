@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from jaxcp.config.schema import Config
 from jaxcp.cp.context import CPContext
 from jaxcp.data.batch import NO_TREES, Batch, TreeShape
-from jaxcp.engine.decoding import Decoding
+from jaxcp.engine.decoding import Copies, Decoding
 from jaxcp.engine.drawing import Drawing
 from jaxcp.engine.flops import Work, flop_rates
 from jaxcp.engine.kernels import Trials
@@ -56,6 +56,7 @@ class Engine:
         init=False, repr=False, default_factory=dict
     )
     _reference: Weights = field(init=False, repr=False)
+    _copies: tuple[Decoder, Copies] | None = field(init=False, repr=False, default=None)  # until their room is needed
 
     def start(self, model: Decoder) -> None:
         """With these weights, and the optimizer state of a first step."""
@@ -63,11 +64,13 @@ class Engine:
 
     def forward(self, batch: Batch, model: Decoder | None = None) -> tuple[Scores, Sums]:
         """Of a batch like `eval_batch`, on the host and in the order of the text. `model` may have other weights."""
+        self._copies = None
         scores, sums = jax.device_get(self.forward_program(self.state.model if model is None else model, batch))
         return jax.tree.map(lambda x: self.cp.layout.in_text_order(x)[:, : self.cp.seq_len], scores), sums
 
     def step(self, batch: Batch, learning_rate: float) -> StepResult:
         """One update on a batch like `train_batch`. If a number is not finite, the state stays as it was."""
+        self._copies = None
         self.state, result = self.step_programs[batch.tree_shape, batch.shape[0]](
             self.state, batch, np.float32(learning_rate)
         )
@@ -75,16 +78,19 @@ class Engine:
 
     def forward_backward(self, batch: Batch) -> tuple[Weights, StepResult]:
         """The first half of `step`. The halves hold all the gradients between them, which `step` need not."""
+        self._copies = None
         gradients, result = jax.jit(self.functions.backward)(self.state, batch)
         return gradients, _as_numbers(result)
 
     def optim_step(self, gradients: Weights, learning_rate: float) -> None:
         self.state = jax.jit(self.optimizer.update, donate_argnums=0)(self.state, gradients, learning_rate, True)
 
-    def sampler(self, prompts: int, count: int) -> Sampler:
+    def sampler(self, prompts: int, count: int, pauses: tuple[int, ...] = ()) -> Sampler:
         """For the present weights, on batches like `prompt_batch`. Drop it before a step, which needs its room."""
-        decoding = self.decoding(prompts, count)
-        return Sampler(decoding, self.state.model, decoding.copies(self.state.model))
+        decoding, model = replace(self.decoding(prompts, count), pauses=pauses), self.state.model
+        if self._copies is None or self._copies[0] is not model:
+            self._copies = model, decoding.copies(model)
+        return Sampler(decoding, *self._copies)
 
     def decoding(self, prompts: int, count: int) -> Decoding:
         """For `count` samples of so many prompts. A row's room for them is a power of two, so that few are compiled."""

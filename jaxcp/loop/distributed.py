@@ -4,6 +4,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import jax
@@ -14,7 +15,10 @@ from jaxcp.config.schema import Config, MeshConfig
 from jaxcp.engine.memory import explaining_exhaustion
 from jaxcp.engine.traffic import order_of_collectives
 from jaxcp.errors import Stopped, explaining_os_errors
+from jaxcp.hf.weights.tensor_files import Tensors
 from jaxcp.loop.reporting.console import Console
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.weights import gathered_tensors, trainable
 from jaxcp.runtime.cluster import Cluster
 from jaxcp.runtime.compiled import keep_compiled_programs
 from jaxcp.runtime.flags import shares_autotuning, unread_gpu_flags
@@ -59,6 +63,17 @@ class DistributedContext:
             self.signals.at_once() if interruptible else nullcontext(),
         ):
             result = work() if self.cluster.is_main_process else None
+        return self.cluster.share(result)
+
+    def with_tensors(self, model: Decoder, folder: Path | str, write: Callable[[Tensors], T]) -> T:
+        """Every process helps to gather the trained tensors, and process 0 writes them. All get its result."""
+        tensors, result = gathered_tensors(trainable(model)), None
+        with self.console.working("saving", str(folder)), self.cluster.together():
+            try:
+                result = write(tensors) if self.cluster.is_main_process else None
+            finally:
+                for _ in tensors if self.cluster.count > 1 else ():  # the others gather to the end, even if that failed
+                    pass
         return self.cluster.share(result)
 
     def require_same_collectives(self, program: jax.stages.Compiled, what: str) -> None:

@@ -3,6 +3,8 @@
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,18 @@ from jaxcp.data.images.store import read_source
 from jaxcp.data.images.tokens import expects_images
 from jaxcp.data.loader import DataLoader
 from jaxcp.data.packing import pack_in_order
+from jaxcp.data.prompts import as_prompts
 from jaxcp.data.rows import Rows
 from jaxcp.engine.sampler import Prompt, Sample
 from jaxcp.errors import UserError, brief
+from jaxcp.hf.weights.tensor_files import Tensors
 from jaxcp.loop.end_of_turn import trained_stops
 from jaxcp.loop.run import Run, Split, agreed_splits
+from jaxcp.loop.tools import Answered
 from jaxcp.models.mixers.rope import LongRope
 from jaxcp.runtime.sharding import shard_count
+
+_PROMPTS_AT_A_TIME = 256  # for a server
 
 
 @dataclass(frozen=True)
@@ -34,32 +41,86 @@ def generate(
     progress: Callable[[], object] = lambda: None,
 ) -> Iterator[Group]:  # fmt: skip
     """These prompts of a split, in order, with the engine's present weights. All processes get all the samples."""
-    engine, config, cluster = run.engine, run.config, run.dist.cluster
-    dp, count = shard_count(engine.mesh, "batch"), count or config.num_generations
-    each = (sampler := engine.sampler(len(numbers), count)).decoding.prompts
+    config, cluster, count = run.config, run.dist.cluster, count or run.config.num_generations
+    each = run.engine.decoding(len(numbers), count).prompts
     with cluster.together():
         config.require_own_sampling()
         rows, prompts = (None, []) if split.rows is None else _packed(run, split.rows, np.array(numbers), each)
     prompts = [[Prompt(*x) for x in row] for row in (cluster.share(prompts) if config.data.dispatch else prompts)]
-    loader: DataLoader = run.loader(replace(split, rows=rows, count=len(prompts)), engine.prompt_batch)
-    find_end = _Ends(run, split.rows).find
+    split = replace(split, rows=rows, count=len(prompts))
+    sample = _from_the_server if config.generation.server else _from_the_mesh
+    return sample(run, split, prompts, count, step, progress)
+
+
+def _from_the_mesh(
+    run: Run, split: Split, prompts: list[list[Prompt]], count: int, step: int, progress: Callable[[], object]
+) -> Iterator[Group]:
+    def answer(samples: list[Sample]) -> None:
+        if run.tools:
+            found = run.dist.on_main_process(partial(_answered, run, split, ends, samples))
+            for sample, each in zip(samples, found, strict=True):
+                Answered(*each).add_to(sample)
+
+    engine, ends, dp = run.engine, _Ends(run, split.rows), shard_count(run.engine.mesh, "batch")
+    sampler = engine.sampler(sum(map(len, prompts)), count, tuple(sorted(ends.tokens)) if run.tools else ())
+    loader: DataLoader = run.loader(split, engine.prompt_batch)
     with loader.stream(range(loader.batches_per_epoch)) as batches:
         for number, batch in enumerate(batches):
             own, samples = [*prompts[number * dp : (number + 1) * dp], *[[]] * dp][:dp], dict[tuple[int, int], Sample]()
-            for finished in sampler.sample(batch, own, count, (config.train.seed, step), find_end):
+            for finished in sampler.sample(batch, own, count, (run.config.train.seed, step), ends.find, answer):
                 samples |= {(id(each.prompt), each.number): each for each in finished}
                 progress()
-            for prompt in (prompt for row in own for prompt in row):
+            for prompt in chain(*own):
                 yield Group(prompt.record, [samples[id(prompt), n] for n in range(count)])
+
+
+def _from_the_server(
+    run: Run, split: Split, prompts: list[list[Prompt]], count: int, step: int, progress: Callable[[], object]
+) -> Iterator[Group]:
+    def answer(samples: list[Sample]) -> None:
+        for sample, each in zip(samples, _answered(run, split, ends, samples) if run.tools else (), strict=False):
+            each.add_to(sample)
+
+    def sample(some: list[Prompt]) -> list[dict[str, Any]]:
+        assert run.server and split.rows
+        samples = [Sample(prompt, n) for prompt in some for n in range(count)]
+        ids = {prompt.record: _prompt_ids(split.rows, prompt.record).tolist() for prompt in some}
+        run.server.sample(samples, ids, (run.config.train.seed, step), sorted(ends.tokens), answer)
+        return list(map(vars, samples))
+
+    def hand_over(tensors: Tensors) -> None:
+        assert run.server
+        run.server.hand_over(run.saved_model, tensors, step)
+
+    ends, every = _Ends(run, split.rows), list(chain(*prompts))
+    with run.dist.cluster.together():
+        if split.image_tokens:
+            raise UserError("The prompts have images, and generation.server is sent only tokens. Leave it out.")
+    if run.dist.on_main_process(lambda: run.server and run.server.step) != step:
+        run.dist.with_tensors(run.engine.state.model, "the weights for the server", hand_over)
+    for first in range(0, len(every), _PROMPTS_AT_A_TIME):
+        some = every[first : first + _PROMPTS_AT_A_TIME]
+        found = iter(run.dist.on_main_process(partial(sample, some)))
+        progress()
+        for prompt in some:
+            yield Group(prompt.record, [replace(Sample(**next(found)), prompt=prompt) for _ in range(count)])
+
+
+def _answered(run: Run, split: Split, ends: "_Ends", samples: list[Sample]) -> list[Answered]:
+    assert run.tools and split.rows
+    return run.tools.answer(samples, [_prompt_ids(split.rows, each.prompt.record) for each in samples], ends.tokens)
+
+
+def _prompt_ids(rows: Rows, number: int) -> np.ndarray:
+    start = int(rows.spans.start[number])
+    return rows.corpus.tokens()[start : start + int(rows.spans.length[number]), 0]
 
 
 def generate_records(run: Run, records: Iterable[Any], step: int, count: int | None = None) -> list[dict[str, Any]]:
     """For records from a program. A string is a prompt. Under `data.dispatch`, process 0's are taken."""
     if count is not None and (type(count) is not int or count < 1):
         raise UserError(f"num_generations is {brief(count)}. Give 1 or more.")
-    if isinstance(records, list | tuple):
-        records = [{"prompt": each} if isinstance(each, str) else each for each in records]
-    split = agreed_splits(run.dist, run.reader, lambda: {"": run.reader.prompts_of(records)}, "records")[""]
+    split = agreed_splits(run.dist, run.reader, lambda: {"": run.reader.prompts_of(as_prompts(records))}, "records")[""]
     run.require_room_for_images(split)
     groups = list(generate(run, split, range(split.count), step, count))
     found = [as_record(run, split.rows, group) for group in groups] if split.rows else []
@@ -127,7 +188,7 @@ def as_record(run: Run, rows: Rows, group: Group) -> dict[str, Any]:
     """With `rewards` added, it is a record for GRPO."""
     start, length = int(rows.spans.start[group.number]), int(rows.spans.length[group.number])
     record: dict[str, Any] = {
-        "prompt_ids": rows.corpus.tokens()[start : start + length, 0].tolist(),
+        "prompt_ids": _prompt_ids(rows, group.number).tolist(),
         "completion_ids": [each.ids for each in group.samples],
         "logprobs": [each.logprobs for each in group.samples],
         "finish_reasons": [each.finish_reason for each in group.samples],
@@ -138,4 +199,7 @@ def as_record(run: Run, rows: Rows, group: Group) -> dict[str, Any]:
         record["images"] = [{"bytes": b64encode(x).decode()} if isinstance(x, bytes) else str(x) for x in contents]
     if (tokenizer := run.saved_model.tokenizer) is not None:
         record["completions"] = [tokenizer.decode(each.ids, special=False) for each in group.samples]
+    if run.tools:
+        record["completion_mask"] = [each.mask for each in group.samples]
+        record["completions"] = [each.messages for each in group.samples]
     return record

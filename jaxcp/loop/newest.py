@@ -30,6 +30,8 @@ def open_newest(config: Config, dist: DistributedContext, folder: RunFolder | No
 
 def _divisible(config: Config, dp: int) -> Config:
     """The batch size changes no score, so it need not suit the mesh."""
+    if config.objective.samples:
+        return config
     train = config.train
     microbatches = dp * train.gradient_accumulation_steps
     each = train.per_device_train_batch_size or -(-(train.global_batch_size or 1) // microbatches)

@@ -109,7 +109,7 @@ class OnlineRun:
             sources = [files.folder for files in (run.pretrained, run.adapter) if files]
             run.dist.on_main_process(partial(require_replaceable, path, [*sources, saver.folder.model]))
             write = partial(write_for_sampler, path, run.saved_model, merge=merge, step=self.global_step)
-            saver.with_tensors(run.engine.state.model, path, write)
+            run.dist.with_tensors(run.engine.state.model, path, write)
         return path
 
     def save_checkpoint(self) -> Path:

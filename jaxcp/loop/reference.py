@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxcp import __version__
+from jaxcp.data.batch import REFERENCE
 from jaxcp.data.reference import Reference, ReferenceFile
 from jaxcp.formatting import amount
 from jaxcp.loop.evaluation import scores_of
@@ -45,9 +46,10 @@ def with_references(run: Run, weights: Callable[[], Decoder], steps: int = 0, ca
 
 
 def with_reference(
-    run: Run, split: Split, weights: Callable[[], Decoder], reference: Reference, missing: np.ndarray
-) -> Split:
-    """The split, once the `missing` rows have been computed into `reference`."""
+    run: Run, split: Split, weights: Callable[[], Decoder], reference: Reference, missing: np.ndarray,
+    column: str = REFERENCE,
+) -> Split:  # fmt: skip
+    """The split with that as a column, once the `missing` rows have been computed into `reference`."""
     if len(missing):
         loader = replace(run.loader(split, run.engine.eval_batch), row_count=len(missing), only=missing)
         with (
@@ -61,7 +63,7 @@ def with_reference(
                             places = np.concatenate([each.places for each in split.rows.labelled(row)])
                             reference[row] = scores.logprobs[place, places]
                 move_bar(number + 1, "")
-    return replace(split, rows=split.rows and replace(split.rows, reference=reference))
+    return replace(split, rows=split.rows and replace(split.rows, scored=split.rows.scored | {column: reference}))
 
 
 def _file(run: Run, split: Split) -> ReferenceFile | None:

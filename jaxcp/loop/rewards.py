@@ -1,25 +1,16 @@
 """Reward functions, called as TRL calls them, and the advantages that follow from them."""
 
-import asyncio
-import importlib
-import importlib.util
-import inspect
 import math
-import os
-import sys
-import threading
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcp.config.objective import ObjectiveConfig
 from jaxcp.errors import UserError, brief, one_line
-
-Function = Callable[..., Any]
+from jaxcp.loop.functions import Function, load_function, start_call
 
 
 class Scored(NamedTuple):
@@ -32,11 +23,12 @@ class Scored(NamedTuple):
 class Rewards:
     def __init__(self, config: ObjectiveConfig) -> None:
         given: list[Function | str] = [*config.reward_funcs, *config.reward_callables]
-        self.functions = [_load(each) if isinstance(each, str) else each for each in given]
+        self.functions = [load_function("objective.reward_funcs", each) for each in given]
         self._weights = config.reward_weights or [1.0] * len(self.functions)
         if len(self._weights) != len(self.functions):
             raise UserError(f"objective.reward_weights has {len(self._weights)} for {len(self.functions)} functions.")
         names = [getattr(getattr(each, "func", each), "__name__", type(each).__name__) for each in self.functions]
+        names = [re.sub(r"[^A-Za-z0-9_]", "", name) or "reward" for name in names]  # a lambda's has brackets
         self.names = [f"{name}_{n}" if names.count(name) > 1 else name for n, name in enumerate(names)]
 
     def __call__(self, items: Sequence[Scored], state: object) -> tuple[np.ndarray, dict[str, float]]:
@@ -61,13 +53,7 @@ class Rewards:
         names = dict.fromkeys(name for item in items for name in item.columns)
         columns: dict[str, Any] = {name: [item.columns.get(name) for item in items] for name in names}
         columns |= {name: None for name in ("prompts", "completions") if all(x is None for x in columns[name])}
-        try:
-            result = self.functions[number](**columns | more)
-        except Exception as error:
-            return _raising(error)
-        if inspect.iscoroutine(result):
-            return asyncio.run_coroutine_threadsafe(result, _event_loop()).result
-        return lambda: result
+        return start_call(self.functions[number], columns | more)
 
     def _checked(
         self, number: int, items: Sequence[Scored], more: dict[str, Any], wait: Callable[[], Any]
@@ -115,42 +101,3 @@ def advantages(groups: Sequence[np.ndarray], scale: str) -> list[np.ndarray]:
 
 def deviation(values: np.ndarray) -> float:
     return float(values.std(ddof=1)) if len(values) > 1 else 0.0
-
-
-def _raising(error: Exception) -> Callable[[], Any]:
-    def wait() -> Any:
-        raise error
-
-    return wait
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all steps, since a function may keep a connection. It has a thread, since Jupyter's own is running."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-def _load(name: str) -> Function:
-    where, _, attribute = name.rpartition(":" if ":" in name else ".")
-    try:
-        if where.lower().endswith(".py"):
-            path = Path(where).expanduser().resolve()
-            spec = importlib.util.spec_from_file_location(f"jaxcp_rewards_{path.stem}", path)
-            assert spec and spec.loader
-            sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-            sys.path += [] if str(path.parent) in sys.path else [str(path.parent)]  # for the files beside it
-            spec.loader.exec_module(module)
-        else:
-            sys.path += [] if os.getcwd() in sys.path else [os.getcwd()]
-            module = importlib.import_module(where)
-        function = getattr(module, attribute)
-    except Exception as error:
-        raise UserError(
-            f"objective.reward_funcs has {brief(name)}, which can't be loaded ({type(error).__name__}: "
-            f"{one_line(error)}). Write FILE.py:NAME or MODULE:NAME."
-        ) from error
-    if not callable(function):
-        raise UserError(f"objective.reward_funcs has {brief(name)}, which is no function.")
-    return function

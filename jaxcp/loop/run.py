@@ -42,6 +42,8 @@ from jaxcp.loop.evaluation import Evaluation
 from jaxcp.loop.metrics import Line
 from jaxcp.loop.reporting.console import Console
 from jaxcp.loop.reporting.summary import describe_pass_through
+from jaxcp.loop.servers.server import Server
+from jaxcp.loop.tools import Tools
 from jaxcp.loop.vision import with_vision_if_needed
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.initial_weights import initialize
@@ -68,6 +70,8 @@ class Run:
     splits: dict[str, Split]
     saved_model: SavedModel  # it has the tokenizer, and the weights to start from
     adapter: Pretrained | None  # to start from
+    tools: Tools | None
+    server: Server | None  # on process 0
 
     @property
     def config(self) -> Config:
@@ -190,6 +194,14 @@ def reader_for(
     return SplitReader(config, tokenizer, source.spec.vocab, console, sharing, processor), tokenizer, processor
 
 
+def tools_for(
+    config: Config, source: ModelSource, tokenizer: Tokenizer | None, processor: ImageProcessor | None
+) -> Tools | None:
+    if not config.objective.all_tools:
+        return None
+    return Tools(config, tokenizer, source.fields["model_type"], expects_images(processor))
+
+
 def agreed_splits(
     dist: DistributedContext,
     reader: SplitReader,
@@ -236,7 +248,10 @@ def open_run(
         if config.data.shuffle and "train" in splits:
             require_known_shuffle()
         reader, tokenizer, processor = reader_for(config, source := open_source(config.model), console)
-        reader = replace(reader, prompts=prompts)
+        tools = tools_for(config, source, tokenizer, processor)
+        reader = replace(reader, prompts=prompts, tools=tools.as_json if tools else ())
+        samples = prompts or online or config.generation.eval_samples
+        server = Server(config) if samples and config.generation.server and cluster.is_main_process else None
     # Mistakes should show before the data is read. But which tensors there are to adapt or freeze depends on that.
     engine = _engine(config.changed(model={"lora": None, "freeze": []}) if processor else config, source, mesh, dist)
     data = agreed_splits(dist, reader, partial(reader.read, splits)) if splits else {}
@@ -257,7 +272,7 @@ def open_run(
         engine.make_room(*room_for_rollouts(engine, cluster.share(longest)))
     pretrained, adapter = _weight_files(engine, dist)
     saved_model = SavedModel(engine.config.model, engine.source, tokenizer, pretrained, stops, processor)
-    return Run(dist, engine, reader, data, saved_model, adapter)
+    return Run(dist, engine, reader, data, saved_model, adapter, tools, server)
 
 
 def _engine(

@@ -1,14 +1,15 @@
 """Everything that a run writes while it trains: its metrics, its checkpoints, and at the end its model."""
 
+import json
 import shutil
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from jaxcp.checkpoints.atomic import set_aside
 from jaxcp.checkpoints.folder import RunFolder
@@ -16,6 +17,7 @@ from jaxcp.checkpoints.manifest import (
     DESCRIPTION,
     METRICS,
     PASS_THROUGH,
+    ROLLOUTS,
     Manifest,
     Origin,
     Stack,
@@ -37,7 +39,7 @@ from jaxcp.loop.clock import Clock
 from jaxcp.loop.distributed import DistributedContext
 from jaxcp.loop.metrics import Line
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.weights import ParameterSpec, gathered_tensors, trainable
+from jaxcp.models.weights import ParameterSpec
 
 SaveReason = Literal["due", "clock", "last"]
 
@@ -66,6 +68,7 @@ class RunSaver:
     dist: DistributedContext
     first_step: int  # at which this start of the run began
     first_checkpoint: Path | None  # that it began from
+    rollouts: dict[str, Any] | None = None  # that the next step trains on again
     _log_failure: UserError | None = None
 
     @property
@@ -186,21 +189,8 @@ class RunSaver:
     def save_model(self, model: Decoder, step: int, lines: list[Line]) -> int | None:
         """Returns the step that was taken as the best, if the best model was asked for."""
         if self.config.load_best_model_at_end:
-            return self.with_tensors(model, self.folder.model, partial(self._write_best, step=step, lines=lines))
-        return self.with_tensors(model, self.folder.model, partial(self._write_model, step=step, best_step=None))
-
-    def with_tensors(self, model: Decoder, folder: Path, write: Callable[[Tensors], int | None]) -> int | None:
-        """Every process helps to gather the trained tensors, and process 0 writes them. All get its result."""
-        tensors, result = gathered_tensors(trainable(model)), None
-        with self.dist.console.working("saving", str(folder)), self.dist.cluster.together():
-            try:
-                result = write(tensors) if self.dist.cluster.is_main_process else None
-            finally:
-                for _ in (
-                    tensors if self.dist.cluster.count > 1 else ()
-                ):  # the others gather to the end, even if that failed
-                    pass
-        return self.dist.cluster.share(result)
+            return self.dist.with_tensors(model, self.folder.model, partial(self._write_best, step=step, lines=lines))
+        return self.dist.with_tensors(model, self.folder.model, partial(self._write_model, step=step, best_step=None))
 
     def _write_model(self, tensors: Tensors, step: int, best_step: int | None) -> None:
         with self.folder.writing_model(step, best_step) as path:
@@ -255,6 +245,10 @@ class RunSaver:
         if pass_through := self.saved_model.pass_through:
             write_shards(checkpoint / DESCRIPTION, PASS_THROUGH, tensors_of(pass_through))
         shutil.copyfile(self.folder.metrics, checkpoint / METRICS)
+        if self.rollouts is not None:
+            (checkpoint / ROLLOUTS).write_text(
+                json.dumps(self.rollouts, default=lambda array: array.tolist()), encoding="utf-8"
+            )
 
     def _finish_writing(self) -> None:
         if self.writer:

@@ -53,7 +53,10 @@ def open_loop(
             samples, continued = config.objective.samples, resume.as_it_began(config, start, mesh.shape["dp"])
             run = open_run(continued, mesh, dist, splits, online=online or samples, prompts=samples)
             per_epoch = config.train.max_steps if online else -(-run.splits["train"].count // run.engine.batch_size)
-            origin, schedule = _origin(config, run), Schedule(run.config.train, per_epoch)
+            origin, schedule = (
+                _origin(config, run),
+                Schedule(run.config.train, per_epoch * config.objective.num_iterations),
+            )
             dist.on_main_process(partial(_check, run, start, origin, schedule, folder))
             for warning in events_that_never_fire(callbacks):
                 dist.console.warn(warning)
@@ -148,7 +151,7 @@ def _compile(run: Run, keeps_reference: bool) -> bool:
     with run.dist.preparing():
         require_fit(engine.step_program, engine.mesh, "A training step", reference)
         holds_checkpoint = require_host_fit(engine, run.dist.cluster)
-    if run.config.data.evaluates or keeps_reference:
+    if run.config.data.evaluates or keeps_reference or run.config.objective.num_iterations > 1:
         run.compile_forward(sizes["optimizer"] + reference)
     return holds_checkpoint
 

@@ -91,14 +91,14 @@ class _Held(NamedTuple):
     """The keys that each slot sees: those of its prompt, unless a window bounds them, and its own."""
 
     own: OwnKeys
-    seen: Array  # which of those
+    seen: Ranges  # which of those
     prompt: PromptKeys | None = None
     in_prompt: Ranges | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Continuing(_InPlaceOfARow):
-    """Its tokens are one from each slot. `offsets` are their positions, and -1 in an idle slot."""
+    """Its tokens are one from each slot. `offsets` are their positions, and -1 in a slot that is idle or waits."""
 
     prompt: Ranges  # each slot's
     cache: Iterator[tuple[PromptKeys | None, Array]]  # for each note: its shared keys, and what the slots hold
@@ -126,7 +126,7 @@ class Continuing(_InPlaceOfARow):
         return self._hold(finish(pooling.pool_last(next(last), next(last), bias, starts), starts)[:, :, None])
 
     def choose(self, q: Queries, weights: PerQuery, keys: Any, top_k: int) -> Chosen:
-        own = keys.own, keys.seen.sum(2)
+        own = keys.own, keys.seen.end
         return decoding.choose_keys(self.cp.mesh, q, weights, keys.prompt, keys.in_prompt, *own, top_k)
 
     def attend_shared(
@@ -149,21 +149,27 @@ class Continuing(_InPlaceOfARow):
 
     def recur(self, steps: Steps) -> Values:
         q, k = (x.astype(jnp.float32).repeat(steps.v.shape[2] // x.shape[2], 2)[..., None, :] for x in steps[:2])
-        state, written = next(self.cache)[1] * jnp.exp(steps.log_decay)[..., None, None], steps.v.astype(jnp.float32)
+        before = next(self.cache)[1]
+        state, written = before * jnp.exp(steps.log_decay)[..., None, None], steps.v.astype(jnp.float32)
         if steps.beta is not None:
             written = steps.beta[..., None] * (written - (state * k).sum(-1))
-        self.updated.append(state := state + written[..., None] * k)
-        return (state * q).sum(-1).astype(steps.v.dtype)
+        return (self._change(before, state + written[..., None] * k) * q).sum(-1).astype(steps.v.dtype)
 
     def _last(self, new: Keys) -> OwnKeys:
         """The last few tokens' values, which end with this one's."""
-        self.updated.append(jnp.concatenate([next(self.cache)[1][:, :, :, 1:], new[:, :, :, None]], 3))
+        before = next(self.cache)[1]
+        return self._change(before, jnp.concatenate([before[:, :, :, 1:], new[:, :, :, None]], 3))
+
+    def _change(self, before: Array, after: Array) -> Array:
+        """A slot that waits for a tool keeps its state."""
+        self.updated.append(jnp.where(self.offsets[..., None, None, None] < 0, before, after))
         return self.updated[-1]
 
     def _hold_token(self, new: Keys) -> _Held:
         if self.window is None:
             return self._hold(new)
-        return _Held(self._last(new), jnp.arange(self.window - 1, -1, -1)[None, None] <= self.offsets[..., None])
+        first = jnp.maximum(self.window - 1 - self.offsets, 0)
+        return _Held(self._last(new), Ranges(first, jnp.full_like(first, self.window)))
 
     def _hold(self, new: Keys) -> _Held:
         """A key for a group of tokens is kept only if this token completes the group."""
@@ -174,10 +180,10 @@ class Continuing(_InPlaceOfARow):
         count = (self.offsets + 1) // stride - known
         at = jnp.where(((self.offsets + 1) % stride == 0) & (count > 0), count - 1, room)
         self.updated.append(own := decoding.append(self.cp.mesh, own, new, at))
-        return _Held(own, jnp.arange(room)[None, None] < count[..., None], prompt, Ranges(first, first + known))
+        return _Held(own, Ranges(jnp.zeros_like(count), jnp.clip(count, 0, room)), prompt, Ranges(first, first + known))
 
     def _attend(self, q: Queries, k: _Held, v: _Held, scale: float) -> Partial:
-        found = decoding.attend_to_own(q, k.own, v.own, k.seen, scale)
+        found = decoding.attend_in_slots(self.cp, q, k.own, v.own, k.seen, scale)
         if k.prompt is None or v.prompt is None or k.in_prompt is None:
             return found
         return merge(found, decoding.attend_to_prompts(self.cp, q, k.prompt, v.prompt, k.in_prompt, scale))

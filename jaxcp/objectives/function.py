@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcp.cp.context import CPContext
-from jaxcp.data.batch import Batch, Records, empty_batch
+from jaxcp.data.batch import OLD, Batch, Records, empty_batch
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.errors import UserError, brief
 from jaxcp.models.decoder import Output
@@ -115,7 +115,7 @@ class FunctionObjective(Objective):
 class OnPolicy(FunctionObjective):
     """For rollouts that the model has just sampled. Their number of rows varies, so a batch ends in empty ones."""
 
-    all_count: bool = False  # whether a rollout with no advantage has a gradient too
+    all_count: bool = False  # whether a rollout with no advantage adds to the gradient or to a metric
 
     def needed_microbatches(self, batch: Batch) -> jax.Array:
         assert batch.records is not None
@@ -123,7 +123,8 @@ class OnPolicy(FunctionObjective):
         return jnp.where(counts.any((1, 2)), jnp.arange(batch.shape[0]) + 1, 0).max()
 
     def _more_metrics(self, logprobs: TokenValues, records: Records) -> Losses:
-        gaps = jnp.abs(_at_labels(jax.lax.stop_gradient(logprobs), records) - records.columns["logprobs"])
+        own = records.columns.get(OLD, _at_labels(jax.lax.stop_gradient(logprobs), records))
+        gaps = jnp.abs(own - records.columns["logprobs"])
         return {GAP: jnp.where((records.places >= 0) & ~jnp.isnan(records.columns["logprobs"]), gaps, 0).max()}
 
 

@@ -1,5 +1,8 @@
 """Group relative policy optimization."""
 
+import math
+from typing import Literal, NamedTuple
+
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
@@ -9,13 +12,36 @@ from jaxcp.objectives.labels import Labels, Mean, PerLabel, completion_lengths
 _FARTHEST = 20  # of the reference's log-probability above the model's; from 88 on, the KL's value would overflow
 
 
+class Correction(NamedTuple):
+    """TRL's, for a sampler whose probabilities are not quite the trainer's."""
+
+    mode: str
+    least: float | None
+    most: float | None
+
+    def weights(self, labels: Labels, gap: PerLabel) -> tuple[PerLabel, dict[str, Means]]:
+        by_sequence, least, most = self.mode.startswith("sequence"), self.least or 0, self.most or math.inf
+        raw = jnp.exp(labels.sum_over_completion(gap) if by_sequence else gap)
+        is_outside = (raw < least) | (raw > most)
+        weights = jnp.where(is_outside, 0, raw) if self.mode.endswith("mask") else jnp.clip(raw, least, most)
+        over: Literal["completions", "labels"] = "completions" if by_sequence else "labels"
+        return weights, {
+            "sampling/sampling_logp_difference/mean": Mean(abs(gap)),
+            "sampling/importance_sampling_ratio/mean": Mean(weights, over),
+            "sampling/frac_modified_importance_sampling_ratio": Mean(is_outside, over),
+        }
+
+
 def grpo_loss(
     labels: Labels, *, loss_type: str, epsilon: float, epsilon_high: float, delta: float, beta: float,
-    by_sequence: bool, on_policy: bool, max_new_tokens: int,
+    by_sequence: bool, old_column: str | None, correction: Correction | None, max_new_tokens: int,
 ) -> dict[str, Means]:  # fmt: skip
-    logprobs, advantages, sampled = labels.logprobs, labels["advantages"], labels["logprobs"]
-    # Where the data has no `logprobs`, the column is NaN, and the sampler is taken to be this very model.
-    change = logprobs - jnp.where(jnp.isnan(sampled) | on_policy, stop_gradient(logprobs), sampled)
+    """Without `old_column`, and where that is NaN, the completions are taken to come from these very weights."""
+    logprobs, advantages = labels.logprobs, labels["advantages"]
+    old = stop_gradient(logprobs)
+    if old_column is not None:
+        old = jnp.where(jnp.isnan(labels[old_column]), old, labels[old_column])
+    change = logprobs - old
     ratio = jnp.exp(labels.mean_over_completion(change) if by_sequence else change)
     if loss_type == "cispo":
         loss = -stop_gradient(jnp.minimum(ratio, epsilon_high)) * advantages * logprobs
@@ -28,6 +54,9 @@ def grpo_loss(
     means: dict[str, Means] = {
         name: Mean(values, over="completions" if by_sequence else "labels") for name, values in clipped.items()
     }
+    if correction:
+        weights, metrics = correction.weights(labels, jnp.nan_to_num(old - labels["logprobs"]))
+        loss, means = loss * weights, means | metrics
     if beta:
         kl = _kl(logprobs, labels.reference_logprobs, weight=jnp.minimum(jnp.exp(change), delta))
         loss, means["kl"] = loss + beta * kl, Mean(kl)

@@ -4,11 +4,11 @@ import math
 from functools import partial
 
 from jaxcp.config.objective import ObjectiveConfig
-from jaxcp.data.batch import batch_columns
+from jaxcp.data.batch import OLD, batch_columns
 from jaxcp.errors import UserError
 from jaxcp.objectives.dpo import dpo_loss
 from jaxcp.objectives.function import FunctionObjective, LossFunction, OnPolicy
-from jaxcp.objectives.grpo import grpo_loss
+from jaxcp.objectives.grpo import Correction, grpo_loss
 from jaxcp.objectives.labels import Labels, Mean
 from jaxcp.objectives.objective import Objective
 from jaxcp.objectives.sft import SFT
@@ -19,7 +19,8 @@ def make_objective(config: ObjectiveConfig, average_across_devices: bool, max_ne
         return SFT(average_across_devices)
     function = _function(config.resolved(), max_new_tokens)
     if config.samples:
-        return OnPolicy(function, columns, config.temperature, all_count=config.uses_reference)
+        all_count = config.uses_reference or bool(config.vllm_importance_sampling_correction)
+        return OnPolicy(function, columns, config.temperature, all_count)
     return FunctionObjective(function, columns, config.temperature)
 
 
@@ -35,6 +36,8 @@ def _function(config: ObjectiveConfig, max_new_tokens: int) -> LossFunction:
             dpo_loss, beta=beta, terms=tuple(zip(types, config.loss_weights or [1.0] * len(types), strict=True))
         )
     if config.type == "grpo":
+        is_corrected = config.vllm_importance_sampling_correction
+        bounds = config.vllm_importance_sampling_clip_min, config.vllm_importance_sampling_clip_max
         return partial(
             grpo_loss,
             loss_type=types[0],
@@ -43,7 +46,8 @@ def _function(config: ObjectiveConfig, max_new_tokens: int) -> LossFunction:
             delta=config.delta or math.inf,
             beta=beta,
             by_sequence=config.importance_sampling_level == "sequence",
-            on_policy=config.samples,
+            old_column=OLD if config.num_iterations > 1 else None if config.samples or is_corrected else "logprobs",
+            correction=Correction(config.vllm_importance_sampling_mode, *bounds) if is_corrected else None,
             max_new_tokens=max_new_tokens,
         )
     if config.function is None:

@@ -139,7 +139,8 @@ class Cluster:
             yield
         except (UserError, Stopped) as error:
             failure = error
-        reports = self.gather(failure and [type(failure).__name__, failure.args[0]])
+        shared = (kind.__name__ for kind in type(failure).__mro__ if kind.__name__ in _SHARED)
+        reports = self.gather(failure and [next(shared), failure.args[0]])
         if first := next(filter(None, reports), None):
             kind = _SHARED[first[0]]
             said = first[1] if kind is Stopped else self._describe(reports)

@@ -5,13 +5,14 @@ import json
 import math
 import os
 import signal
+from unittest.mock import Mock
 
 import pytest
 
 import jaxcp
 from jaxcp.objectives.objective import GAP
 from tests.completions import save_model_for_trl, trl_trainer
-from tests.support import logged, tiny_config
+from tests.support import engine_for, logged, tiny_config
 from tests.test_hosts import pair, statuses
 
 RECORDS = [
@@ -68,6 +69,59 @@ def test_a_step_is_trls_on_the_same_samples(model, settings, mesh, tmp_path):
     for key in ("grad_norm", "reward", "reward_std", "frac_reward_zero_std", "rewards/short/mean", "rewards/short/std"):
         assert got[key] == pytest.approx(want[key], rel=1e-4), key
     assert got["loss"] == pytest.approx(want["loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["sequence_mask", "token_truncate"])
+def test_steps_on_another_samplers_batch_are_trls_even_if_stopped_between_them(model, mode, tmp_path):
+    settings = {"num_iterations": 3, "beta": 0.1, "vllm_importance_sampling_mode": mode}
+    settings |= {"vllm_importance_sampling_correction": True, "vllm_importance_sampling_clip_max": 1.2}
+    config, turns = config_for(tmp_path, model, max_steps=3, learning_rate=2e-3) | settings, []
+
+    def drifting(records, run):
+        for line in run.generate(records):
+            for ids, own in zip(line["completion_ids"], line["logprobs"], strict=True):
+                drifted = [x + 0.3 * math.sin(token) for x, token in zip(own, ids, strict=True)]
+                turns.append({"prompt_ids": line["prompt_ids"], "completion_ids": ids, "logprobs": drifted})
+        return [[[turn] for turn in turns[at : at + 4]] for at in range(0, 16, 4)]
+
+    class Stop(jaxcp.Callback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 1
+
+    jaxcp.Trainer(config, reward_funcs=low, rollout_func=drifting, callbacks=[Stop()]).train()
+    got = logged(jaxcp.Trainer(config, reward_funcs=low, rollout_func=drifting).train().output_dir)
+
+    sizes = {"per_device_train_batch_size": 16, "num_generations": 4, "max_steps": 3, "learning_rate": 2e-3}
+    peer = trl_trainer("grpo", model, tmp_path, RECORDS, low, shuffle_dataset=False, **sizes, **settings)
+    peer._generate_single_turn = lambda *_, **__: (
+        *([x[key] for x in turns] for key in ("completion_ids", "logprobs")),
+        None,
+    )
+    peer.use_vllm, peer.vllm_generation = True, Mock()
+    peer.train()
+    assert len(turns) == 16 and got[2]["clip_ratio/region_mean"] > 0
+    modified = "sampling/frac_modified_importance_sampling_ratio"
+    for key in (
+        "loss",
+        "grad_norm",
+        "kl",
+        "clip_ratio/region_mean",
+        GAP,
+        "sampling/importance_sampling_ratio/mean",
+        modified,
+    ):
+        want = [line[key] for line in peer.state.log_history[:3]]
+        assert [line[key] for line in got] == pytest.approx(want, rel=2e-4, abs=1e-6), key
+
+
+def test_a_pasted_batch_size_counts_completions():
+    pasted = "objective.type=grpo reward_funcs=a:b train.global_batch_size=null per_device_train_batch_size=4"
+    pasted += " gradient_accumulation_steps=3 steps_per_generation=3 generation_batch_size=24 mesh.dp=2"
+    assert engine_for(pasted).batch_size == 3
+    with pytest.raises(jaxcp.UserError, match="24 completions"):
+        engine_for(f"{pasted} num_generations=5")
+    with pytest.raises(jaxcp.UserError, match="steps_per_generation"):
+        engine_for(f"{pasted} steps_per_generation=6")
 
 
 def test_a_run_that_fails_or_is_stopped_continues_with_the_same_samples(model, tmp_path):

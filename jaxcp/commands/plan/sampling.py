@@ -32,7 +32,7 @@ def sampling_needs(engine: Engine) -> dict[str, int]:
     read = decoding.read(model, engine.prompt_batch, Ranges(*np.zeros((2, dp, decoding.prompts), np.int32)), call)
     activations = _bytes(next(iter(call.programs.values())).out_info)  # a layer's input, and the row's positions
     copies, held = decoding.copies(model, call), decoding.slot_shapes(read)
-    call(Decoding.run, decoding, model, copies, read, held, Slots.idle(dp, decoding.slots))
+    call(Decoding.run, decoding, model, copies, read, held, Slots.idle(dp, decoding))
     sizes = engine.bytes_per_device
     return {
         "weights": sizes["weights"],

@@ -79,6 +79,30 @@ class Syntax:
         sign = [*self.tokens.findall(before[-20:]), *before.split()[-1:]]
         return any(before.endswith(each) and each in text for each in sign if len(each) > 4)
 
+    def after_results(self, results: list[Message], prompt: str) -> str:
+        """All that lies between a reply's calls and the next reply, which begins as the first did after `prompt`."""
+        named = ({"name": each["name"], "arguments": {"x": PROBE}} for each in results)
+        calls = [_CALL | {"id": f"{number:09}", "function": each} for number, each in enumerate(named)]
+        answers = [each | {"tool_call_id": call["id"]} for each, call in zip(results, calls, strict=True)]
+        for count in (len(calls), 1):  # Llama's template takes one call at a time
+            calling = {"role": "assistant", "content": "", "tool_calls": calls[:count]}
+            for variant in variants(Chat([USER, calling, *answers], [], [_TOOL])):
+                with suppress(UserError):
+                    if (
+                        text := self.render(variant, prompt=True)
+                        .partition(PROBE)[2]
+                        .partition(self.stop(calls=True))[2]
+                    ):
+                        return self._prompted_as(text, prompt)
+        raise UserError("The chat template has no place for tool calls and their results. Set data.chat_template.")
+
+    def _prompted_as(self, text: str, prompt: str) -> str:
+        """A prompt's options, such as one that turns reasoning off, show in its generation prompt."""
+        opening = self.tokens.search(self.generation_prompt)
+        if opening is None or not text.endswith(self.generation_prompt) or opening[0] not in prompt:
+            return text
+        return text[: opening.start() - len(self.generation_prompt)] + prompt[prompt.rindex(opening[0]) :]
+
     @cached_property
     def tokens(self) -> re.Pattern[str]:
         return any_of(token for token in self._renderer.added_tokens() if token.strip())

@@ -3,12 +3,14 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, partial
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from jaxcp.hf.tokenizer.template_preamble import NOW, with_preamble
 _BYTES_EOS = "<eos>"
 _LEAD = "\0"  # a character that joins no other in a token
 _TAIL = 16  # tokens of white space that may follow a text's own EOS
+PROMPT_END = 64  # tokens, which hold all of a generation prompt
 
 Templates = str | dict[str, str]  # one chat template, or several by name
 
@@ -116,6 +119,25 @@ class Tokenizer:
                 f"the chat template can't render this conversation ({one_line(error)}). Change the record, or set "
                 "data.chat_template to a template that takes it."
             ) from None
+
+    def response_template(self, model_type: str | None = None) -> dict[str, Any] | None:
+        """Its own, or else the one that `transformers` has for this family."""
+        if model_type is None:
+            return getattr(self._loaded, "response_template", None)
+        find = from_transformers("get_response_template", "transformers.cli.serving.utils")
+        return find(self._loaded, SimpleNamespace(model_type=model_type))
+
+    def read_reply(
+        self, ids: list[int], prompt: list[int], template: dict[str, Any] | None, tools: list[Any] | None = None
+    ) -> dict[str, Any]:
+        """As a message. As in TRL, one that doesn't follow the response `template` is plain text."""
+        with suppress(ValueError, TypeError, KeyError):
+            message = template and self._loaded.parse_response(ids, template, prefix=prompt[-PROMPT_END:], tools=tools)
+            if message:
+                for call in (each["function"] for each in message.get("tool_calls", ())):
+                    call["name"], call["arguments"] = call["name"] + "", call.get("arguments") or {}
+                return message | {"content": (message.get("content") or "").removesuffix(self.eos_token())}
+        return {"role": "assistant", "content": self.decode(ids, special=False)}
 
     def added_tokens(self) -> list[str]:
         """Those that text can spell."""

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcp.kernels.attention.mask import Mask
+from jaxcp.kernels.attention.mask import Mask, Ranges
 
 Queries = Float[Array, "batch queries heads dim"]
 Keys = Float[Array, "batch keys kv_heads dim"]
 PerQuery = Float[Array, "batch queries heads"]
+OneHead = Float[Array, "problems tokens dim"]
 Partial = tuple[Queries, PerQuery]  # (out, lse) over some of the keys
 Gradients = tuple[Queries, Keys, Keys]
 Sums = tuple[Queries | None, Keys | None, Keys | None]  # running sums of gradients; None stands for zeros
@@ -78,6 +79,11 @@ class Kernel(ABC):
         *, window: int | None = None, into: Sums = NO_SUMS, rounded: bool = False,
     ) -> Gradients:  # fmt: skip
         """This block's share of (dq, dk, dv). `lse` and `delta = Σ dout · out` are over all keys, not these alone."""
+
+    def decode(self, q: OneHead, k: OneHead, v: OneHead, seen: Ranges, scale: float) -> tuple[OneHead, Array]:
+        """`forward` for a few queries and many keys. A problem is one key/value head, whose group are its queries."""
+        out, lse = self.forward(q[:, :, None], k[:, :, None], v[:, :, None], seen, scale)
+        return out[:, :, 0], lse[:, :, 0]
 
 
 def nothing_seen(q: Queries, v: Keys) -> Partial:

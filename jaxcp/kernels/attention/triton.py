@@ -8,9 +8,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxcp.kernels.attention import interface
+from jaxcp.kernels.attention import interface, triton_decoding
 from jaxcp.kernels.attention import triton_programs as programs
-from jaxcp.kernels.attention.interface import NO_SUMS, Gradients, Keys, Partial, PerQuery, Problem, Queries, Sums
+from jaxcp.kernels.attention.interface import (
+    NO_SUMS,
+    Gradients,
+    Keys,
+    OneHead,
+    Partial,
+    PerQuery,
+    Problem,
+    Queries,
+    Sums,
+)
 from jaxcp.kernels.attention.mask import Mask, Ranges, all_ranges, query_plan
 from jaxcp.kernels.attention.triton_programs import Sizes
 from jaxcp.kernels.base import aligned, pad_to_multiple
@@ -74,6 +84,9 @@ class TritonKernel(interface.Kernel):
         else:
             found |= call("key_gradients", {"dk": dk}, dv=None) | call("key_gradients", {"dv": dv}, dk=None)
         return found["dq"], found["dk"], found["dv"]
+
+    def decode(self, q: OneHead, k: OneHead, v: OneHead, seen: Ranges, scale: float) -> tuple[OneHead, Array]:
+        return triton_decoding.decode(self.launch, q, k, v, seen, scale)
 
     def _call(self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float) -> Any:
         """A function that launches a program on these. A sum is an array to add to, or the shape of a new one."""

@@ -42,6 +42,11 @@ def _both_passes(
     return {"out": out, "lse": lse, "dq": dq, "dk": dk, "dv": dv}
 
 
+def decoding(kernel: Kernel, q: Array, k: Array, v: Array, seen: Ranges) -> Results:
+    out, lse = kernel.decode(q, k, v, seen, q.shape[2] ** -0.5)
+    return {"out": out, "lse": lse}
+
+
 def _samples(p: Problem, kernel: Kernel) -> Iterator[Sample]:
     """The rows have long and short documents, padding and grouped queries, at a length that no tile divides."""
     packed = np.r_[0:150, 0:3, np.tile(np.arange(5), 8), 0:200, [-1] * 28]
@@ -59,3 +64,5 @@ def _samples(p: Problem, kernel: Kernel) -> Iterator[Sample]:
     if kernel.for_any_ranges is kernel:  # tokens see those after them too, as an image's patches do
         same_document = whole.start[:, :, None] == whole.start[:, None]
         yield _both_passes, (*inputs, Ranges(whole.start, whole.start + same_document.sum(-1)).only(offsets >= 0))
+        q, k, v, _ = (x[:, :, 0] for x in inputs)
+        yield decoding, (q[:, ::20], k, v, Ranges(whole.start[:, ::20], whole.end[:, ::20]))

@@ -1,0 +1,1 @@
+"""Sampling on a vLLM or SGLang server, in place of the mesh."""
