@@ -52,6 +52,10 @@ _LATENT |= {"num_key_value_heads": 6, "q_lora_rank": 10, "kv_lora_rank": 7}
 _LATENT |= {"qk_nope_head_dim": 5, "qk_rope_head_dim": 4, "v_head_dim": 3}
 # With few heads, many of an indexer's scores are exactly 0, and torch breaks such ties as it likes.
 _INDEXER = {"index_n_heads": 24, "index_head_dim": 8, "index_topk": 11}
+_QWEN4 = _QWEN3_5 | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "indexed_attention"]}
+_QWEN4 |= {"hc_count": 2, "hc_lowrank": 5, "indexer_n_heads": 24, "indexer_head_dim": 16}
+_QWEN4 |= {"indexer_budget": 12, "indexer_compress_ratio": 3}
+_GROWTH = {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.3}
 # What each of the newer families adds to TINY.
 NEWER = {
     "qwen3_moe": _EXPERTS | {"num_experts": 5, "head_dim": 8},
@@ -76,6 +80,17 @@ NEWER = {
     | {"num_key_value_heads": 1, "head_dim": 12, "qk_rope_head_dim": 4, "q_lora_rank": 10, "sliding_window": 9}
     | {"o_groups": 3, "o_lora_rank": 5, "hc_mult": 2, "hc_sinkhorn_iters": 3, "num_hash_layers": 1}
     | {"compress_ratios": [4, 128], "compress_rate_hca": 7},
+    "gemma4_text": {"head_dim": 8, "global_head_dim": 12, "sliding_window": 9, "final_logit_softcapping": 2.0}
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 97, "use_double_wide_mlp": True},
+    "qwen3_next": _QWEN3_5 | _EXPERTS | {"num_experts": 5, "shared_expert_intermediate_size": 13},
+    "qwen4_text": _QWEN4,
+    "qwen4_moe_text": _QWEN4 | _EXPERTS | {"num_experts": 5, "shared_expert_intermediate_size": 13},
+    "minimax_m2": {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 8, "rotary_dim": 4}
+    | {"bos_token_id": 1, "eos_token_id": 2},
+    "glm4_moe_lite": _LATENT,
+    "ministral3": {"head_dim": 8, "max_position_embeddings": 128}
+    | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0} | _GROWTH},
 }
 
 
@@ -238,7 +253,9 @@ def save_reference_model(folder, fields, dtype="float32", **save_options):
         transformers.AutoConfig.for_model(**json.loads(json.dumps(fields)))
     )
     with torch.no_grad():
-        correction_biases = [buffer for name, buffer in model.named_buffers() if "correction" in name]
+        correction_biases = [
+            buffer for name, buffer in model.named_buffers() if "correction" in name or "scalar" in name
+        ]
         for parameter in (*model.parameters(), *correction_biases):
             parameter += 0.1 * torch.randn_like(parameter)
         for table in (buffer for name, buffer in model.named_buffers() if name.endswith("tid2eid")):

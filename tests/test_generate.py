@@ -31,6 +31,8 @@ MESHES = {
     "deepseek_v3": "mesh.cp=2",
     "glm_moe_dsa": "mesh.cp=2 mesh.tp=2",
     "deepseek_v4": "mesh.cp=2",
+    "gemma4_text": "mesh.cp=2",
+    "qwen4_text": "mesh.cp=2 mesh.tp=2",
 }
 
 

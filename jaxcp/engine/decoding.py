@@ -27,6 +27,7 @@ from jaxcp.kernels.base import contract
 from jaxcp.models.cache import Continuing, Note, Recording, admitted, slot_shape
 from jaxcp.models.decoder import Context, Decoder, Inputs
 from jaxcp.models.decoder_layer import Carry, ExecutionConfig, Layer
+from jaxcp.models.embedding import capped
 from jaxcp.models.layers import Hidden
 from jaxcp.models.row import RowContext
 from jaxcp.models.weights import ParameterSpec, Weight
@@ -75,10 +76,10 @@ class Decoding:
     pauses: tuple[int, ...] = ()  # once it has drawn one of these, a slot waits for the host
 
     def read(self, model: Decoder, batch: Batch, ranges: Ranges, call: Call = operator.call) -> Prompts:
-        carry, row, added, *last = call(_begin, self.functions, model, batch, ranges)
+        carry, row, by_layer, *last = call(_begin, self.functions, model, batch, ranges)
         execution, notes = replace(self.functions.execution, checkpointing=True), []  # which bounds the activations
         for number, (stack, place) in enumerate(_layers(model)):
-            more, own = added[number] if number < len(added) else None, replace(row, window=self._window(model, number))
+            more, own = tuple(_at(each, number) for each in by_layer), replace(row, window=self._window(model, number))
             carry, its_own = call(_read_layer, execution, model.layers[stack], place, carry, own, more, ranges)
             notes.append(its_own)
         return Prompts(ranges, last[0], last[1], notes)
@@ -112,12 +113,14 @@ class Decoding:
             shell = _assembled(execution, _without_layers(model), None, copies[0])
             inputs = Inputs(token, jnp.where(waits, -1, position), position + shift)
             carry, row = shell.begin(inputs, Context(self._cp, execution), lengths=position + 1)
-            updated = []
+            embeddings, updated = shell.layer_embeddings(carry, inputs), []
             for number, (stack, place) in enumerate(_layers(model)):
                 layer = _assembled(execution, model.layers[stack], place, copies[1 + number])
                 shared = [note if isinstance(note, PromptKeys) else None for note in prompts.notes[number]]
                 windowed = replace(row, window=self._window(model, number))
-                carry, its_own = _continue_layer(execution, layer, carry, windowed, own, shared, held[number])
+                carry, its_own = _continue_layer(
+                    execution, layer, carry, windowed, _at(embeddings, number), own, shared, held[number]
+                )
                 updated.append(its_own)
             seeds = jnp.concatenate([slots.seeds, position.astype(jnp.uint32)[..., None]], 2)
             drawn = jax.vmap(jax.vmap(self.drawing.draw))(_logits(shell, shell.finish(carry)), seeds)
@@ -145,35 +148,41 @@ def _begin(functions: StepFunctions, model: Decoder, batch: Batch, ranges: Range
     last, shifts = partial(jnp.take_along_axis, indices=ranges.end, axis=1), jnp.zeros_like(ranges.end)
     if inputs.position_ids.ndim == 3 and batch.images is not None:
         shifts = last(batch.images.positions.max(2)) - last(batch.position_ids)
-    return *model.begin(inputs, Context(functions.cp, functions.execution)), inputs.added, last(batch.input_ids), shifts
+    carry, row = model.begin(inputs, Context(functions.cp, functions.execution))
+    return carry, row, (inputs.added, model.layer_embeddings(carry, inputs)), last(batch.input_ids), shifts
+
+
+def _at(by_layer: tuple[Hidden, ...], number: int) -> Hidden | None:
+    return by_layer[number] if number < len(by_layer) else None
 
 
 @partial(jax.jit, static_argnums=0)
 def _read_layer(
-    execution: ExecutionConfig, stack: Layer, place: int, carry: Carry, row: RowContext, added: Hidden | None,
-    ranges: Ranges,
+    execution: ExecutionConfig, stack: Layer, place: int, carry: Carry, row: RowContext,
+    its_own: tuple[Hidden | None, Hidden | None], ranges: Ranges,
 ) -> tuple[Carry, list[Note]]:  # fmt: skip
-    carry = jax.tree.map(lambda x: x[place], stack)(carry, recording := Recording.of(row, prompts=ranges), execution)
+    (added, embedding), recording = its_own, Recording.of(row, prompts=ranges)
+    carry = jax.tree.map(lambda x: x[place], stack)(carry, recording, execution, embedding)
     hidden = constrain(carry.hidden if added is None else carry.hidden + added, row.cp.mesh, "batch", "seq", "embed")
     return carry._replace(hidden=hidden, load=None), recording.notes
 
 
 @partial(jax.jit, static_argnums=0)  # so that each kind of layer is traced once
 def _continue_layer(
-    execution: ExecutionConfig, layer: Layer, carry: Carry, row: RowContext, prompt: Ranges,
+    execution: ExecutionConfig, layer: Layer, carry: Carry, row: RowContext, embedding: Hidden | None, prompt: Ranges,
     shared: list[PromptKeys | None], held: list[Array],
 ) -> tuple[Carry, list[Array]]:  # fmt: skip
     continuing = Continuing.of(row, prompt=prompt, cache=zip(shared, held, strict=True))
-    return layer(carry, continuing, replace(execution, checkpointing=False)), continuing.updated
+    return layer(carry, continuing, replace(execution, checkpointing=False), embedding), continuing.updated
 
 
 def _logits(model: Decoder, hidden: Hidden) -> Array:
-    weight, rows = model.output
+    weight, rows, cap = model.output
     logits = contract("bsd,vd->bsv", hidden, weight.fetch(hidden.dtype))
     if rows is not None:
         trained = contract("bsd,vd->bsv", hidden, rows.adapter.fetch(hidden.dtype))
         logits = logits.at[..., jnp.array(rows.ids)].set(trained)
-    return constrain(logits, model.mesh, "batch", "seq", None)
+    return constrain(capped(logits, cap), model.mesh, "batch", "seq", None)
 
 
 def _layers(model: Decoder) -> list[tuple[int, int]]:

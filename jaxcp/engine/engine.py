@@ -224,10 +224,9 @@ class Engine:
     @property
     def non_embedding_parameters(self) -> int:
         """As `Trainer` counts them: an untied head is in."""
-        vision = self.spec.vision
-        return (
-            self.parameters - self.spec.vocab * self.spec.width - (vision.table_side**2 * vision.width if vision else 0)
-        )
+        model, vision = self.abstract_model, self.spec.vision
+        tables = _parameters([model.embedding, *([model.per_layer.table] if model.per_layer else [])])
+        return self.parameters - tables - (vision.table_side**2 * vision.width if vision else 0)
 
     @cached_property
     def flop_rates(self) -> Work:

@@ -64,6 +64,11 @@ def attention_work(offsets: Int[Array, "*rows seq"], model: ModelSpec) -> Float[
 
 def _layer_work(offsets: Int[Array, "*rows seq"], spec: AnyAttention, window: int | None) -> Float[Array, ""]:
     """A feature of an indexer takes 2 FLOPs for each candidate, a sixth of what one of attention takes."""
+    if isinstance(spec, AttentionSpec) and spec.indexer and spec.group_size and spec.top_k:
+        groups, rest = divmod(offsets + 1, spec.group_size)
+        pairs = attended_pairs(groups - 1, spec.top_k) * spec.group_size + attended_pairs(rest - 1, None)
+        choosing = attended_pairs(groups - 1, None) * (spec.indexer.heads * spec.indexer.head_dim / 6)
+        return pairs * float(spec.heads * spec.head_dim) + choosing
     if isinstance(spec, AttentionSpec):
         return attended_pairs(offsets, window) * float(spec.heads * spec.head_dim)
     if isinstance(spec, LatentAttentionSpec):
@@ -111,7 +116,7 @@ def flop_rates(model: Decoder) -> Work:
         return sum(per_token(module) for _, module in nnx.iter_graph(part))
 
     if (vision := model.vision) is None:
-        return Work(total(model.layers) + total(model.collapse), rate(model.head), 12)
+        return Work(total((model.layers, model.collapse, model.per_layer)), rate(model.head), 12)
     per_patch = total(vision.layers) + rate(vision.patches.weight) // max(vision.spec.frames, 1)
     per_image_token = per_patch * vision.spec.merged + total((vision.merger, vision.taps))
     return Work(total(model.layers), rate(model.head), 12, per_image_token // (1 if _is_trained(vision) else 2))

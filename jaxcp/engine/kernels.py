@@ -118,10 +118,12 @@ def _recurrence(spec: RecurrentSpec, cp: CPContext, rows: int, dtype: str) -> Wo
 
 def _sparse_sizes(spec: AnyAttention, model: ModelSpec, config: ModelConfig, cp: CPContext) -> SparseSizes:
     """An adapter may widen the latents."""
-    indexed = (each for each in model.attentions if not isinstance(each, AttentionSpec))
-    index = next(((it.heads, it.head_dim, each.top_k or 1) for each in indexed if (it := each.indexer)), (1, 16, 16))
+    indexers = ((it.heads, it.head_dim, each.top_k or 1) for each in model.attentions if (it := each.indexer))
+    index, heads = next(indexers, (1, 16, 16)), spec.heads
     key_dim = value_dim = spec.head_dim
+    if isinstance(spec, AttentionSpec):
+        heads, key_dim = heads // spec.kv_heads, 2 * key_dim
     if isinstance(spec, LatentAttentionSpec):
         value_dim = spec.latent_rank + (config.lora.r if config.lora else 0)
         key_dim = value_dim + spec.rotated_dim
-    return SparseSizes(spec.heads // shard_count(cp.mesh, "heads"), key_dim, value_dim, *index)
+    return SparseSizes(-(-heads // shard_count(cp.mesh, "heads")), key_dim, value_dim, *index)

@@ -92,4 +92,9 @@ def _with_added_tokens(source: ModelSource, config: ModelConfig) -> ModelSource:
             f"model.add_tokens needs the id {max(ids)}, but the model's table of experts has only {source.spec.vocab} "
             "tokens. Use tokens that the vocabulary has reserved."
         )
+    if (per_layer := source.spec.layer_embedding) and max(ids) >= per_layer.vocab:
+        raise UserError(
+            f"model.add_tokens needs the id {max(ids)}, but the model's per-layer embeddings have only "
+            f"{per_layer.vocab} tokens. Use tokens that the vocabulary has reserved."
+        )
     return source.overridden(vocab_size=max(ids) + 1)

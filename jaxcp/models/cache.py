@@ -50,9 +50,14 @@ class Recording(_InPlaceOfARow):
     prompts: Ranges  # [batch, prompts], without their last tokens
     notes: list[Note] = field(default_factory=list)
 
+    def keep(self, k: Keys, v: Keys) -> tuple[Any, Any]:
+        for each in (k, v):
+            self._note_tokens(self._for_each_rank(each))
+        return k, v
+
     def attend(self, q: Queries | LatentQueries, k: Keys, v: Keys, scale: float, sinks: Sinks = None) -> Queries:
-        for keys in [jnp.concatenate([k, v], 3)] if isinstance(q, LatentQueries) else map(self._for_each_rank, (k, v)):
-            self._note_tokens(keys)
+        if isinstance(q, LatentQueries):
+            self._note_tokens(jnp.concatenate([k, v], 3))
         return super().attend(q, k, v, scale, sinks)
 
     def token_keys(self, keys: Hidden) -> SharedKeySet:
@@ -104,10 +109,12 @@ class Continuing(_InPlaceOfARow):
     cache: Iterator[tuple[PromptKeys | None, Array]]  # for each note: its shared keys, and what the slots hold
     updated: list[Array] = field(default_factory=list)
 
-    def attend(self, q: Queries | LatentQueries, k: Keys, v: Keys, scale: float, sinks: Sinks = None) -> Queries:
+    def keep(self, k: Keys, v: Keys) -> tuple[Any, Any]:
+        return self._hold_token(self._for_each_rank(k)), self._hold_token(self._for_each_rank(v))
+
+    def attend(self, q: Queries | LatentQueries, k: Any, v: Any, scale: float, sinks: Sinks = None) -> Queries:
         if not isinstance(q, LatentQueries):
-            keys, values = (self._hold_token(self._for_each_rank(x)) for x in (k, v))
-            return _with_sinks(self._attend(q, keys, values, scale), sinks).astype(q.dtype)
+            return _with_sinks(self._attend(q, k, v, scale), sinks).astype(q.dtype)
         # Expanding every latent for one query would cost far more than applying `up` to that query and its output.
         unrotated, held = q.q.shape[3] - v.shape[3], self._hold_token(jnp.concatenate([k, v], 3))
         for_keys, for_values = jnp.split(q.up, [unrotated], axis=1)
@@ -128,6 +135,9 @@ class Continuing(_InPlaceOfARow):
     def choose(self, q: Queries, weights: PerQuery, keys: Any, top_k: int) -> Chosen:
         own = keys.own, keys.seen.end
         return decoding.choose_keys(self.cp.mesh, q, weights, keys.prompt, keys.in_prompt, *own, top_k)
+
+    def first_numbers(self, pooling: Pooling) -> tuple[Array | int, Array | int]:
+        return 0, 0
 
     def attend_shared(
         self,

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
@@ -14,13 +13,16 @@ from jaxcp.cp.context import CPContext
 from jaxcp.kernels.attention.mask import Ranges
 from jaxcp.kernels.sparse.interface import NONE, Chosen
 from jaxcp.models.adapters.dropout import Seeds
+from jaxcp.models.adapters.lora import with_dropout
 from jaxcp.models.decoder_layer import Carry, ExecutionConfig
-from jaxcp.models.embedding import Head, TokenRows, look_up
-from jaxcp.models.hyper_connections import Collapse
+from jaxcp.models.embedding import Head, TokenRows, look_up, without_gradient_at
+from jaxcp.models.hyper_connections import Collapse, GatedStreams
+from jaxcp.models.layer_embedding import LayerEmbeddings
 from jaxcp.models.layers import Hidden, RMSNorm
+from jaxcp.models.mixers.attention import KeptKeys
 from jaxcp.models.moe.experts import imbalance
 from jaxcp.models.row import RowContext, row_context
-from jaxcp.models.spec import LatentAttentionSpec, ModelSpec
+from jaxcp.models.spec import AttentionSpec, GatedStreamsSpec, LatentAttentionSpec, ModelSpec
 from jaxcp.models.stacks import build_stacks, patterns, run_pattern
 from jaxcp.models.vision.encoder import VisionEncoder
 from jaxcp.models.weights import ParameterFactory, Weight
@@ -59,8 +61,13 @@ class Decoder(nnx.Module):
         self.embedding = params.weight(*table)
         self.layers, self.periods = build_stacks(spec, placement, lambda number: number < fed)
         self.vision = VisionEncoder(spec.vision, spec.width, placement) if spec.vision else None
-        self.collapse = Collapse(params, spec.width, spec.streams, spec.norm) if spec.streams else None
-        self.final_norm = RMSNorm(params, spec.width, spec.norm)
+        self.per_layer = LayerEmbeddings(params, spec, spec.layer_embedding) if spec.layer_embedding else None
+        self.collapse: Collapse | GatedStreams | None
+        if isinstance(spec.streams, GatedStreamsSpec):
+            self.collapse, self.final_norm = GatedStreams(params, spec.width, spec.streams, spec.norm, adds=False), None
+        else:
+            self.collapse = Collapse(params, spec.width, spec.streams, spec.norm) if spec.streams else None
+            self.final_norm = RMSNorm(params, spec.width, spec.norm)
         self.untied_head = None if spec.tied else params.weight(*table)
         self.embedding_rows: TokenRows | None = nnx.data(None)
         self.head_rows: TokenRows | None = nnx.data(None)
@@ -71,7 +78,7 @@ class Decoder(nnx.Module):
 
     @property
     def output(self) -> Head:
-        return Head(self.head, self.embedding_rows if self.untied_head is None else self.head_rows)
+        return Head(self.head, self.embedding_rows if self.untied_head is None else self.head_rows, self.spec.logit_cap)
 
     def train_rows(self, table: Weight, rows: TokenRows) -> None:
         setattr(self, "embedding_rows" if table is self.embedding else "head_rows", nnx.data(rows))
@@ -86,15 +93,20 @@ class Decoder(nnx.Module):
             x = self.embedding_rows.substitute(x, input_ids)
         if self.spec.embedding_scale != 1:
             x = x.astype(jnp.float32) * self.spec.embedding_scale
-        if self.spec.pad_id is None:
-            return x
-        return jnp.where((input_ids == self.spec.pad_id)[..., None], jax.lax.stop_gradient(x), x)
+        return without_gradient_at(self.spec.pad_id, input_ids, x)
+
+    def layer_embeddings(self, first: Carry, batch: Inputs) -> tuple[Hidden, ...]:
+        """One for each layer, or none."""
+        return (
+            () if self.per_layer is None else with_dropout(self.per_layer, first.seeds)(first.hidden, batch.input_ids)
+        )
 
     def __call__(self, batch: Inputs, context: Context) -> Output:
         """The last hidden states."""
         (carry, row), routers = self.begin(batch, context), self.spec.routers
+        embeddings = self.layer_embeddings(carry, batch)
         for pattern in patterns(self.layers, self.periods):
-            carry = run_pattern(self.spec, pattern, carry, row, context.execution, batch.added)
+            carry = run_pattern(self.spec, pattern, carry, row, context.execution, batch.added, embeddings)
         if carry.load is None:
             return Output(self.finish(carry), None)
         balance = imbalance(carry.load / len(routers), (batch.offsets >= 0).sum(1))
@@ -109,10 +121,21 @@ class Decoder(nnx.Module):
         row = replace(row, earlier=batch.earlier, branches=batch.branches)
         no_load = jnp.zeros((2, len(row.offsets), routers[0].experts)) if self.spec.balance and routers else None
         x = jnp.tile(embeddings.astype(execution.dtype), self.spec.streams.count if self.spec.streams else 1)
-        return Carry(constrain(x, cp.mesh, "batch", "seq", "embed"), no_load, batch.seeds, self._none_chosen(row)), row
+        x = constrain(x, cp.mesh, "batch", "seq", "embed")
+        return Carry(x, no_load, batch.seeds, self._none_chosen(row), self._no_keys(x)), row
 
     def finish(self, carry: Carry) -> Hidden:
-        return self.final_norm(carry.hidden if self.collapse is None else self.collapse(carry.hidden))
+        x = carry.hidden if self.collapse is None else with_dropout(self.collapse, carry.seeds)(carry.hidden)
+        return x if self.final_norm is None else self.final_norm(x)
+
+    def _no_keys(self, x: Hidden) -> KeptKeys:
+        """A loop over layers can't change the form of what it carries, so the room is there from the start."""
+        kept = {}
+        for each in self.spec.attentions:
+            if isinstance(each, AttentionSpec) and each.shared_keys is not None:
+                zeros = jnp.zeros((*x.shape[:2], each.kv_heads, each.head_dim), x.dtype)
+                kept[each.shared_keys] = (constrain(zeros, self.mesh, "batch", "seq"),) * 2
+        return kept
 
     def _none_chosen(self, row: RowContext) -> Chosen | None:
         for each in self.spec.attentions:

@@ -20,9 +20,10 @@ from jaxcp.kernels.sparse.interface import Chosen, SparseKernel
 from jaxcp.kernels.sparse.xla import XlaSparse
 from jaxcp.models.adapters.dropout import Seeds, next_seeds
 from jaxcp.models.adapters.lora import with_dropout
-from jaxcp.models.hyper_connections import HyperConnection
+from jaxcp.models.hyper_connections import GatedStreams, HyperConnection, Streams
+from jaxcp.models.layer_embedding import EmbeddingGate
 from jaxcp.models.layers import FeedForward, Hidden, LayerNorm, RMSNorm
-from jaxcp.models.mixers.attention import Attention
+from jaxcp.models.mixers.attention import Attention, KeptKeys
 from jaxcp.models.mixers.compressed_attention import CompressedAttention
 from jaxcp.models.mixers.latent_attention import LatentAttention
 from jaxcp.models.mixers.recurrent import DeltaNet, Mamba
@@ -34,10 +35,12 @@ from jaxcp.models.spec import (
     DeltaNetSpec,
     ExpertsSpec,
     FeedForwardSpec,
+    GatedStreamsSpec,
     LatentAttentionSpec,
     LayerSpec,
     MambaSpec,
     ModelSpec,
+    StreamsSpec,
     VisionSpec,
 )
 from jaxcp.models.weights import ParameterFactory
@@ -89,6 +92,12 @@ class Carry(NamedTuple):
     load: Load | None  # the sum of the routers' loads so far, if the load-balancing loss is on
     seeds: Seeds | None  # for this layer's dropout, if there is any
     chosen: Chosen | None = None  # the last indexer's keys, if later layers reuse them
+    keys: KeptKeys = {}  # that later layers attend to
+
+    @property
+    def floats(self) -> dict[str, Any]:
+        """The fields that have a gradient."""
+        return {"hidden": self.hidden, "load": self.load, "keys": self.keys}
 
 
 class Layer(nnx.Module):
@@ -100,32 +109,50 @@ class Layer(nnx.Module):
                 return LayerNorm(params, model.width, model.norm.eps)
             return RMSNorm(params, model.width, model.norm) if present else None
 
-        def streams(present: object) -> HyperConnection | None:
+        def streams(present: object) -> Streams | None:
+            if present and isinstance(model.streams, GatedStreamsSpec):
+                return GatedStreams(params, model.width, model.streams, model.norm, adds=True)
             return (
-                HyperConnection(params, model.width, model.streams, model.norm) if present and model.streams else None
+                HyperConnection(params, model.width, model.streams, model.norm)
+                if present and isinstance(model.streams, StreamsSpec)
+                else None
             )
 
         self.mixer_norm, self.mixer_out_norm = norm(mixer and spec.norm_inputs), norm(mixer and spec.norm_outputs)
         self.mixer = _MODULES[type(mixer)](params, model.width, mixer, model.norm) if mixer else None
-        self.feed_forward_norm = norm(feed_forward and spec.norm_inputs)
+        norms_itself = isinstance(feed_forward, ExpertsSpec) and feed_forward.norm
+        self.feed_forward_norm = norm(feed_forward and spec.norm_inputs and not norms_itself)
         self.feed_forward_out_norm = norm(feed_forward and spec.norm_outputs)
         self.feed_forward = _MODULES[type(feed_forward)](params, model.width, feed_forward) if feed_forward else None
         self.mixer_streams, self.feed_forward_streams = streams(mixer), streams(feed_forward)
+        dim = spec.embedding_dim
+        self.embedding_gate = EmbeddingGate(params, model.width, dim, model.norm) if dim else None
+        self.layer_scalar = params.weight((None,), (1,), "ones", buffer=True) if spec.scaled else None
         self.numbers: range = params.layers or range(0)
 
-    def __call__(self, carry: Carry, row: RowContext, execution: ExecutionConfig) -> Carry:
+    def __call__(
+        self, carry: Carry, row: RowContext, execution: ExecutionConfig, embedding: Hidden | None = None
+    ) -> Carry:
         carry = carry._replace(hidden=checkpoint_name(carry.hidden, _LAYER_INPUT))
         if self.mixer is not None:
             carry = self._mix(self.mixer, carry, row)
         if self.feed_forward is not None:
             carry = self._feed_forward(self.feed_forward, carry, row, execution)
-        return carry if carry.seeds is None else carry._replace(seeds=next_seeds(carry.seeds))
+        hidden = carry.hidden
+        if self.embedding_gate is not None and embedding is not None:
+            hidden += with_dropout(self.embedding_gate, carry.seeds)(hidden, embedding)
+        if self.layer_scalar is not None:
+            hidden = (hidden * jax.lax.stop_gradient(self.layer_scalar.fetch()[0])).astype(hidden.dtype)
+        return carry._replace(hidden=hidden, seeds=None if carry.seeds is None else next_seeds(carry.seeds))
 
     def _mix(self, mixer: Any, carry: Carry, row: RowContext) -> Carry:
-        x, join = _branch(self.mixer_streams, self.mixer_norm, self.mixer_out_norm, row, carry.hidden)
+        x, join = _branch(self.mixer_streams, self.mixer_norm, self.mixer_out_norm, row, carry.hidden, carry.seeds)
         seeds = carry.seeds
         recurrent = isinstance(mixer, DeltaNet | Mamba)  # these take the tokens in the order of the text
         mixer = with_dropout(mixer, row.cp.to_contiguous(seeds) if recurrent and seeds is not None else seeds)
+        if isinstance(mixer, Attention):
+            y, keys = mixer(x, row, carry.keys)
+            return carry._replace(hidden=join(y), keys=keys)
         if not isinstance(mixer, LatentAttention):
             return carry._replace(hidden=join(mixer(x, row)))
         y, chosen = mixer(x, row, checkpoint_name(carry.chosen, _LAYER_INPUT))
@@ -134,12 +161,12 @@ class Layer(nnx.Module):
     def _feed_forward(self, feed_forward: Any, carry: Carry, row: RowContext, execution: ExecutionConfig) -> Carry:
         branch = partial(_branch, self.feed_forward_streams, self.feed_forward_norm, self.feed_forward_out_norm, row)
         if isinstance(feed_forward, Experts):  # they take their tokens in tiles anyway
-            x, join = branch(carry.hidden)
+            x, join = branch(carry.hidden, carry.seeds)
             y, load = with_dropout(feed_forward, carry.seeds)(x, row.offsets >= 0, execution.experts, row.input_ids)
             return carry._replace(hidden=join(y), load=None if carry.load is None else carry.load + load)
 
         def dense(hidden: Hidden, seeds: Seeds | None) -> Hidden:
-            x, join = branch(hidden)
+            x, join = branch(hidden, seeds)
             return join(with_dropout(feed_forward, seeds)(x))
 
         # Its wide activations are computed again anyway under checkpointing, so doing that in pieces adds no work.
@@ -149,12 +176,17 @@ class Layer(nnx.Module):
 
 
 def _branch(
-    streams: HyperConnection | None, before: Norm | None, after: Norm | None, row: RowContext, hidden: Hidden
+    streams: Streams | None,
+    before: Norm | None,
+    after: Norm | None,
+    row: RowContext,
+    hidden: Hidden,
+    seeds: Seeds | None,
 ) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
     """The input of one half of a layer, and the function that joins its output to the residual path."""
     if streams is None:
         return _through(before, hidden), lambda y: hidden + _through(after, y)
-    x, mixing = streams.branch(hidden, row.sparse)
+    x, mixing = with_dropout(streams, seeds).branch(hidden, row.sparse)
     return _through(before, x), lambda y: mixing.add(_through(after, y))
 
 

@@ -30,6 +30,10 @@ def look_up(table: Weight, ids: Int[Array, "batch seq"]) -> Hidden:
     return on_mesh(table.get_value(), ids)[..., : spec.shape[1]]
 
 
+def without_gradient_at(pad_id: int | None, ids: Int[Array, "batch seq"], x: Hidden) -> Hidden:
+    return x if pad_id is None else jnp.where((ids == pad_id)[..., None], jax.lax.stop_gradient(x), x)
+
+
 class TokenRows(nnx.Module):
     """A few tokens' rows of a frozen embedding or head, which are trained and stand in for the table's own."""
 
@@ -58,3 +62,8 @@ class Head(NamedTuple):
 
     weight: Weight
     rows: TokenRows | None = None
+    cap: float | None = None
+
+
+def capped(logits: Array, cap: float | None) -> Array:
+    return logits if cap is None else cap * jnp.tanh(logits / cap)

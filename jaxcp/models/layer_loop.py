@@ -100,12 +100,12 @@ def run_loops(loops: tuple[Loop, ...], stacks: list[Arrays], carry: Carry, row: 
 
 def _forward(loops: tuple[Loop, ...], stacks: list[Arrays], carry: Carry, row: RowContext) -> tuple[Carry, Any]:
     def work(visit: Visit, stored: Arrays, gathered: Arrays, carry: Carry) -> tuple[Carry, Any]:
-        def layer(trained: Arrays, floats: tuple[Any, Any]) -> tuple[tuple[Any, Any], Carry]:
+        def layer(trained: Arrays, floats: dict[str, Any]) -> tuple[dict[str, Any], Carry]:
             weights = [x if new is None else new for x, new in zip(stored, trained, strict=True)]
-            after = visit.run(weights, gathered, carry._replace(hidden=floats[0], load=floats[1]), row)
-            return (after.hidden, after.load), after
+            after = visit.run(weights, gathered, carry._replace(**floats), row)
+            return after.floats, after
 
-        pullback, after = jax.vjp(layer, visit.trained(stored), (carry.hidden, carry.load), has_aux=True)[1:]
+        pullback, after = jax.vjp(layer, visit.trained(stored), carry.floats, has_aux=True)[1:]
         return after, _Pullback.without(pullback, (stored, gathered, row))
 
     pullbacks = []
@@ -142,12 +142,12 @@ def _backward(loops: tuple[Loop, ...], saved: Any, dcarry: Carry) -> tuple[list[
         return (dstacks, dfloats, gathered), None
 
     dstacks = {each.stack: jax.tree.map(jnp.zeros_like, each.trained(stacks[each.stack])) for each in chain(*loops)}
-    dfloats = dcarry.hidden, dcarry.load
+    dfloats = dcarry.floats
     for loop, its_pullbacks in zip(loops[::-1], pullbacks[::-1], strict=True):
         turns = len(loop[0].places)
         state, given = (dstacks, dfloats, loop[-1].gather(stacks, turns - 1)), (jnp.arange(turns), its_pullbacks)
         (dstacks, dfloats, _), _ = jax.lax.scan(partial(one_turn, loop), state, given, reverse=True)
-    return [dstacks[number] for number in range(len(stacks))], Carry(*dfloats, None, None), None
+    return [dstacks[number] for number in range(len(stacks))], Carry(**dfloats, seeds=None), None
 
 
 run_loops.defvjp(_forward, _backward)

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from jaxcp.kernels.sparse.interface import NONE, Chosen, Selection, SharedKeys, 
 from jaxcp.kernels.sparse.xla import XlaSparse
 from jaxcp.models.layers import Hidden
 from jaxcp.models.mixers.rope import LongRope, Rope, Rotation
-from jaxcp.models.spec import CompressedAttentionSpec, ModelSpec
+from jaxcp.models.spec import LatentAttentionSpec, ModelSpec
 
 Rotations = OrderedDict[tuple[Rope, int], Rotation]  # by RoPE and rotated width. JAX would sort a plain dict's keys
 _STATIC = {"static": True}
@@ -52,8 +52,13 @@ class RowContext:
     sparse: SparseKernel = field(default_factory=XlaSparse, metadata=_STATIC)
     input_ids: Int[Array, "batch seq"] | None = None  # for routers that go by them
     seen: Ranges | None = None  # the keys of each query, where attention is not causal
+    position_ids: Int[Array, "batch seq *axes"] | None = None
 
     # All that a layer does along the sequence is one of these. To sample, `cache` gives them another meaning.
+
+    def keep(self, k: Keys, v: Keys) -> tuple[Any, Any]:
+        """A layer's keys and values, as `attend` takes them in this layer and in later ones."""
+        return k, v
 
     def attend(self, q: Queries | LatentQueries, k: Keys, v: Keys, scale: float, sinks: Sinks = None) -> Queries:
         mask = self.seen or causal_mask(self.cp, self.offsets, self.window, self.earlier)
@@ -73,6 +78,10 @@ class RowContext:
 
     def choose(self, q: Queries, weights: PerQuery, keys: SharedKeySet, top_k: int) -> Chosen:
         return choose_keys(self.cp, self.sparse, q, weights, keys.keys, keys.seen, top_k)
+
+    def first_numbers(self, pooling: Pooling) -> tuple[Array | int, Array | int]:
+        """Those by which each query's document's first pooled key, and its first token, are chosen."""
+        return pooling.visible(self.offsets).start, self.cp.index() - self.offsets
 
     def attend_shared(
         self, q: Queries, sets: tuple[SharedKeySet, ...], chosen: Chosen | None, scale: float, value_dim: int,
@@ -112,12 +121,12 @@ def row_context(
             rotations[rope, dim] = rope.rotation_by_axes(position_ids, dim, model.vision.sections)
         elif rope is not None:
             rotations[rope, dim] = rope.rotation(position_ids, dim)
-    return RowContext(cp, offsets, contiguous, rotations)
+    return RowContext(cp, offsets, contiguous, rotations, position_ids=position_ids)
 
 
 def sharing_unsupported_reason(model: ModelSpec) -> str | None:
     """Why each sequence needs its own copy of what it shares with others; None if it doesn't."""
-    if any(isinstance(each, CompressedAttentionSpec) and each.group_size for each in model.attentions):
+    if any(not isinstance(each, LatentAttentionSpec) and each.group_size for each in model.attentions):
         return "the model pools keys across forks"
     if any(isinstance(attention.rope, LongRope) for attention in model.attentions):
         return "LongRoPE rotates a token by the length of its sequence"

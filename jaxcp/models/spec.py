@@ -16,6 +16,13 @@ class NormSpec:
 
 
 @dataclass(frozen=True)
+class IndexerSpec:
+    heads: int
+    head_dim: int
+    interleaved: bool = True  # its RoPE pairs neighbouring features
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     heads: int
     kv_heads: int
@@ -30,17 +37,18 @@ class AttentionSpec:
     gated: bool = False  # the query's projection also gives a gate for the output
     sinks: bool = False  # each head has a learned score that takes part in the softmax, and has no value
     scale: float | None = None  # of the scores; by default head_dim ** -0.5
+    growth: tuple[float, int] | None = None  # (β, n): a query is scaled by 1 + β · log(1 + its position // n)
+    value_norm: bool = False  # on each head, with no weight
+    keys_as_values: bool = False  # the keys' projection gives the values too
+    shared_keys: int | None = None  # under this number, later layers find its keys and values
+    reuses_keys: bool = False  # it has none of its own, and takes those of that number
+    indexer: IndexerSpec | None = None  # it chooses `top_k` groups of `group_size` tokens for each query
+    group_size: int | None = None
+    top_k: int | None = None
 
     @property
     def rotated_dim(self) -> int:
         return int(self.head_dim * self.rotated)
-
-
-@dataclass(frozen=True)
-class IndexerSpec:
-    heads: int
-    head_dim: int
-    interleaved: bool = True  # its RoPE pairs neighbouring features
 
 
 @dataclass(frozen=True)
@@ -82,9 +90,7 @@ AnyAttention = DenseAttention | CompressedAttentionSpec
 
 
 def is_sparse(attention: AnyAttention) -> bool:
-    return not isinstance(attention, AttentionSpec) and (
-        isinstance(attention, CompressedAttentionSpec) or attention.top_k is not None
-    )
+    return isinstance(attention, CompressedAttentionSpec) or attention.top_k is not None
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,23 @@ class StreamsSpec:
     count: int
     eps: float
     iterations: int  # of Sinkhorn's normalization
+
+
+@dataclass(frozen=True)
+class GatedStreamsSpec:
+    """Residual streams that are never mixed. Gates decide what a layer reads of each, and adds to it."""
+
+    count: int
+    rank: int  # of the projection that gives the gates for reading
+
+
+@dataclass(frozen=True)
+class LayerEmbeddingSpec:
+    """A small embedding of each token for each layer."""
+
+    vocab: int
+    dim: int
+    layers: int
 
 
 @dataclass(frozen=True)
@@ -115,7 +138,8 @@ class RecurrentSpec:
 
 @dataclass(frozen=True)
 class DeltaNetSpec(RecurrentSpec):
-    pass
+    fused: bool = False  # two matrices give all its inputs, one group of heads after another
+    sigmoid_gate: bool = False  # on the output, in place of SiLU
 
 
 @dataclass(frozen=True)
@@ -145,6 +169,7 @@ class RouterSpec:
     hashed: int = 0  # the size of the vocabulary, if each token's id decides its experts
     groups: tuple[int, int] = (1, 1)  # (the groups of experts, how many of the best groups a token may choose from)
     scale: float = 1.0
+    norm_eps: float | None = None  # set if it norms its input, and has a learned scale for each expert
 
     @property
     def has_correction_bias(self) -> bool:
@@ -160,6 +185,7 @@ class ExpertsSpec:
     shared_gate: bool = False
     latent: int | None = None  # the experts work in this width, between two projections
     latent_bias: bool = False
+    norm: NormSpec | None = None  # each of the two kinds has norms of its own round it, in place of the layer's first
 
 
 @dataclass(frozen=True)
@@ -171,6 +197,8 @@ class LayerSpec:
     window: int | None = None  # of attention; None sees the whole document
     norm_inputs: bool = True
     norm_outputs: bool = False
+    embedding_dim: int = 0  # of the tokens' embeddings for this layer, which a third part adds through a gate
+    scaled: bool = False  # its output is multiplied by a stored number
     frozen: frozenset[str] = frozenset()  # its tensors that are not trained. Layers that differ in this share no stack
 
     def without_window(self) -> "LayerSpec":
@@ -226,7 +254,9 @@ class ModelSpec:
     pad_id: int | None  # looking this token up sends no gradient to its embedding
     balance: float = 0.0  # the weight of the experts' load-balancing loss
     embedding_scale: float = 1.0
-    streams: StreamsSpec | None = None  # in place of one residual path
+    streams: StreamsSpec | GatedStreamsSpec | None = None  # in place of one residual path
+    layer_embedding: LayerEmbeddingSpec | None = None
+    logit_cap: float | None = None  # logits become cap · tanh(logits / cap)
     vision: VisionSpec | None = None  # None in a run that doesn't use it
 
     @property

@@ -36,7 +36,7 @@ def patterns(stacks: Sequence[Layer], periods: tuple[int, ...]) -> Iterator[list
 
 def run_pattern(
     model: ModelSpec | VisionSpec, pattern: list[Layer], carry: Carry, row: RowContext, execution: ExecutionConfig,
-    added: Sequence[Hidden] = (),
+    added: Sequence[Hidden] = (), embeddings: Sequence[Hidden] = (),
 ) -> Carry:  # fmt: skip
     """Go through all repeats of a pattern of layers. `added[n]`, if there is one, is added to the output of layer n.
 
@@ -44,10 +44,11 @@ def run_pattern(
     So the repeats are grouped again, by their windows: gpt-oss's 24 layers become 12 iterations of two repeats. Those
     that are recomputed come first, and have a loop of their own.
     """
-    stacks = [
-        (layer, jnp.stack([added[n] for n in layer.numbers]) if layer.numbers[0] < len(added) else None)
-        for layer in pattern
-    ]
+
+    def stacked(by_layer: Sequence[Hidden], layer: Layer) -> Array | None:
+        return jnp.stack([by_layer[n] for n in layer.numbers]) if layer.numbers[0] < len(by_layer) else None
+
+    stacks = [(layer, stacked(added, layer), stacked(embeddings, layer)) for layer in pattern]
     repeats = list(zip(*(layer.numbers for layer in pattern), strict=True))
     recomputed = execution.checkpointing * (len(model.layers) - execution.kept_layers * isinstance(model, ModelSpec))
     kinds = [[(row.cp.short_window(model.layers[n].window), each[0] < recomputed) for n in each] for each in repeats]
@@ -63,8 +64,8 @@ def run_pattern(
 
 
 def _visit(
-    number: int, stack: tuple[Layer, Array | None], places: range, window: int | None, recomputed: bool,
-    execution: ExecutionConfig, alone: bool,
+    number: int, stack: tuple[Layer, Array | None, Array | None], places: range, window: int | None,
+    recomputed: bool, execution: ExecutionConfig, alone: bool,
 ) -> Visit:  # fmt: skip
     structure, execution = jax.tree.structure(stack), replace(execution, checkpointing=recomputed)
     nodes = jax.tree.leaves(stack, is_leaf=lambda node: isinstance(node, Weight))
@@ -72,8 +73,8 @@ def _visit(
     # Unless a layer is the whole body of a loop, XLA would recompute it early, or keep what the forward pass made.
     @partial(jax.checkpoint, policy=execution.remat_policy(), prevent_cse=not (alone and len(places) > 1))
     def apply(values: Arrays, carry: Carry, row: RowContext) -> Carry:
-        layer, added = jax.tree.unflatten(structure, values)
-        carry = layer(carry, replace(row, window=window), execution)
+        layer, added, embedding = jax.tree.unflatten(structure, values)
+        carry = layer(carry, replace(row, window=window), execution, embedding)
         return carry if added is None else carry._replace(hidden=carry.hidden + added)
 
     specs = tuple(node.spec if isinstance(node, Weight) else None for node in nodes)

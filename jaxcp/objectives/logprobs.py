@@ -29,6 +29,7 @@ class _HeadSpec(NamedTuple):
     table: ParameterSpec
     row_ids: tuple[int, ...]
     temperature: float
+    cap: float | None
 
     def fetch(self, stored: Stored, like: Array) -> Stored:
         table, rows = stored
@@ -37,7 +38,7 @@ class _HeadSpec(NamedTuple):
 
 def _split(head: Head, temperature: float) -> tuple[_HeadSpec, Stored]:
     ids, rows = ((), None) if head.rows is None else (head.rows.ids, head.rows.adapter.fetch())
-    return _HeadSpec(head.weight.spec, ids, temperature), (head.weight.get_value(), rows)
+    return _HeadSpec(head.weight.spec, ids, temperature, head.cap), (head.weight.get_value(), rows)
 
 
 _IN_USE = partition_spec("vocab"), partition_spec()
@@ -83,7 +84,7 @@ def _scale_gradients(_: _HeadSpec, gradients: HeadGradients, dloss: Scalar) -> t
 
 def _score(spec: _HeadSpec, hidden: Hidden, stored: Stored, targets: Targets) -> tuple[Array, Array]:
     def on_device(hidden: Hidden, weight: Stored, targets: Targets) -> tuple[Array, Array]:
-        head = HeadShard(spec.table, hidden, with_rows(*weight, spec.row_ids), targets, spec.temperature)
+        head = HeadShard(spec.table, hidden, with_rows(*weight, spec.row_ids), targets, spec.temperature, spec.cap)
 
         def add_chunk(number: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
             chunk = head.chunk(number)
@@ -110,7 +111,7 @@ def _loss_and_gradients(
 def _loss_and_gradients_on_device(
     spec: _HeadSpec, hidden: Hidden, weight: Stored, targets: Targets, weights: TokenValues
 ) -> tuple[Scalar, HeadGradients]:
-    head = HeadShard(spec.table, hidden, with_rows(*weight, spec.row_ids), targets, spec.temperature)
+    head = HeadShard(spec.table, hidden, with_rows(*weight, spec.row_ids), targets, spec.temperature, spec.cap)
     # A CPU would copy each block of logits to transpose it, so there the head's gradient is built transposed instead.
     transposed = any_device(spec.table.mesh).platform == "cpu"
 

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxcp.data.tokenized import IGNORE
 from jaxcp.kernels.base import contract, even_parts
+from jaxcp.models.embedding import capped
 from jaxcp.models.layers import Hidden
 from jaxcp.models.weights import ParameterSpec
 from jaxcp.runtime.mesh import any_device
@@ -60,9 +61,15 @@ class HeadShard:
     """Devices that share the vocabulary hold the same tokens, so they take the same number of chunks."""
 
     def __init__(
-        self, spec: ParameterSpec, hidden: Hidden, weight: Array, targets: Targets, temperature: float
+        self,
+        spec: ParameterSpec,
+        hidden: Hidden,
+        weight: Array,
+        targets: Targets,
+        temperature: float,
+        cap: float | None,
     ) -> None:
-        self._temperature = temperature
+        self._temperature, self._cap = temperature, cap
         self.hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
         self._vocab, own = spec.shape[0], len(weight)
         self._first_id = jax.lax.axis_index(VOCAB_AXES) * own
@@ -102,10 +109,13 @@ class HeadShard:
     def logit_gradients(self, chunk: TokenChunk, softmax: Softmax) -> list[Float[Array, "tokens vocab"]]:
         """For each block, the gradient of −log p(target): the probabilities, less 1 at the target."""
         parts = zip(softmax.exp_logits, softmax.factors, self.blocks, strict=True)
-        return [
-            self._over_temperature(exp_logits * factor - (block.ids() == chunk.targets))
-            for exp_logits, factor, block in parts
+        found = [
+            self._over_temperature(exps * factor - (block.ids() == chunk.targets)) for exps, factor, block in parts
         ]
+        if self._cap is None:
+            return found
+        slopes = (jnp.maximum(1 - jnp.square(x * (self._temperature / self._cap)), 0) for x in softmax.logits)
+        return [x * slope for x, slope in zip(found, slopes, strict=True)]
 
     def columns(self, blocks: list[Float[Array, "tokens vocab"]], ids: tuple[int, ...]) -> Float[Array, "tokens ids"]:
         """The values at these ids, from an array for each block; 0 where another device has the id."""
@@ -120,10 +130,8 @@ class HeadShard:
 
     def _logits(self, chunk: TokenChunk, block: VocabBlock) -> tuple[Array, Float[Array, "tokens 1"]]:
         """The block's logits, with -∞ for padding, and each target's logit, or 0 where it is in another block."""
-        logits, column = (
-            self._over_temperature(contract("td,vd->tv", chunk.hidden, block.weight)),
-            chunk.targets - block.start,
-        )
+        logits = self._over_temperature(capped(contract("td,vd->tv", chunk.hidden, block.weight), self._cap))
+        column = chunk.targets - block.start
         inside = (column >= 0) & (column < len(block.weight))
         of_target = jnp.where(inside, jnp.take_along_axis(logits, column, axis=1, mode="clip"), 0)
         if self._padded:

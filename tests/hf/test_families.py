@@ -43,7 +43,10 @@ FAMILIES = {
         | {"mlp_bias": True, "use_bias": True, "time_step_limit": [0.01, 0.2]},
         "mesh.cp=2 mesh.tp=2 mesh.fsdp=true mesh.cp_style=ulysses train.gradient_checkpointing=true",
     ),
-    "gemma3_text": ({"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, "mesh.cp=2 mesh.tp=2"),
+    "gemma3_text": (
+        {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "final_logit_softcapping": 2.0},
+        "mesh.cp=2 mesh.tp=2",
+    ),
     "phi3": (LONGROPE | {"hidden_size": 48, "partial_rotary_factor": 0.5, "sliding_window": 50}, "mesh.cp=2 mesh.tp=2"),
     "smollm3": ({}, "mesh.cp=2"),
     "olmo3": (YARN, "mesh.cp=2 mesh.tp=2"),
@@ -57,6 +60,16 @@ FAMILIES = {
     "deepseek_v32": ({"num_hidden_layers": 1} | YARN, "mesh.cp=2 mesh.tp=2 mesh.cp_style=ulysses"),
     "glm_moe_dsa": ({}, "mesh.cp=4 mesh.expert_parallel=true mesh.fsdp=true train.gradient_checkpointing=true"),
     "deepseek_v4": (YARN | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0]}, "mesh.cp=2 mesh.tp=2"),
+    "gemma4_text": (
+        {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 11, "pad_token_id": 3}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        "mesh.cp=2 mesh.tp=2 mesh.fsdp=true train.gradient_checkpointing=true",
+    ),
+    "qwen3_next": ({"mlp_only_layers": [0], "norm_topk_prob": False}, "mesh.tp=2"),
+    "qwen4_moe_text": ({"output_gate_type": "sigmoid"}, "mesh.cp=2 mesh.tp=3"),
+    "minimax_m2": ({}, "mesh.tp=2"),
+    "glm4_moe_lite": ({}, "mesh.cp=2"),
+    "ministral3": ({"sliding_window": 50}, "mesh.cp=2"),
 }
 
 
@@ -87,7 +100,9 @@ def test_loss_gradients_and_saved_model_are_those_of_transformers(family, tmp_pa
 
     reference = load_reference_model(folder)
     want = reference_loss(reference, documents)
-    if family.startswith("qwen3_5"):  # in float32, its own gradient of A_log is off by half of the tolerance
+    if family.startswith(
+        ("qwen3_5", "qwen3_next", "qwen4")
+    ):  # in float32, its own gradient of A_log is off by half of the tolerance
         backward_in_float64(reference, documents)
     else:
         want.backward()
@@ -96,7 +111,7 @@ def test_loss_gradients_and_saved_model_are_those_of_transformers(family, tmp_pa
     parameters = dict(reference.named_parameters())
     in_memory = engine.source.family.checkpoint_layout.as_in(parameters)
     for name, values in in_memory.write(gathered_tensors(grads)):
-        if name.endswith(("e_score_correction_bias", "tid2eid")):
+        if name.endswith(("e_score_correction_bias", "tid2eid", "layer_scalar")):
             assert not values.any()
         elif ".indexer." in name:
             assert parameters.pop(name).grad is None and not values.any()
@@ -105,5 +120,9 @@ def test_loss_gradients_and_saved_model_are_those_of_transformers(family, tmp_pa
     assert not parameters
 
     assert reference_loss(load_reference_model(tmp_path / "saved"), documents).item() == want.item()
-    if family not in ("qwen3_5_moe_text", "deepseek_v4"):  # transformers doesn't save these as they are published
+    if family not in (
+        "qwen3_5_moe_text",
+        "qwen4_moe_text",
+        "deepseek_v4",
+    ):  # transformers doesn't save these as they are published
         assert index(tmp_path / "saved").keys() == index(tmp_path / "source").keys()  # a tied head stands once

@@ -13,7 +13,7 @@ from jaxcp.errors import SettingError, UserError, brief, did_you_mean
 from jaxcp.hf.config.rope import Ropes
 from jaxcp.hf.families import FAMILIES, WRAPPED_FAMILIES, Family
 from jaxcp.hf.vision.encoders import VisionFamily
-from jaxcp.hf.weights.layout import WRAPPED, CheckpointLayout
+from jaxcp.hf.weights.layout import TEXT_MODEL, WRAPPED, CheckpointLayout
 from jaxcp.models.spec import ModelSpec, VisionSpec
 
 # Fields that can't change a training step: bookkeeping, settings for generation, and notes left by other tools.
@@ -73,7 +73,7 @@ def whole_layout(fields: dict[str, Any]) -> CheckpointLayout:
     family = family_of(fields)
     if family.wrapper is None or not is_wrapped(fields):
         return CheckpointLayout()
-    prefix = family.wrapper.prefix if family.wrapper.inseparable else WRAPPED
+    prefix = TEXT_MODEL if family.wrapper.prefix == TEXT_MODEL else WRAPPED
     return CheckpointLayout(prefix, pass_through=family.checkpoint_layout.pass_through)
 
 
@@ -147,7 +147,7 @@ def _describe_wrapped(own: dict[str, Any], overrides: dict[str, Any]) -> tuple[d
     if wrapper.inseparable and text.get("model_type", kind) != kind:
         raise UserError(f"{_TEXT} has the model_type {brief(text['model_type'])}. Only {kind} is supported there")
     is_tied = bool(own.get("tie_word_embeddings"))
-    tied = {"tie_word_embeddings": is_tied} if is_tied or wrapper.inseparable else {}
+    tied = {"tie_word_embeddings": is_tied} if is_tied or (wrapper.inseparable and not wrapper.loads_whole) else {}
     text = text | tied | {"model_type": kind, "architectures": None}
     text.setdefault("quantization_config", outer.pop("quantization_config", None))
     if overrides.get("model_type") == own["model_type"]:
@@ -157,6 +157,8 @@ def _describe_wrapped(own: dict[str, Any], overrides: dict[str, Any]) -> tuple[d
         overrides = {key: x for key, x in overrides.items() if key != _VISION}
     overrides = {key: x for key, x in (overrides | nested).items() if key != _TEXT}
     fields, spec = _describe_language(text, overrides, family if wrapper.inseparable else _family(text | overrides))
+    for key in filter(fields.get, wrapper.ignores):
+        raise UserError(f"{key} is set, and {wrapper.architecture} passes over it. Set model.config.{key}=null")
     del fields["architectures"]
     outer |= {"vocab_size": spec.vocab} if wrapper.inseparable and "vocab_size" in outer else {}
     return outer | {_TEXT: fields, "tie_word_embeddings": spec.tied, "architectures": [wrapper.architecture]}, spec

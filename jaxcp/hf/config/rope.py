@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jaxcp.errors import UserError, brief, did_you_mean
-from jaxcp.models.mixers.rope import LinearRope, Llama3Rope, LongRope, Rope, YarnRope
+from jaxcp.models.mixers.rope import LinearRope, Llama3Rope, LongRope, ProportionalRope, Rope, YarnRope
 
 ROPE_KEYS = (
     "rope_theta",
@@ -23,10 +23,12 @@ _REQUIRED = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
     "longrope": ("short_factor", "long_factor"),
+    "proportional": (),
 }
 _OPTIONAL = {
     "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     "longrope": ("factor", "attention_factor"),
+    "proportional": ("factor", _PARTIAL),
 }
 _FOR_SERVERS = ("attn_factor", "extrapolation_factor", "apply_yarn_scaling", "finetuned")  # transformers reads none
 _KNOWN = {"rope_type", "rope_theta", _ORIGINAL, _PARTIAL, *_FOR_SERVERS}.union(*_REQUIRED.values(), *_OPTIONAL.values())
@@ -56,6 +58,7 @@ class Ropes(NamedTuple):
     sliding: Rope | None = None  # None if layers with a window have the same
     rotated: float = 1
     latent_scale: float = 1  # by which YaRN's `mscale_all_dim` multiplies the scores of latent attention
+    growth: tuple[float, int] | None = None  # see `AttentionSpec`
 
 
 def resolve_rope(
@@ -128,6 +131,8 @@ def merge_settings(source: dict[str, Any], overrides: dict[str, Any], defaults: 
         settings.setdefault(_PARTIAL, defaults.rotated)
     if settings.get("rope_type") in ("su", "yarn") and "long_factor" in settings:  # LongRoPE's earlier names
         settings["rope_type"] = "longrope"
+    if settings["rope_type"] == "proportional" != defaults.scaling.get("rope_type"):
+        raise UserError("the RoPE type is proportional, which this family doesn't have")
     passed_on = (*defaults.inert, *_FOR_SERVERS)
     _check({key: value for key, value in settings.items() if key not in passed_on}, defaults.rotated is not None)
     return settings
@@ -174,7 +179,7 @@ def extended(settings: dict[str, Any], positions: int, wanted: int) -> dict[str,
             _ORIGINAL: original,
         }
     more = {_ORIGINAL: original} if kind in ("llama3", "longrope") else {}
-    return {"rope_type": kind, "factor": round(settings["factor"] * wanted / positions, 3)} | more
+    return {"rope_type": kind, "factor": round(settings.get("factor", 1) * wanted / positions, 3)} | more
 
 
 def _check(settings: dict[str, Any], in_part: bool) -> None:
@@ -210,6 +215,8 @@ def build_rope(settings: dict[str, Any]) -> Rope:
     theta, get = settings["rope_theta"], settings.get
     if settings["rope_type"] == "default":
         return Rope(theta)
+    if settings["rope_type"] == "proportional":
+        return ProportionalRope(theta, get("factor", 1), get(_PARTIAL, 1))
     factor = settings["factor"]
     if settings["rope_type"] == "linear":
         return LinearRope(theta, factor)

@@ -28,6 +28,7 @@ class Wrapper(NamedTuple):
     loads_whole: bool = False  # whether `AutoModelForCausalLM` gives this class, and not the language model alone
     vision: type[VisionFamily] | None = None  # None if it can only be copied
     inseparable: str | None = None  # its `text_config`'s `model_type`, if no class of `transformers` has that alone
+    ignores: tuple[str, ...] = ()  # fields that only the language model's own class reads
 
 
 class Family(BaseModel):
@@ -138,6 +139,7 @@ class Family(BaseModel):
         kv_heads, dim = (self.resolved()[key] for key in ("num_key_value_heads", "head_dim"))
         self.require_divides("num_key_value_heads", "num_attention_heads")
         attention = AttentionSpec(self.num_attention_heads, kv_heads, dim, rope, rotated, **self.attention_options())
+        attention = replace(attention, growth=ropes.growth)
         if not attention.rotated_dim or (rope and attention.rotated_dim % 2):
             part = "" if rotated == 1 else " × partial_rotary_factor"
             raise ValueError(
@@ -250,7 +252,9 @@ class SharedExpertsFamily(GroupedExpertsFamily):
     num_experts_per_tok: Count = 8
 
     def has_experts(self, layer: int) -> bool:
-        return layer >= self.first_k_dense_replace
+        if (types := getattr(self, "mlp_layer_types", None)) is None:
+            return layer >= self.first_k_dense_replace
+        return self.type_of(layer, types, "mlp_layer_types") == "sparse"
 
     def feed_forward(self, layer: int) -> FeedForwardSpec | ExpertsSpec:
         if not self.has_experts(layer):

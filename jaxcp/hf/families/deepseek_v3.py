@@ -80,6 +80,32 @@ class KimiK2(DeepseekV3):
         return super().resolved() | {"model_type": "deepseek_v3"}
 
 
+class Glm4MoeLite(DeepseekV3):
+    """GLM-4.7-Flash."""
+
+    architecture = "Glm4MoeLiteForCausalLM"
+
+    vocab_size: Count = 154880
+    hidden_size: Count = 2048
+    intermediate_size: Count = 10240
+    num_hidden_layers: Layers = 47
+    num_attention_heads: Count = 20
+    num_key_value_heads: Count | None = 20
+    max_position_embeddings: Count = 202752
+    rms_norm_eps: Positive = 1e-5
+    q_lora_rank: Count | None = 768
+    qk_nope_head_dim: Count = 192
+    v_head_dim: Count = 256
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+    first_k_dense_replace: Literal[1] = 1
+    moe_intermediate_size: Count = 1536
+    n_routed_experts: Count = 64
+    num_experts_per_tok: Count = 4
+    n_group: Count = 1
+    topk_group: Count = 1
+    routed_scaling_factor: Positive = 1.8
+
+
 class DeepseekV32(DeepseekV3):
     architecture = "DeepseekV32ForCausalLM"
     aliases: ClassVar[dict[str, str]] = DeepseekV3.aliases | {"num_experts": "n_routed_experts"}
@@ -103,11 +129,6 @@ class DeepseekV32(DeepseekV3):
 
     def has_indexer(self, layer: int) -> bool:
         return True
-
-    def has_experts(self, layer: int) -> bool:
-        if self.mlp_layer_types is None:
-            return super().has_experts(layer)
-        return self.type_of(layer, self.mlp_layer_types, "mlp_layer_types") == "sparse"
 
 
 class GlmMoeDsa(DeepseekV32):

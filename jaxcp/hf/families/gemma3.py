@@ -5,22 +5,26 @@ from typing import Any, ClassVar, Literal
 
 from jaxcp.config.fields import Count, Whole
 from jaxcp.hf.config.rope import RopeDefaults, Ropes
-from jaxcp.hf.families.base import Layers, WindowedFamily, Wrapper
-from jaxcp.hf.weights.layout import CheckpointLayout
+from jaxcp.hf.families.base import Layers, Positive, WindowedFamily, Wrapper
+from jaxcp.hf.weights.layout import LLAVA_VISION, CheckpointLayout
 from jaxcp.kernels.experts.interface import Activation
 from jaxcp.models.spec import FeedForwardSpec, ModelSpec
-
-_VISION = ("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector.")
 
 
 class Gemma3(WindowedFamily):
     architecture = "Gemma3ForCausalLM"
     layer_traits = {"norm_outputs": True}
     norm_plus_one = True
-    wrapper = Wrapper("gemma3", "Gemma3ForConditionalGeneration", "language_model.model.", loads_whole=True)
+    wrapper = Wrapper(
+        "gemma3",
+        "Gemma3ForConditionalGeneration",
+        "language_model.model.",
+        loads_whole=True,
+        ignores=("final_logit_softcapping",),
+    )
     rope = RopeDefaults(1000000.0, sliding_theta=10000.0, sliding_key="rope_local_base_freq")
     names: ClassVar[dict[str, str]] = {"feed_forward_norm": "pre_feedforward_layernorm"}
-    checkpoint_layout = CheckpointLayout(pass_through=_VISION)
+    checkpoint_layout = CheckpointLayout(pass_through=LLAVA_VISION)
 
     vocab_size: Count = 262208
     hidden_size: Count = 2304
@@ -38,7 +42,7 @@ class Gemma3(WindowedFamily):
     query_pre_attn_scalar: Count = 256
     sliding_window_pattern: Count = 6
     attn_logit_softcapping: None = None
-    final_logit_softcapping: None = None
+    final_logit_softcapping: Positive | None = None
     use_bidirectional_attention: Literal[False] | None = False
 
     def attention_options(self) -> dict[str, Any]:
@@ -52,4 +56,6 @@ class Gemma3(WindowedFamily):
         return (layer + 1) % self.sliding_window_pattern != 0
 
     def spec(self, ropes: Ropes) -> ModelSpec:
-        return replace(super().spec(ropes), embedding_scale=self.hidden_size**0.5)
+        return replace(
+            super().spec(ropes), embedding_scale=self.hidden_size**0.5, logit_cap=self.final_logit_softcapping
+        )

@@ -1,14 +1,16 @@
-"""Mistral, which has a sliding window, and Mixtral, which adds experts."""
+"""Mistral, which has a sliding window; Mixtral, which adds experts; and Ministral 3, whose queries grow far out."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from jaxcp.config.fields import Count
-from jaxcp.hf.config.rope import RopeDefaults
-from jaxcp.hf.families.base import ExpertsFamily, Positive, WindowedFamily, Zero
-from jaxcp.hf.weights.layout import CheckpointLayout
+from jaxcp.config.fields import Count, Whole
+from jaxcp.hf.config.rope import RopeDefaults, Ropes
+from jaxcp.hf.families.base import ExpertsFamily, Family, Layers, Positive, WindowedFamily, Wrapper, Zero
+from jaxcp.hf.weights.layout import LLAVA_VISION, CheckpointLayout
 from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec
 
 _PUBLISHED = (("mlp", "block_sparse_moe"), ("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3"))
+_BETA, _ORIGINAL = "llama_4_scaling_beta", "original_max_position_embeddings"
+_YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, _ORIGINAL: 16384, "mscale": 1.0, "mscale_all_dim": 1.0}
 
 
 class Mistral(WindowedFamily):
@@ -39,3 +41,41 @@ class Mixtral(ExpertsFamily):
 
     def window(self, layer: int) -> int | None:
         return self.sliding_window
+
+
+class Ministral3(Family):
+    architecture = "Ministral3ForCausalLM"
+    rope = RopeDefaults(scaling=_YARN | {_BETA: 0.1}, inert=(_BETA, "max_position_embeddings"))
+
+    vocab_size: Count = 131072
+    intermediate_size: Count = 14336
+    num_hidden_layers: Layers = 34
+    num_key_value_heads: Count | None = 8
+    head_dim: Count | None = 128
+    max_position_embeddings: Count = 262144
+    rms_norm_eps: Positive = 1e-5
+    pad_token_id: Whole | None = 11
+    sliding_window: Count | None = None
+
+    def resolve_rope(self, own: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str, Any], Ropes]:
+        fields, ropes = super().resolve_rope(own, overrides)
+        beta, positions = map(fields["rope_parameters"].get, (_BETA, _ORIGINAL))
+        if type(beta) is not float or positions is None:
+            raise ValueError(f"this family's RoPE needs the numbers {_BETA} and {_ORIGINAL}")
+        return fields, ropes._replace(growth=(beta, int(positions)))
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window
+
+
+class Mistral3(Ministral3):
+    """Ministral 3 as it is published, with a vision encoder."""
+
+    wrapper = Wrapper(
+        "mistral3",
+        "Mistral3ForConditionalGeneration",
+        "language_model.model.",
+        loads_whole=True,
+        inseparable="ministral3",
+    )
+    checkpoint_layout = CheckpointLayout(pass_through=LLAVA_VISION)

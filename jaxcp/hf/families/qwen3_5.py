@@ -1,8 +1,12 @@
-"""Qwen3.5's language model: Gated DeltaNet in most layers, and gated attention with partial RoPE in the rest."""
+"""Qwen3.5's language model: Gated DeltaNet in most layers, and gated attention with partial RoPE in the rest.
 
+Qwen3-Next came before it, and differs in having fused projections.
+"""
+
+from dataclasses import replace
 from typing import Literal
 
-from jaxcp.config.fields import Count
+from jaxcp.config.fields import Count, Whole
 from jaxcp.hf.config.rope import RopeDefaults
 from jaxcp.hf.families.base import ExpertsFamily, Family, Layers, Wrapper
 from jaxcp.hf.vision.encoders import Qwen35Vision
@@ -44,10 +48,10 @@ class Qwen35(Family):
         if self.layer_types is None:
             attends = (number + 1) % self.full_attention_interval == 0
         else:
-            attends = self.type_of(number, self.layer_types) == "full_attention"
-        return LayerSpec(attention if attends else self._delta_net(), self.feed_forward(number))
+            attends = self.type_of(number, self.layer_types) != "linear_attention"
+        return LayerSpec(attention if attends else self.delta_net(), self.feed_forward(number), **self.layer_traits)
 
-    def _delta_net(self) -> DeltaNetSpec:
+    def delta_net(self) -> DeltaNetSpec:
         self.require_divides("linear_num_key_heads", "linear_num_value_heads")
         return DeltaNetSpec(
             heads=self.linear_num_value_heads,
@@ -70,6 +74,38 @@ class Qwen35Moe(Qwen35, ExpertsFamily):
     moe_intermediate_size: Count = 512
     shared_expert_intermediate_size: Count = 512
 
-    def feed_forward(self, layer: int) -> ExpertsSpec:
+    def feed_forward(self, layer: int) -> FeedForwardSpec | ExpertsSpec:
         expert, shared = map(FeedForwardSpec, (self.moe_intermediate_size, self.shared_expert_intermediate_size))
-        return ExpertsSpec(self.router(self.num_experts), expert, shared, shared_gate=True)
+        return ExpertsSpec(
+            self.router(self.num_experts, normalized=self.normalizes()), expert, shared, shared_gate=True
+        )
+
+    def normalizes(self) -> bool:
+        return True
+
+
+class Qwen3Next(Qwen35Moe):
+    architecture = "Qwen3NextForCausalLM"
+    wrapper = None  # type: ignore[assignment]
+    rope = RopeDefaults(rotated=0.25)
+    checkpoint_layout = CheckpointLayout(pass_through=("mtp.",))
+
+    vocab_size: Count = 151936
+    intermediate_size: Count = 5632
+    num_hidden_layers: Layers = 48
+    num_experts: Count = 512
+    num_experts_per_tok: Count = 10
+    norm_topk_prob: bool = True
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[Whole] | None = None
+
+    def feed_forward(self, layer: int) -> FeedForwardSpec | ExpertsSpec:
+        if layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step:
+            return FeedForwardSpec(self.intermediate_size)
+        return super().feed_forward(layer)
+
+    def normalizes(self) -> bool:
+        return self.norm_topk_prob
+
+    def delta_net(self) -> DeltaNetSpec:
+        return replace(super().delta_net(), fused=True)

@@ -39,7 +39,7 @@ class VisionFamily(BaseModel):
     def layers(self, count: int, heads: int, inner: int, rope: Rope | None) -> tuple[LayerSpec, ...]:
         if self.hidden_size % (heads * (4 if rope else 1)):
             raise ValueError(f"hidden_size is {self.hidden_size}, which can't be split into {heads} heads")
-        options = {"qkv_bias": True, "out_bias": True, "fused": rope is not None}
+        options: dict[str, Any] = {"qkv_bias": True, "out_bias": True, "fused": rope is not None}
         attention = AttentionSpec(heads, heads, self.hidden_size // heads, rope, 1.0, **options)
         activation = Activation("gelu" if self.hidden_act == "gelu" else "gelu_tanh", inputs=1)
         return (LayerSpec(attention, FeedForwardSpec(inner, True, activation)),) * count

@@ -31,6 +31,7 @@ THEIR_NAMES = {"alpha": "lora_alpha"} | {
 VISION_MODULES = (
     ".*vision_tower.*",
     ".*vision_model.*",
+    ".*(vision|audio)_tower.*",
 )  # these have projections of the same names as the language model's
 WHOLE_CLASS = "auto_mapping"  # under this key, an adapter's config names a class that AutoModelForCausalLM doesn't load
 
@@ -60,9 +61,8 @@ def adapter_config(lora: LoraConfig, source: ModelSource) -> dict[str, Any]:
         settings[WHOLE_CLASS] = {"base_model_class": wrapper.architecture, "parent_library": "transformers"}
     if has_vision_in_peft(source.fields, settings) and isinstance(lora.target_modules, list):
         encoders = source.family.checkpoint_layout.pass_through
-        settings["exclude_modules"] = next(
-            (each for each in VISION_MODULES if any(re.fullmatch(each, x) for x in encoders)), None
-        )
+        matches = {each: sum(bool(re.fullmatch(each, x)) for x in encoders) for each in VISION_MODULES}
+        settings["exclude_modules"] = max(matches, key=matches.__getitem__) if any(matches.values()) else None
     settings["revision"] = source.revision
     return {key: value for key, value in settings.items() if value} | {
         "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,

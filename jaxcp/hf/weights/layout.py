@@ -19,6 +19,7 @@ from jaxcp.hf.weights.names import HEAD, PEFT_PREFIX
 from jaxcp.hf.weights.tensor_files import Tensors
 
 WRAPPED, TEXT_MODEL = "model.language_model.", "model.text_model."
+LLAVA_VISION = ("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector.")
 _OWN = "model."
 _NESTED = "language_model.model."  # here the head is under language_model too
 _PREFIXES = (WRAPPED, TEXT_MODEL, _NESTED, "backbone.", _OWN)

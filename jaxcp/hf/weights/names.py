@@ -11,7 +11,7 @@ from jaxcp.models.weights import named_weights
 HEAD, CORRECTION_BIAS, EXPERT_TABLE = "lm_head.weight", "e_score_correction_bias", "tid2eid"
 PEFT_PREFIX = "base_model.model."
 
-# For each part of a weight's path. A layer's mixer and feed-forward go by their class. Other parts stay as they are.
+# For each part of a weight's path, or two. A layer's mixer and feed-forward go by their class. Others stay as they are.
 _NAMES = {
     "embedding": "model.embed_tokens.weight",
     "untied_head": HEAD,
@@ -37,7 +37,20 @@ _NAMES = {
     "index_k": "wk",
     "head_weights": "weights_proj",
     "keys": "",  # an indexer's compressor is no module of its own there
+    "index_qk": "index_qk_proj",
+    "index_q_norm": "q_layernorm",
+    "index_k_norm": "k_layernorm",
+    # Per-layer embeddings
+    "per_layer.table": "model.embed_tokens_per_layer.weight",
+    "per_layer.projection": "model.per_layer_model_projection",
+    "per_layer.norm": "model.per_layer_projection_norm",
+    "embedding_gate.narrow": "per_layer_input_gate",
+    "embedding_gate.widen": "per_layer_projection",
+    "embedding_gate.widened_norm": "post_per_layer_input_norm",
     # Hyper-connections
+    "read_down": "input_mix_weight_down",
+    "read_up": "input_mix_weight_up",
+    "spread": "block_inject_weight",
     "mixer_streams": "attn_hc",
     "feed_forward_streams": "ffn_hc",
     **{f"collapse.{part}": f"model.hc_head.hc_{part}" for part in ("fn", "base", "scale")},
@@ -46,6 +59,8 @@ _NAMES = {
     "out_gate": "in_proj_z",
     "step": "in_proj_a",
     "beta": "in_proj_b",
+    "qkv_gate": "in_proj_qkvz",
+    "beta_step": "in_proj_ba",
     "fused": "in_proj",
     "conv": "conv1d",
     "log_rate": "A_log",
@@ -64,6 +79,10 @@ _NAMES = {
     "from_latent": "fc2_latent_proj",
     "shared": "shared_expert",
     "shared_gate": "shared_expert_gate",
+    "shared_norm": "pre_feedforward_layernorm",
+    "shared_out_norm": "post_feedforward_layernorm_1",
+    "routed_norm": "pre_feedforward_layernorm_2",
+    "routed_out_norm": "post_feedforward_layernorm_2",
 }
 
 
@@ -76,11 +95,15 @@ def name_weights(
         if path.startswith("vision."):
             weight.redescribe(name=_in_vision(path.split(".")[1:], vision_names or {}))
             continue
-        parts = [path] if path in table else path.split(".")
+        parts = path.split(".")
         if parts[0] == "layers":
             _, stack, half, *rest = parts
-            kind = half if half in table else type(getattr(model.layers[int(stack)], half)).__name__
-            parts = ["model.layers.{}", kind, *rest]
+            if half in ("mixer", "feed_forward"):
+                half = type(getattr(model.layers[int(stack)], half)).__name__
+            parts = ["model.layers.{}", half, *rest]
+        for at in range(len(parts) - 1):
+            if (pair := ".".join(parts[at : at + 2])) in table:
+                parts[at : at + 2] = pair, ""
         weight.redescribe(name=".".join(filter(None, (table.get(part, part) for part in parts))))
 
 

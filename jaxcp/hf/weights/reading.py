@@ -21,6 +21,7 @@ from jaxcp.hf.weights.tensor_files import DTYPES, Files, Rearranged, index, unro
 from jaxcp.hf.weights.token_tables import with_token_tables
 from jaxcp.models.adapters.lora import IS_ADAPTER
 from jaxcp.models.decoder import Decoder
+from jaxcp.models.spec import AttentionSpec, ModelSpec
 from jaxcp.models.weights import ParameterSpec, is_trainable, map_weights, named_weights, with_weights
 
 Bounds = tuple[tuple[int, int], ...]  # of a shard along a tensor's other axes, without its padding
@@ -51,6 +52,7 @@ class Pretrained:
                 name: x for name, x in self._files.items() if twins[name] == name or twins[name] not in twins
             }
         passed = (*self._layout.pass_through, *_prediction_layers(self._files, len(model.spec.layers)))
+        passed += tuple(map(self._layout.rename, _unused_keys(model.spec)))
         specs = [weight.spec for weight in named_weights(nnx.state(model, self._filter)).values()]
         self._frozen = {name: spec.shape for spec in specs if spec.frozen for name in spec.names}
         used = {name for spec in specs for name in spec.names}
@@ -73,6 +75,8 @@ class Pretrained:
         self.used_in_compute_type = {name for spec in specs if spec.is_large for name in spec.names}
         if model.spec.embedding_scale != 1:  # its rows are scaled before they are rounded
             self.used_in_compute_type.discard(model.embedding.spec.name)
+        if model.per_layer is not None:
+            self.used_in_compute_type.discard(model.per_layer.table.spec.name)
         self.dtypes = {tensor: DTYPES.get(self._files[next(iter(parts[tensor]))].dtype, "float32") for tensor in parts}
 
     def load(self, model: Decoder, only: Any = ...) -> Decoder:
@@ -167,6 +171,13 @@ class Pretrained:
                     f"In {self._name}, {tensor} has the shape {stored.shape}, and the config makes it {shape}. "
                     "Check its config.json and model.config."
                 )
+
+
+def _unused_keys(model: ModelSpec) -> list[str]:
+    """Gemma 4 is published with projections for the keys and values of layers that reuse another's."""
+    mixers = enumerate(layer.mixer for layer in model.layers)
+    numbers = [number for number, mixer in mixers if isinstance(mixer, AttentionSpec) and mixer.reuses_keys]
+    return [f"model.layers.{number}.self_attn.{part}" for number in numbers for part in ("k_", "v_")]
 
 
 def _prediction_layers(files: Files, layers: int) -> list[str]:

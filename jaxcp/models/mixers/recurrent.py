@@ -36,10 +36,14 @@ class DeltaNet(nnx.Module):
 
     def __init__(self, params: ParameterFactory, width: int, spec: DeltaNetSpec, norm: NormSpec) -> None:
         outer, values = ("embed", width), ("heads", spec.values)
-        self.qkv = Linear(params, outer, ("heads", 2 * spec.keys + spec.values), bias=False)
-        self.out_gate = Linear(params, outer, values, bias=False)
-        self.step = Linear(params, outer, ("heads", spec.heads), bias=False)
-        self.beta = Linear(params, outer, ("heads", spec.heads), bias=False)
+        sizes = 2 * spec.keys + spec.values, spec.values, spec.heads, spec.heads
+        self.qkv, self.out_gate, self.beta, self.step = (
+            None if spec.fused else Linear(params, outer, ("heads", size), bias=False) for size in sizes
+        )
+        self.qkv_gate, self.beta_step = (
+            Linear(params, outer, ("heads", sum(pair)), bias=False) if spec.fused else None
+            for pair in (sizes[:2], sizes[2:])
+        )
         self.conv = ShortConvolution(params, spec, bias=False)
         self.log_rate = params.weight((None,), (spec.heads,), LogRates((0.01, 16)))
         self.step_bias = params.weight((None,), (spec.heads,), "ones")
@@ -49,14 +53,28 @@ class DeltaNet(nnx.Module):
 
     def __call__(self, x: Hidden, row: RowContext) -> Hidden:
         x, spec, keys = row.cp.to_contiguous(x), self.spec, (self.spec.groups, self.spec.key_dim)
-        q, k, v = self.conv(self.qkv(x), row, keys, keys, (spec.heads, spec.value_dim))
+        qkv, gate, beta, step = self._inputs(x)
+        q, k, v = self.conv(qkv, row, keys, keys, (spec.heads, spec.value_dim))
         q, k, v = (part.astype(x.dtype) for part in (_unit(q) * spec.key_dim**-0.5, _unit(k), v))
-        log_decay = _step_sizes(self.step(x), self.step_bias) * -jnp.exp(_for_tokens(self.log_rate))
-        beta = jax.nn.sigmoid(self.beta(x).astype(jnp.float32))
+        log_decay = _step_sizes(step, self.step_bias) * -jnp.exp(_for_tokens(self.log_rate))
+        beta = jax.nn.sigmoid(beta.astype(jnp.float32))
         mixed = row.recur(Steps(q, k, v, log_decay, beta, row.contiguous_offsets <= 0))
-        gate = jax.nn.silu(self.out_gate(x).astype(jnp.float32))
+        gate = (jax.nn.sigmoid if spec.sigmoid_gate else jax.nn.silu)(gate.astype(jnp.float32))
         gated = self.norm(mixed.astype(jnp.float32)).reshape(gate.shape) * gate
         return row.cp.from_contiguous(self.out(gated.astype(x.dtype)))
+
+    def _inputs(self, x: Hidden) -> list[Hidden]:
+        if self.qkv_gate is None or self.beta_step is None:
+            return [each(x) for each in (self.qkv, self.out_gate, self.beta, self.step) if each is not None]
+
+        def parts(fused: Hidden, *sizes: int) -> list[Hidden]:
+            by_group = fused.reshape(*x.shape[:2], spec.groups, -1)
+            pieces = jax.lax.split(by_group, [size // spec.groups for size in sizes], axis=3)
+            return [piece.reshape(*x.shape[:2], -1) for piece in pieces]
+
+        spec = self.spec
+        *qkv, gate = parts(self.qkv_gate(x), spec.keys, spec.keys, spec.values, spec.values)
+        return [jnp.concatenate(qkv, axis=2), gate, *parts(self.beta_step(x), spec.heads, spec.heads)]
 
 
 class Mamba(nnx.Module):

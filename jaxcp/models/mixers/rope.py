@@ -79,6 +79,16 @@ class LinearRope(Rope):
 
 
 @dataclass(frozen=True)
+class ProportionalRope(LinearRope):
+    """Only the fastest pairs rotate."""
+
+    part: float
+
+    def frequencies(self, dim: int) -> Float[np.ndarray, " pairs"]:
+        return super().frequencies(dim) * (np.arange(dim // 2) < self.part * dim // 2)
+
+
+@dataclass(frozen=True)
 class Llama3Rope(Rope):
     """Pairs that rotated few times in the original context are slowed, those that rotated many times are not."""
 

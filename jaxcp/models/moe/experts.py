@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxcp.kernels.base import ALWAYS_KEPT, contract
 from jaxcp.kernels.experts.interface import Choices, ExpertKernel, ExpertWeights, RoutingWeights
 from jaxcp.models.initializers import DistinctExperts
-from jaxcp.models.layers import FeedForward, Hidden, Linear, project
+from jaxcp.models.layers import FeedForward, Hidden, Linear, RMSNorm, project, unit_rms
 from jaxcp.models.moe.mixing import Mixture, mix_experts
 from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec, RouterSpec
 from jaxcp.models.weights import ParameterFactory
@@ -37,12 +37,17 @@ class Router(nnx.Module):
         )
         table = (None, None), (spec.hashed, spec.top_k), DistinctExperts(spec.experts)
         self.expert_table = params.weight(*table, buffer=True) if spec.hashed else None
+        self.scale, self.per_expert_scale = (
+            params.weight((None,), (size,), "ones") if spec.norm_eps else None for size in (width, spec.experts)
+        )
         self.spec = spec
 
     def __call__(
         self, x: Hidden, real: Bool[Array, "batch seq"], input_ids: TokenIds = None
     ) -> tuple[RoutingWeights, Choices, Load]:
         """Padding chooses no expert."""
+        if self.scale is not None and self.spec.norm_eps:
+            x = unit_rms(x, self.spec.norm_eps) * self.scale.fetch()[None, None] * x.shape[2] ** -0.5
         logits = project(x.astype(jnp.float32), self.weight)
         if self.bias is not None:
             logits += self.bias.fetch()[None, None]
@@ -56,6 +61,8 @@ class Router(nnx.Module):
             times = _matches(choices, self.spec.experts).sum(2, dtype=jnp.float32) if self.spec.hashed else 1
             routing /= jnp.where(real[..., None], (routing * times).sum(-1, keepdims=True), 1) + 1e-20
         load = jnp.stack([chosen.sum(1, dtype=jnp.float32), jnp.where(real[..., None], probs, 0).sum(1)])
+        if self.per_expert_scale is not None:
+            routing *= self.per_expert_scale.fetch()[None, None]
         return routing * self.spec.scale, choices, load
 
     def _choose(self, logits: RoutingWeights, probs: RoutingWeights, input_ids: TokenIds) -> Choices:
@@ -115,11 +122,17 @@ class Experts(nnx.Module):
         self.from_latent = Linear(params, latent, outer, spec.latent_bias) if spec.latent else None
         self.shared = FeedForward(params, width, spec.shared) if spec.shared else None
         self.shared_gate = Linear(params, outer, (None, 1), bias=False) if spec.shared_gate else None
+        self.routed_norm, self.routed_out_norm, self.shared_norm, self.shared_out_norm = (
+            RMSNorm(params, width, spec.norm) if spec.norm else None for _ in range(4)
+        )
 
     def __call__(
         self, x: Hidden, real: Bool[Array, "batch seq"], kernel: ExpertKernel, input_ids: TokenIds = None
     ) -> tuple[Hidden, Load]:
         routing, choices, load = self.router(x, real, input_ids)
+        if self.shared and self.routed_norm and self.routed_out_norm and self.shared_norm and self.shared_out_norm:
+            y = self.routed_out_norm(self.routed(self.routed_norm(x), routing, choices, kernel))
+            return y + self.shared_out_norm(self.shared(self.shared_norm(x))), load
         if self.to_latent is None or self.from_latent is None:
             y = self.routed(x, routing, choices, kernel)
         else:
