@@ -1,9 +1,10 @@
 """Race jaxcp's sampler against `transformers`' `generate`, and its online GRPO against TRL's, on the CPU.
 
-    python benchmarks/sampling.py [--steps N] [--model NAME] [--only group short online]
+    python benchmarks/sampling.py [--steps N] [--model NAME] [--only group short online context]
 
 The method is race.py's, and so is the default model. A step of `group` draws 8 samples of 128 tokens from a prompt of
-2,048, and one of `online` also trains on them. `short` draws one from a prompt of 32.
+2,048, and one of `online` also trains on them. `short` draws one from a prompt of 32. `context` has no
+peer: it times a token of 8 samples after prompts of several lengths.
 """
 
 import argparse
@@ -11,14 +12,19 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from models import LLAMA
 from race import TRAINER_SIDE, Contestant, processor, take_turns
 
 import jaxcp
+from jaxcp.engine.sampler import Sampler
 
 NEW = 128
 SIZES = {"group": (2048, 8), "short": (32, 1), "online": (2048, 8)}  # the prompt's tokens, and the samples
@@ -48,6 +54,25 @@ def our_side(kind: str, model: str, data: str, out: str) -> None:
                 print(json.dumps({"loss": sum(map(len, line["completion_ids"]))}), file=file)
 
 
+def seconds_per_token(model: str, length: int, scratch: Path) -> float:
+    """The sampler yields after each run of its loop, which draws 16."""
+
+    def timed(*arguments: Any) -> Iterator[Any]:
+        for finished in sample(*arguments):
+            times.append(time.perf_counter())
+            yield finished
+
+    config = {"output_dir": scratch / "context", "model": {"path": model}, "data": {"seq_len": length + NEW}}
+    trainer, times, sample = (
+        jaxcp.Trainer(config, "num_generations=8", f"max_completion_length={NEW}"),
+        [],
+        Sampler.sample,
+    )
+    with patch.object(Sampler, "sample", timed), redirect_stdout(None):
+        trainer.generate([{"prompt_ids": [100] * length}])
+    return float(np.median(np.diff(times))) / 16
+
+
 def field_for(kind: str, model: str, steps: int, scratch: Path) -> list[Contestant]:
     (length, count), data = SIZES[kind], scratch / f"{kind}.jsonl"
     prompts = np.random.default_rng(0).integers(100, LLAMA["vocab_size"], size=(steps, length)).tolist()
@@ -68,7 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=4, help="the untimed first included")
     parser.add_argument("--model", help="a folder or a hub name")
-    parser.add_argument("--only", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--only", nargs="+", choices=[*SIZES, "context"], default=[*SIZES, "context"])
     parser.add_argument("--side", nargs=4, help=argparse.SUPPRESS)
     if (args := parser.parse_args()).side:
         return our_side(*args.side)
@@ -77,7 +102,7 @@ def main() -> None:
         if not (model := args.model):
             model = str(Path(scratch, "model"))
             subprocess.run([sys.executable, TRAINER_SIDE, "create", model, json.dumps(LLAMA)], check=True)
-        for kind in args.only:
+        for kind in filter(SIZES.__contains__, args.only):
             field = field_for(kind, model, args.steps, Path(scratch))
             for each, peak in zip(field, take_turns(field, args.steps), strict=True):
                 lead, seconds = np.divide(field[0].seconds[1:], each.seconds[1:]), np.median(each.seconds[1:])
@@ -85,6 +110,8 @@ def main() -> None:
                 print(f"| {kind} | {each.name} | {seconds:.1f} | {speed} | {peak / 1e9:.2f} GB |", flush=True)
             if kind != "online" and any(each.losses() != [SIZES[kind][1] * NEW] * args.steps for each in field):
                 print("Some samples ended early. Tokens drawn:", [each.losses() for each in field])
+        for length in (1024, 4096, 16384) if "context" in args.only else ():
+            print(f"After {length:,} tokens, one takes {1000 * seconds_per_token(model, length, Path(scratch)):.0f} ms")
 
 
 if __name__ == "__main__":

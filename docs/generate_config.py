@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from jaxcp.config.generation import OF_OTHER_SAMPLERS
 from jaxcp.config.parse import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES
 from jaxcp.config.schema import SECTIONS, Config, LoraConfig, Source
 from jaxcp.config.trainer_keys import FOREIGN, RENAMED, WITH_USE_PEFT, WITHOUT_EFFECT
@@ -67,6 +68,7 @@ def lines() -> Iterator[str]:
     lora = (f"`{key}` ({code(default)})" for key, (_, default) in WITH_USE_PEFT.items())
     yield f"\nUnder `use_peft`, these set `model.lora`, with TRL's defaults: {', '.join(lora)}."
     yield f"\nThese change no result, and are passed over with a note: {', '.join(map(code, WITHOUT_EFFECT))}."
+    yield f"\nSo are these, unless the run samples, which refuses them: {', '.join(map(code, OF_OTHER_SAMPLERS))}."
     fixed = (f"`{key}` ({', '.join(map(code, exact))})" for key, (exact, _) in FOREIGN.items() if any(exact))
     yield f"\nThese are accepted only with the values shown, which jaxcp follows anyway: {', '.join(fixed)}."
     off = (key for key, (exact, _) in FOREIGN.items() if not any(exact))

@@ -20,7 +20,7 @@ class StandIn:
 
     def answer(self, route, body):
         """`faults` has what to do at a route's call of some number."""
-        self.calls.append(route)
+        self.calls.append(route := route.partition("?")[0])
         if fault := self.faults.get((route, self.calls.count(route))):
             return fault()
         if route == "/v1/models":
@@ -42,7 +42,7 @@ class StandIn:
             return 200, {"results": [None]}
         if route == "/reset_prefix_cache":
             return 200, {"success": True}
-        if route == "/server_info?config_format=json":
+        if route == "/server_info":
             return 200, {"vllm_config": {"model_config": {"logprobs_mode": "raw_logprobs"}}}
         if route == "/v1/completions" and body["return_token_ids"] and body["logprobs"] is not None:
             ids, logprobs, why = self.sample(body["model"], body["prompt"], body["max_tokens"], body["seed"], body)

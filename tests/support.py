@@ -82,7 +82,8 @@ NEWER = {
     | {"compress_ratios": [4, 128], "compress_rate_hca": 7},
     "gemma4_text": {"head_dim": 8, "global_head_dim": 12, "sliding_window": 9, "final_logit_softcapping": 2.0}
     | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
-    | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 97, "use_double_wide_mlp": True},
+    | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 97, "use_double_wide_mlp": True}
+    | {"rms_norm_eps": 1e-2},  # as for Qwen3.5
     "qwen3_next": _QWEN3_5 | _EXPERTS | {"num_experts": 5, "shared_expert_intermediate_size": 13},
     "qwen4_text": _QWEN4,
     "qwen4_moe_text": _QWEN4 | _EXPERTS | {"num_experts": 5, "shared_expert_intermediate_size": 13},

@@ -7,7 +7,7 @@ from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.config.schema import Config
 from jaxcp.formatting import amount
 from jaxcp.loop.distributed import joined
-from jaxcp.loop.generating import as_record, generate
+from jaxcp.loop.generating import Seeds, as_record, generate
 from jaxcp.loop.lines_file import Lines, LinesFile
 from jaxcp.loop.newest import load_newest, open_newest
 from jaxcp.loop.reporting.summary import introduce
@@ -27,7 +27,7 @@ def run_generation(config: Config, use_run: bool = True) -> Generations:
         total, done, tokens, began = sum(split.count for split in run.splits.values()), 0, 0, time.perf_counter()
         with console.working("sampling", amount(total, "prompt")), console.bar(total) as move_bar:
             for name, split in run.splits.items():
-                for group in generate(run, split, range(split.count), step=0, progress=dist.meet):
+                for group in generate(run, split, range(split.count), Seeds(config.train.seed, 0), progress=dist.meet):
                     with dist.preparing():
                         if split.rows is not None and dist.cluster.is_main_process:
                             named = {"set": name.partition(".")[2]} if "." in name else {}

@@ -15,16 +15,21 @@ from jaxcp.config.schema import Config
 from jaxcp.data.rows import Labelled, Rows
 from jaxcp.data.splits import eval_split
 from jaxcp.engine.step import Scores
+from jaxcp.errors import UserError
 from jaxcp.formatting import amount
+from jaxcp.loop.callbacks import TrainerState
 from jaxcp.loop.distributed import joined
 from jaxcp.loop.evaluation import Evaluation, Tallies, scores_by_sequence
 from jaxcp.loop.lines_file import Lines, LinesFile
 from jaxcp.loop.metrics import Line
 from jaxcp.loop.newest import load_newest, open_newest
+from jaxcp.loop.policy import Policy
 from jaxcp.loop.reference import with_references
 from jaxcp.loop.reporting.progress import describe_scores
 from jaxcp.loop.reporting.summary import introduce
+from jaxcp.loop.rewards import Rewards
 from jaxcp.loop.run import Run
+from jaxcp.models.weights import trainable
 
 
 class Predictions(Lines):
@@ -41,6 +46,10 @@ class Predictions(Lines):
 def run_scoring(config: Config, write: bool, use_run: bool = True) -> Predictions:
     folder = RunFolder(config.output_dir)
     path = folder.path / "predictions.jsonl"
+    if config.objective.samples:
+        if write:
+            raise UserError("With reward functions the records are prompts, which have no labels. Use jaxcp generate.")
+        return Predictions(path, _reward(config, folder if use_run else None))
     with joined(config) as dist:
         run = open_newest(config, dist, folder if use_run else None)
         introduce(dist.console, run.engine, run.rows)
@@ -55,6 +64,20 @@ def run_scoring(config: Config, write: bool, use_run: bool = True) -> Prediction
     if write:
         dist.console.say(f"saved      {path}")
     return Predictions(path, metrics, content)
+
+
+def _reward(config: Config, folder: RunFolder | None) -> Line:
+    """The evaluation of a run that samples. It draws as at step 0."""
+    with joined(config) as dist:
+        with dist.preparing():
+            rewards = Rewards(config.objective)
+        run = open_newest(config, dist, folder, prompts=True)
+        if config.objective.uses_reference:
+            run.engine.keep_reference(trainable(run.initial_weights()))
+        dist.console.say(f"weights    {load_newest(run, folder)}")
+        policy = Policy(run, rewards, lambda: TrainerState(0, 0, 0, 0, [], dist.cluster.is_main_process, None, None))
+        with dist.console.working("sampling", amount(policy.row_count, "prompt")):
+            return policy.metrics(0, dist.meet) or {}
 
 
 def _score(run: Run, evaluation: Evaluation, file: LinesFile | None) -> Line:

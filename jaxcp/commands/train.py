@@ -26,9 +26,9 @@ def run_training(config: Config, config_file: Path | None, callbacks: Sequence[C
 
 
 def _sample_and_step(loop: Loop) -> None:
-    policy = Policy(loop)
+    policy = Policy(loop.run, loop.rewards, loop.callbacks.state)
     loop.evaluation, loop.is_online = policy, True
     finished = loop.begin()
     while not finished:
-        policy.take_step()
+        policy.take_step(loop)
         finished = loop.between_steps()

@@ -31,8 +31,8 @@ def in_sampling(config: Config, trains: bool) -> Iterator[str]:
         yield "generation.eval_samples takes its prompts from data.eval, which is not set."
     if objective.samples and not objective.rollout_func and (temperature == 0 or config.num_generations == 1):
         yield "GRPO compares a prompt's samples, so it needs generation.num_generations above 1, and a temperature."
-    if objective.samples and config.passes_over("generation_batch_size"):
-        yield "generation_batch_size is not supported. Each step samples its own batch: see objective.num_iterations."
+    if objective.samples or config.generation.eval_samples:
+        config.require_own_sampling()
     unsampled = {
         "scale_rewards=batch": (objective.scale_rewards == "batch", "Give your own rollouts their advantages."),
         "mask_truncated_completions": (objective.mask_truncated_completions, "Give yours a completion_mask of zeros."),

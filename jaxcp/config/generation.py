@@ -8,7 +8,8 @@ from pydantic import AfterValidator, Field
 from jaxcp.config.fields import Count, Names, Section, Whole
 
 # Pasted keys that jaxcp's sampler lacks, and the value with which each changes nothing.
-OF_OTHER_SAMPLERS = {"min_p": 0, "repetition_penalty": 1, "generation_kwargs": {}}
+OF_OTHER_SAMPLERS: dict[str, Any] = {"min_p": 0, "repetition_penalty": 1, "generation_kwargs": {}}
+OF_OTHER_SAMPLERS |= {"generation_batch_size": None, "num_generations_eval": None}
 
 
 def _address(text: str) -> str:

@@ -53,7 +53,8 @@ def load_config(
         raise UserError(f"reward_funcs, rollout_func and tools are for grpo, and objective.type is {brief(kind)}.")
     if not trains:
         _set_training_aside(raw)
-    refusals, without_effect = absorb_trainer_keys(raw)
+    samples = bool(reward_funcs or rollout_func or raw["objective"].get("reward_funcs"))
+    refusals, without_effect = absorb_trainer_keys(raw, samples)
     if mistakes := mistakes + refusals + find_mistakes(raw):
         raise UserError(mistakes[0]) if len(mistakes) == 1 else MistakesError(mistakes)
     config = Config.model_validate(raw)

@@ -198,6 +198,8 @@ class DataConfig(Section):
     """What the chat template may drop."""
     chat_template: Name | None = None
     """A Jinja file, Jinja itself, or a model whose template to take."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Options for the template, such as `enable_thinking`. A record's own take their place."""
     date: Annotated[str, BeforeValidator(_iso_date)] | None = None
     """The date that a template prints, such as `2026-03-01`. Defaults to the run's first day."""
     image_processor: dict[str, Any] = {}
@@ -280,11 +282,8 @@ class Config(Section):
     def sampling_temperature(self) -> float:
         return self.objective.temperature if self.generation.temperature is None else self.generation.temperature
 
-    def passes_over(self, pasted_key: str) -> bool:
-        return pasted_key in self._without_effect
-
     def require_own_sampling(self) -> None:
-        if keys := list(filter(self.passes_over, OF_OTHER_SAMPLERS)):
+        if keys := [key for key in self._without_effect if key in OF_OTHER_SAMPLERS]:
             raise UserError(f"{keys[0]} is set, and jaxcp's sampler has no such setting. Leave it out.")
 
     def notes(self) -> Iterator[str]:

@@ -21,6 +21,7 @@ RENAMED = {
     "dataset_name": "data.train",
     "dataset_text_field": "data.text_column",
     "chat_template_path": "data.chat_template",
+    "chat_template_kwargs": "data.chat_template_kwargs",
     "max_length": "data.seq_len",
     "max_seq_length": "data.seq_len",
     "packing": "data.packing",
@@ -65,11 +66,15 @@ WITHOUT_EFFECT = (
     *("include_num_input_tokens_seen", "include_tokens_per_second", "include_for_metrics", "skip_memory_metrics"),
     *("save_only_model", "save_safetensors", "save_on_each_node", "enable_jit_checkpoint", "full_determinism"),
     *("restore_callback_states_from_checkpoint", "precompute_ref_*", "log_completions*", "num_completions_to_print"),
-    # These steer another sampler.
-    *("num_generations_eval", "generation_*", "min_p", "repetition_penalty"),
+    *("log_multimodal", "log_unique_prompts", "cast_lm_head_to_fp32", "ds3_gather_for_generation"),
+    # These steer another sampler, or a loss that is refused.
     *("use_vllm", "vllm_mode", "vllm_server_*", "vllm_gpu_memory_utilization", "vllm_tensor_parallel_size"),
+    *("vllm_model_impl", "vllm_enable_sleep_mode", "vllm_group_port", "vllm_max_model_length", "cache_implementation"),
+    *("use_transformers_*", "transformers_continuous_*", "sapo_*", "vespo_*", "ref_model_*", "entropy_coef_*"),
+    "entropy_target",
 )
-_WITHOUT_EFFECT = re.compile("|".join(WITHOUT_EFFECT).replace("*", ".*"))
+_WITHOUT_EFFECT = re.compile("|".join((*WITHOUT_EFFECT, *OF_OTHER_SAMPLERS)).replace("*", ".*"))
+_NULL_IS_NO_CAP = ("objective.delta", "objective.vllm_importance_sampling_clip_max")
 
 _OWN_LOSS = "Write that loss as `jaxcp.Trainer(loss=…)`."
 # Each key's values that say what jaxcp does anyway, and what to do about any other.
@@ -105,6 +110,9 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "max_prompt_length": ((), "jaxcp never cuts a prompt: see data.overlong."),
     "sync_ref_model": ((False,), "The reference is the model that the run started from."),
     "steps_per_generation": ((), "Each step samples its own batch: see objective.num_iterations."),
+    "multi_objective_aggregation": (("sum_then_normalize",), "Rewards are added up, and then normalized."),
+    "router_aux_loss_coef": ((0,), "Set it under model.config."),
+    "vllm_importance_sampling_cap": ((), "Write vllm_importance_sampling_clip_max."),
     "lora_task_type": (("CAUSAL_LM",), ""),
     "label_smoothing_factor": ((0,), ""),
     "eval_delay": ((0,), ""),
@@ -112,7 +120,7 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     (
         *("neftune_noise_alpha", "optim_args", "optim_target_modules", "accelerator_config", "dataset_kwargs"),
         *("load_in_4bit", "load_in_8bit", "use_dora", "lora_target_parameters", "dataset_streaming", "shuffle_dataset"),
-        "use_weighting",
+        *("use_weighting", "use_adaptive_entropy", "off_policy_mask_threshold", "vllm_structured_outputs_regex"),
     ),
     ((False,), ""),
 )
@@ -171,18 +179,17 @@ def move_renamed_keys(raw: dict[str, Any]) -> Iterator[str]:
                 del keys[name]
                 moves.append((f"{prefix}{name}", key, value))
     for written, key, value in moves:
-        before = put(raw, key, value) if value is not None else None
+        before = put(raw, key, value) if value is not None or key in _NULL_IS_NO_CAP else None
         if key == "train.warmup_steps" and not (before and value):  # a 0 gives way to the other, as in Trainer
             put(raw, key, before or value or 0)
         elif before not in (None, value):
             yield f"{written} is {brief(value)}, and {key}, which is the same setting, is {brief(before)}. Keep one."
 
 
-def absorb_trainer_keys(raw: dict[str, Any]) -> tuple[list[str], list[str]]:
+def absorb_trainer_keys(raw: dict[str, Any], samples: bool) -> tuple[list[str], list[str]]:
     """Take out the keys that `Config` lacks. Returns the mistakes, and the keys that have no effect."""
     train, mistakes = raw["train"], []
-    if train.get("steps_per_generation") == train.get("gradient_accumulation_steps", 1):  # as TRL works them out
-        train |= {"steps_per_generation": None, "generation_batch_size": None}
+    _absorb_sampling_keys(raw, samples)
     for section, (key, (exact, advice)) in itertools.product(("train", "objective"), FOREIGN.items()):
         if f"{section}.{key}" not in FIELDS and (value := raw[section].pop(key, None)) not in (None, *exact):
             mistakes.append(f"{section}.{key} is {brief(value)}, which is not supported. {advice or 'Leave it out.'}")
@@ -197,6 +204,18 @@ def absorb_trainer_keys(raw: dict[str, Any]) -> tuple[list[str], list[str]]:
     passed = [key for key in train if _WITHOUT_EFFECT.fullmatch(str(key))] + _absorb_use_peft(raw)
     without_effect = [key for key in passed if train.pop(key) not in (None, OF_OTHER_SAMPLERS.get(key))]
     return [*mistakes, *_absorb_bf16(raw), *_absorb_no_evaluation(raw), *_absorb_peft_keys(raw)], without_effect
+
+
+def _absorb_sampling_keys(raw: dict[str, Any], samples: bool) -> None:
+    train, objective = raw["train"], raw["objective"]
+    if train.get("steps_per_generation") == train.get("gradient_accumulation_steps", 1):  # as TRL works them out
+        train |= {"steps_per_generation": None, "generation_batch_size": None}
+    if train.get("num_generations_eval") == raw["generation"].get("num_generations", 8):
+        del train["num_generations_eval"]
+    if samples and (shuffle := train.pop("shuffle_dataset", None)) is not None:  # under SFT, TRL shuffles in any case
+        raw["data"].setdefault("shuffle", shuffle)
+    if "use_vllm" in train and not raw["generation"].get("server"):  # that sampler is not the one which is used
+        objective.pop("vllm_importance_sampling_correction", None)
 
 
 def _absorb_use_peft(raw: dict[str, Any]) -> list[str]:

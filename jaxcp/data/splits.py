@@ -145,19 +145,24 @@ class SplitReader:
         report_findings(
             "these", corpus := self._tokenizing.of_records(records, columns, False), None, self.console.warn
         )
-        return self._of_prompts("The list of records", corpus)
+        return self._of_prompts("The list of records", corpus, may_drop=False)  # the caller counts on each answer
 
     def _of_prompts(
-        self, where: str, corpus: Corpus, chosen: np.ndarray | bool = True, files: list[tuple[Path, int]] | None = None
+        self,
+        where: str,
+        corpus: Corpus,
+        chosen: np.ndarray | bool = True,
+        files: list[tuple[Path, int]] | None = None,
+        may_drop: bool = True,
     ) -> Rows:
         """None is ever cut: its end is what the model answers. With `files`, their sources are mixed."""
         data, index = self.config.data, corpus.documents()
         too_long = (index["length"] >= data.seq_len) & chosen
-        if too_long.any() and data.overlong != "drop":
+        if too_long.any() and not (may_drop and data.overlong == "drop"):
             first = index[too_long.argmax()]
             raise UserError(
                 f"{corpus.place(first)}: the prompt has {first['length']:,} tokens, which leaves no room for a new one "
-                f"in data.seq_len={data.seq_len}. Raise that, or set data.overlong=drop."
+                f"in data.seq_len={data.seq_len}. Raise that{', or set data.overlong=drop' * may_drop}."
             )
         if too_long.any():
             self.console.warn(f"{where} has {amount(int(too_long.sum()), 'prompt')} left out for filling a row.")

@@ -7,14 +7,15 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxcp.errors import UserError, brief, one_line
+from jaxcp.errors import Stopped, UserError, brief, one_line
 
 Function = Callable[..., Any]
 
@@ -39,12 +40,30 @@ def start_call(function: Function, arguments: dict[str, Any]) -> Callable[[], An
     """Returns what waits for the result, or raises the function's error. Async functions run side by side."""
     done: Future[Any] = Future()
     try:
-        if inspect.iscoroutine(result := function(**arguments)):
-            return asyncio.run_coroutine_threadsafe(result, _event_loop()).result
+        with _staying():
+            result = function(**arguments)
+        if inspect.iscoroutine(result):
+            return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result
         done.set_result(result)
     except Exception as error:
         done.set_exception(error)
     return done.result
+
+
+@contextmanager
+def _staying() -> Iterator[None]:
+    """Code that the model has written may call `sys.exit`."""
+    try:
+        yield
+    except Stopped:
+        raise
+    except SystemExit as error:
+        raise RuntimeError(f"it called exit({error.code!r})") from error
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    with _staying():
+        return await result
 
 
 @cache

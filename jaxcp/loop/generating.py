@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,18 @@ from jaxcp.runtime.sharding import shard_count
 _PROMPTS_AT_A_TIME = 256  # for a server
 
 
+class Seeds(NamedTuple):
+    """What draws depend on, besides the record, the sample and the position."""
+
+    seed: int
+    step: int
+
+    def of_call(self, number: int) -> "Seeds":
+        """An agent's loop may ask for the same context again and again."""
+        other = np.random.SeedSequence([self.seed, number]).generate_state(1)[0]
+        return self._replace(seed=int(other)) if number else self
+
+
 @dataclass(frozen=True)
 class Group:
     """One prompt's samples."""
@@ -37,7 +49,7 @@ class Group:
 
 
 def generate(
-    run: Run, split: Split, numbers: Sequence[int], step: int, count: int | None = None,
+    run: Run, split: Split, numbers: Sequence[int], seeds: Seeds, count: int | None = None,
     progress: Callable[[], object] = lambda: None,
 ) -> Iterator[Group]:  # fmt: skip
     """These prompts of a split, in order, with the engine's present weights. All processes get all the samples."""
@@ -49,11 +61,11 @@ def generate(
     prompts = [[Prompt(*x) for x in row] for row in (cluster.share(prompts) if config.data.dispatch else prompts)]
     split = replace(split, rows=rows, count=len(prompts))
     sample = _from_the_server if config.generation.server else _from_the_mesh
-    return sample(run, split, prompts, count, step, progress)
+    return sample(run, split, prompts, count, seeds, progress)
 
 
 def _from_the_mesh(
-    run: Run, split: Split, prompts: list[list[Prompt]], count: int, step: int, progress: Callable[[], object]
+    run: Run, split: Split, prompts: list[list[Prompt]], count: int, seeds: Seeds, progress: Callable[[], object]
 ) -> Iterator[Group]:
     def answer(samples: list[Sample]) -> None:
         if run.tools:
@@ -67,7 +79,7 @@ def _from_the_mesh(
     with loader.stream(range(loader.batches_per_epoch)) as batches:
         for number, batch in enumerate(batches):
             own, samples = [*prompts[number * dp : (number + 1) * dp], *[[]] * dp][:dp], dict[tuple[int, int], Sample]()
-            for finished in sampler.sample(batch, own, count, (run.config.train.seed, step), ends.find, answer):
+            for finished in sampler.sample(batch, own, count, seeds, ends.find, answer):
                 samples |= {(id(each.prompt), each.number): each for each in finished}
                 progress()
             for prompt in chain(*own):
@@ -75,7 +87,7 @@ def _from_the_mesh(
 
 
 def _from_the_server(
-    run: Run, split: Split, prompts: list[list[Prompt]], count: int, step: int, progress: Callable[[], object]
+    run: Run, split: Split, prompts: list[list[Prompt]], count: int, seeds: Seeds, progress: Callable[[], object]
 ) -> Iterator[Group]:
     def answer(samples: list[Sample]) -> None:
         for sample, each in zip(samples, _answered(run, split, ends, samples) if run.tools else (), strict=False):
@@ -85,18 +97,18 @@ def _from_the_server(
         assert run.server and split.rows
         samples = [Sample(prompt, n) for prompt in some for n in range(count)]
         ids = {prompt.record: _prompt_ids(split.rows, prompt.record).tolist() for prompt in some}
-        run.server.sample(samples, ids, (run.config.train.seed, step), sorted(ends.tokens), answer)
+        run.server.sample(samples, ids, seeds, sorted(ends.tokens), answer)
         return list(map(vars, samples))
 
     def hand_over(tensors: Tensors) -> None:
         assert run.server
-        run.server.hand_over(run.saved_model, tensors, step)
+        run.server.hand_over(run.saved_model, tensors, seeds.step)
 
     ends, every = _Ends(run, split.rows), list(chain(*prompts))
     with run.dist.cluster.together():
         if split.image_tokens:
             raise UserError("The prompts have images, and generation.server is sent only tokens. Leave it out.")
-    if run.dist.on_main_process(lambda: run.server and run.server.step) != step:
+    if run.dist.on_main_process(lambda: run.server and run.server.step) != seeds.step:
         run.dist.with_tensors(run.engine.state.model, "the weights for the server", hand_over)
     for first in range(0, len(every), _PROMPTS_AT_A_TIME):
         some = every[first : first + _PROMPTS_AT_A_TIME]
@@ -116,13 +128,13 @@ def _prompt_ids(rows: Rows, number: int) -> np.ndarray:
     return rows.corpus.tokens()[start : start + int(rows.spans.length[number]), 0]
 
 
-def generate_records(run: Run, records: Iterable[Any], step: int, count: int | None = None) -> list[dict[str, Any]]:
+def generate_records(run: Run, records: Iterable[Any], seeds: Seeds, count: int | None = None) -> list[dict[str, Any]]:
     """For records from a program. A string is a prompt. Under `data.dispatch`, process 0's are taken."""
     if count is not None and (type(count) is not int or count < 1):
         raise UserError(f"num_generations is {brief(count)}. Give 1 or more.")
     split = agreed_splits(run.dist, run.reader, lambda: {"": run.reader.prompts_of(as_prompts(records))}, "records")[""]
     run.require_room_for_images(split)
-    groups = list(generate(run, split, range(split.count), step, count))
+    groups = list(generate(run, split, range(split.count), seeds, count))
     found = [as_record(run, split.rows, group) for group in groups] if split.rows else []
     return run.dist.cluster.share(found) if run.config.data.dispatch else found
 

@@ -17,7 +17,7 @@ from jaxcp.checkpoints.sampler_folder import require_replaceable, write_for_samp
 from jaxcp.errors import ClusterError, UserError
 from jaxcp.formatting import amount
 from jaxcp.loop.evaluation import scores_by_sequence, scores_of
-from jaxcp.loop.generating import generate_records
+from jaxcp.loop.generating import Seeds, generate_records
 from jaxcp.loop.growing import ready_to_score, ready_to_step
 from jaxcp.loop.loop import Loop, TrainResult
 from jaxcp.loop.metrics import Line, users_metrics
@@ -78,7 +78,9 @@ class OnlineRun:
     def generate(self, records: Records, num_generations: int | None = None) -> list[dict[str, Any]]:
         """With the present weights: for each record, what its line of generations.jsonl would have."""
         with self._calling():
-            return generate_records(self._run, records, self.global_step, num_generations)
+            return generate_records(
+                self._run, records, Seeds(self._run.config.train.seed, self.global_step), num_generations
+            )
 
     def logprobs(self, records: Records) -> list[list[np.ndarray]]:
         """Under the present weights: for each record, for each of its completions, those of its labels."""

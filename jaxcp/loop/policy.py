@@ -4,11 +4,14 @@ A step's prompts follow from its number, and its samples from the weights and th
 than any other run's, unless it falls between two steps on the same samples.
 """
 
+import copy
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,53 +19,62 @@ import numpy as np
 from jaxcp.checkpoints.manifest import ROLLOUTS
 from jaxcp.data.batch import OLD, Batch, empty_batch
 from jaxcp.data.files.records import Reader
+from jaxcp.data.formats import messages_or_text
 from jaxcp.data.loader import DataLoader
 from jaxcp.data.prompts import PROMPTS
 from jaxcp.data.rows import EMPTY, Rows
 from jaxcp.data.splits import eval_split
-from jaxcp.data.values import unpacked
 from jaxcp.errors import UserError
+from jaxcp.loop.callbacks import TrainerState
 from jaxcp.loop.evaluation import Evaluation
-from jaxcp.loop.generating import as_record, generate, generate_records
+from jaxcp.loop.generating import Seeds, as_record, generate, generate_records
 from jaxcp.loop.growing import ready_to_score, ready_to_step
 from jaxcp.loop.loop import Loop
 from jaxcp.loop.metrics import Line, users_metrics
 from jaxcp.loop.reference import with_reference
-from jaxcp.loop.rewards import Scored, advantages
+from jaxcp.loop.rewards import Rewards, Scored, advantages
 from jaxcp.loop.rollouts import Record, of_the_users_loop, prepare, statistics, statistics_of_samples, turns_of
-from jaxcp.loop.run import Split, agreed_splits
+from jaxcp.loop.run import Run, Split, agreed_splits
+
+
+class _CutShortError(Exception):
+    pass
 
 
 class Policy:
     """A `rollout_func` gets it as the run: see `generate` and `global_step`."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop, self._run, self._config, self._rewards = loop, loop.run, loop.run.config, loop.rewards
-        with self._run.dist.preparing():
-            self._records = {name: _records_of(rows) for name, rows in self._run.rows.items()}
-        self._reader = replace(self._run.reader, prompts=False)
-        self.row_count = sum(split.count for name, split in self._run.splits.items() if name != "train")
+    def __init__(self, run: Run, rewards: Rewards, state: Callable[[], TrainerState]) -> None:
+        self._run, self._config, self._rewards, self._state = run, run.config, rewards, state
+        with run.dist.preparing():
+            self._records = {name: _records_of(rows) for name, rows in run.rows.items()}
+        self._reader, self._calls = replace(run.reader, prompts=False), itertools.count()
+        self.row_count = sum(split.count for name, split in run.splits.items() if name != "train")
         self._batch: tuple[Batch, dict[str, float]] | None = None
         self._kept: dict[str, Any] = {}  # what makes that batch again
 
     @property
     def global_step(self) -> int:
-        return self._loop.metrics.step
+        return self._state().global_step
 
     def generate(self, records: Iterable[Any], num_generations: int | None = None) -> list[Record]:
         """With the present weights: for each record, what its line of generations.jsonl would have."""
-        return generate_records(self._run, records, self.global_step, num_generations)
+        return generate_records(self._run, records, self._seeds.of_call(next(self._calls)), num_generations)
 
-    def take_step(self) -> None:
+    def take_step(self, loop: Loop) -> None:
         began, iterations = time.perf_counter(), self._config.objective.num_iterations
         number, iteration = divmod(self.global_step, iterations)
         if self._batch is None or not iteration:
-            self._kept = self._read_kept() if iteration else self._sample_for(number)
+            self._kept = self._read_kept(loop.saver.first_checkpoint) if iteration else self._sample_for(number)
             self._batch = self._batch_of(self._kept)
         try:
-            self._loop.step(self._batch[0], began, self._batch[1])
+            loop.step(self._batch[0], began, self._batch[1])
         finally:  # a step that fails is not counted
-            self._loop.saver.rollouts = self._kept if self.global_step % iterations else None
+            loop.saver.rollouts = self._kept if self.global_step % iterations else None
+
+    @property
+    def _seeds(self) -> Seeds:
+        return Seeds(self._config.train.seed, self.global_step)
 
     def _sample_for(self, number: int) -> dict[str, Any]:
         run, seed = self._run, self._config.train.seed if self._config.data.shuffle else None
@@ -71,10 +83,10 @@ class Policy:
         records, metrics = self._rollouts("train", numbers[numbers != EMPTY].tolist())
         return {"records": records, "metrics": metrics}
 
-    def _read_kept(self) -> dict[str, Any]:
+    def _read_kept(self, checkpoint: Path | None) -> dict[str, Any]:
         with self._run.dist.preparing():
-            assert self._loop.saver.first_checkpoint is not None
-            return json.loads((self._loop.saver.first_checkpoint / ROLLOUTS).read_bytes())
+            assert checkpoint is not None
+            return json.loads((checkpoint / ROLLOUTS).read_bytes())
 
     def _batch_of(self, kept: dict[str, Any]) -> tuple[Batch, dict[str, float]]:
         run, split = self._run, self._split_of("train", kept["records"])
@@ -95,12 +107,19 @@ class Policy:
 
     def metrics(self, step: int, interrupted: Callable[[], object]) -> Line | None:
         """Of an evaluation: the held-out prompts' rewards, and the loss on their rollouts."""
-        run, splits, found = self._run, {}, {}
-        for name in self._config.data.eval_sets or [""]:
-            records, found[name] = self._rollouts(eval_split(name), range(run.splits[eval_split(name)].count))
-            splits[name] = ready_to_score(run, self._split_of(eval_split(name), records))
+
+        def check() -> None:
             if interrupted():
-                return None
+                raise _CutShortError
+
+        run, splits, found = self._run, {}, {}
+        try:
+            for name in self._config.data.eval_sets or [""]:
+                check()
+                records, found[name] = self._rollouts(key := eval_split(name), range(run.splits[key].count), check)
+                splits[name] = ready_to_score(run, self._split_of(key, records))
+        except _CutShortError:
+            return None
         loaders = {name: run.loader(split, run.engine.eval_batch) for name, split in splits.items()}
         if (line := Evaluation(run.engine, loaders).metrics(step, interrupted)) is None:
             return None
@@ -112,19 +131,22 @@ class Policy:
         named = ((f"eval_{name}_" if name else "eval_", own) for name, own in found.items())
         return line | {prefix + key: value for prefix, own in named for key, value in own.items()}
 
-    def _rollouts(self, name: str, numbers: Sequence[int]) -> tuple[list[Record], dict[str, float]]:
+    def _rollouts(
+        self, name: str, numbers: Sequence[int], progress: Callable[[], object] = lambda: None
+    ) -> tuple[list[Record], dict[str, float]]:
         """Rewards are computed once, on the main process."""
         run, objective, rows = self._run, self._config.objective, self._run.splits[name].rows
         given = [self._records[name][rows.spans.owner[number]] for number in numbers] if rows else []
         if objective.rollout_func is None:
-            groups = list(generate(run, run.splits[name], numbers, self.global_step))
+            groups = list(generate(run, run.splits[name], numbers, self._seeds, progress=progress))
             records = [as_record(run, rows, group) for group in groups] if rows else []
             metrics = statistics_of_samples(
                 [sample for group in groups for sample in group.samples], run.tools is not None
             )
         else:
             given = run.dist.cluster.share(given) if self._config.data.dispatch else given
-            records, metrics = of_the_users_loop(objective.rollout_func(given, self), len(given)), {}
+            self._calls = itertools.count()
+            records, metrics = of_the_users_loop(objective.rollout_func(copy.deepcopy(given), self), len(given)), {}
         rewards, logged = run.dist.on_main_process(partial(self._score, rows, numbers, given, records))
         groups_rewards = [np.array(each, float) for each in rewards]
         gains = advantages(groups_rewards, objective.scale_rewards)
@@ -133,9 +155,13 @@ class Policy:
             if run.dist.cluster.is_main_process
             else {}
         )
-        for record, own, raw in zip(records, gains, given, strict=False):
-            prepare(record, own, objective.mask_truncated_completions)
-            record |= {key: x for key, x in raw.items() if key.lower() == str(self._config.data.weight_column).lower()}
+        column = str(self._config.data.weight_column).lower()
+        weights = [{key: x for key, x in raw.items() if key.lower() == column} for raw in given]
+        # A weight of 0 leaves a record out, and a step needs a row. With no advantage, one adds as little.
+        is_void = all(list(each.values()) == [0] for each in weights)
+        for record, own, weight in zip(records, gains, weights, strict=False):
+            prepare(record, own * (not is_void), objective.mask_truncated_completions)
+            record |= {} if is_void else weight
         return records, run.dist.cluster.share(metrics | logged)
 
     def _score(
@@ -143,12 +169,11 @@ class Policy:
     ) -> tuple[list[list[float | None]], dict[str, float]]:
         assert rows is not None
         tokenizer, items, counts = self._run.saved_model.tokenizer, [], []
-        for number, raw, record in zip(numbers, given, records, strict=True):
+        for number, raw, record in zip(numbers, copy.deepcopy(given), records, strict=True):
             place, turns = rows.corpus.place(rows.index[rows.spans.owner[number]]), turns_of(record)
             counts.append(len(turns))
-            name = next((key for key in raw if key.strip().lower() in PROMPTS[1:] and raw[key] is not None), None)
-            prompt = raw[name] if name else None
-            prompt = unpacked(prompt) if isinstance(unpacked(prompt), list) else prompt
+            known = {key.strip().lower(): x for key, x in raw.items() if x is not None}
+            prompt = next((messages_or_text(name, known[name]) for name in PROMPTS[1:] if name in known), None)
             columns = {key: x for key, x in raw.items() if key not in ("prompt", "completion", "completion_ids")}
             if tokenizer and prompt is None:
                 prompt = tokenizer.decode(turns[0][0]["prompt_ids"], special=False)
@@ -169,7 +194,7 @@ class Policy:
             if not all("rewards" in record.get("columns", {}) for record in records):
                 raise UserError("rollout_func gave no rewards, and there are no objective.reward_funcs. Give either.")
             return [record["columns"]["rewards"] for record in records], {}
-        totals, logged = self._rewards(items, self._loop.callbacks.state())
+        totals, logged = self._rewards(items, self._state())
         groups = np.split(totals, np.cumsum(counts)[:-1])
         return [[None if np.isnan(x) else x for x in each.tolist()] for each in groups], users_metrics(logged, ())
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxcp.checkpoints.atomic import PARTIAL
 from jaxcp.data.rows import Rows
-from jaxcp.loop.generating import generate_records
+from jaxcp.loop.generating import Seeds, generate_records
 from jaxcp.loop.run import Run
 
 _SHOWN = 160  # characters at the end of a prompt, and at the start of its completion
@@ -22,7 +22,7 @@ def sample_for_show(run: Run, step: int, path: Path) -> list[dict[str, Any]]:
     if not prompts:
         run.dist.console.warn("generation.eval_samples shows nothing: the first eval records all have images.")
         return []
-    found = generate_records(run, [{"prompt_ids": ids} for ids in prompts], step, count=1)
+    found = generate_records(run, [{"prompt_ids": ids} for ids in prompts], Seeds(run.config.train.seed, step), count=1)
     tokenizer, lines = run.saved_model.tokenizer, []
     for record in found if run.dist.cluster.is_main_process else ():
         ids = record["prompt_ids"], record["completion_ids"][0]

@@ -79,6 +79,8 @@ class Cluster:
                     left = began + timeout - time.monotonic()
                     self._store.blocking_key_value_get(f"{folder}{index:08}", max(int(1000 * left), 1000))
             self._store.wait_at_barrier(folder, _PATIENCE_MS)
+            # All have now read the round before, and samples would fill the coordinator's memory.
+            self._store.key_value_delete(f"jaxcp/{self._name}/{self._round - 1}/{self.index:08}")
             return [json.loads(text) for _, text in sorted(self._store.key_value_dir_get(folder))]
 
     @contextmanager

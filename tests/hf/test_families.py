@@ -100,9 +100,8 @@ def test_loss_gradients_and_saved_model_are_those_of_transformers(family, tmp_pa
 
     reference = load_reference_model(folder)
     want = reference_loss(reference, documents)
-    if family.startswith(
-        ("qwen3_5", "qwen3_next", "qwen4")
-    ):  # in float32, its own gradient of A_log is off by half of the tolerance
+    # In float32, its own gradient of A_log is off by half of the tolerance.
+    if family.startswith(("qwen3_5", "qwen3_next", "qwen4")):
         backward_in_float64(reference, documents)
     else:
         want.backward()

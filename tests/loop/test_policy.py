@@ -1,18 +1,22 @@
 """GRPO on the model's own samples."""
 
 import asyncio
+import dataclasses
 import json
 import math
 import os
 import signal
+import sys
 from unittest.mock import Mock
 
 import pytest
 
 import jaxcp
+from jaxcp.config.load import load_config
+from jaxcp.loop.functions import start_call
 from jaxcp.objectives.objective import GAP
 from tests.completions import save_model_for_trl, trl_trainer
-from tests.support import engine_for, logged, tiny_config
+from tests.support import TINY, engine_for, logged, reference_libraries, tiny_config
 from tests.test_hosts import pair, statuses
 
 RECORDS = [
@@ -122,6 +126,48 @@ def test_a_pasted_batch_size_counts_completions():
         engine_for(f"{pasted} num_generations=5")
     with pytest.raises(jaxcp.UserError, match="steps_per_generation"):
         engine_for(f"{pasted} steps_per_generation=6")
+
+
+def test_all_of_trls_settings_can_be_pasted():
+    trl, (_, transformers) = pytest.importorskip("trl"), reference_libraries()
+    pasted = trl.GRPOConfig("unused", use_cpu=True, bf16=False, shuffle_dataset=False).to_dict()
+    own = pasted.keys() - {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
+    rest = {"output_dir": "unused", "model": {"config": TINY}, "data": {"seq_len": 9}, "per_device_train_batch_size": 8}
+
+    config = load_config(rest | {key: pasted[key] for key in own if key[0] != "_"}, reward_funcs=[low])
+
+    assert not config.data.shuffle and config.objective.delta is None
+    assert not config.objective.vllm_importance_sampling_correction
+
+
+def test_users_functions_get_their_own_copies_of_the_prompts_that_were_sampled(model, tmp_path):
+    record = {"messages": [{"role": "user", "content": "?"}], "prompt": "[3, 1, 2]", "notes": [], "weight": 0}
+    config, seen = config_for(tmp_path, model, max_steps=2, global_batch_size=1), []
+
+    def one_at_a_time(records, run):
+        records[0]["notes"].append("loop")
+        lines = [run.generate(records, 1)[0] for _ in range(4)]
+        return [[[{"prompt_ids": x["prompt_ids"], "completion_ids": x["completion_ids"][0]}] for x in lines]]
+
+    def noting(prompts, completions, notes, **_):
+        seen.append((prompts[0], len(set(completions)), list(notes[0])))
+        notes[0].append("reward")
+        return list(map(len, completions))
+
+    given = {"train_dataset": [record], "reward_funcs": noting, "rollout_func": one_at_a_time}
+    trainer = jaxcp.Trainer(config, "data.weight_column=weight", **given)
+    assert [line["grad_norm"] for line in logged(trainer.train().output_dir)] == [0, 0]
+    assert trainer.evaluate([record | {"weight": 1}])["eval_reward"] > 0
+    assert seen == [("[3, 1, 2]", 4, [])] * 3
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_function_that_exits_only_fails(is_async):
+    async def leave():
+        sys.exit(0)
+
+    with pytest.raises(RuntimeError, match=r"exit\(0\)"):
+        start_call(leave if is_async else lambda: sys.exit(0), {})()
 
 
 def test_a_run_that_fails_or_is_stopped_continues_with_the_same_samples(model, tmp_path):

@@ -37,10 +37,11 @@ class Tokenizer:
     template: Templates | None = None  # in place of its own
     new_tokens: tuple[str, ...] = ()  # `model.add_tokens`
     date: str | None = None  # that a template prints, such as 2026-03-01; None is today
+    options: tuple[tuple[str, Any], ...] = ()  # for the template
 
     def fingerprint(self) -> str:
         """A digest of everything that decides the tokens."""
-        settings = version("transformers"), version("tokenizers"), self.template, self.new_tokens
+        settings = version("transformers"), version("tokenizers"), self.template, self.new_tokens, *self.options
         digest = hashlib.sha256(repr(settings).encode())
         is_dated = NOW in repr(self.template)
         for file in self._files((*TOKENIZER_FILES, "config.json")):  # config.json may choose the tokenizer's class
@@ -104,7 +105,7 @@ class Tokenizer:
                 f"a conversation needs a chat template, and {self.name} has none. Set data.chat_template to a Jinja "
                 "file, or to a model that has one."
             )
-        if "chat_template" in options:
+        if "chat_template" in (options := dict(self.options) | options):
             raise UserError("chat_template_kwargs names a chat_template. Set data.chat_template instead.")
         template = self.template
         if isinstance(template, dict):  # as transformers chooses among a tokenizer's own
@@ -246,7 +247,8 @@ class Tokenizer:
 def find_tokenizer(config: ModelConfig, model_folder: Path | None, data: DataConfig | None = None) -> Tokenizer | None:
     """None where none is named and the model has none: tokenized data needs none."""
     template = _find_template(data.chat_template) if data and data.chat_template else None
-    settings = template, tuple(config.add_tokens), data.date if data else None
+    options = tuple(data.chat_template_kwargs.items()) if data else ()
+    settings = template, tuple(config.add_tokens), data.date if data else None, options
     if config.tokenizer == "bytes":
         return Tokenizer("bytes", None, *settings)
     name, folder = config.path, model_folder

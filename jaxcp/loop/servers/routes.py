@@ -85,7 +85,9 @@ class Vllm(Routes):
         self.call(
             "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}, _DEVELOPMENT
         )
-        if (self.call("/reset_prefix_cache", {}, _DEVELOPMENT) or {}).get("success") is False:
+        if (self.call("/reset_prefix_cache?reset_running_requests=true", {}, _DEVELOPMENT) or {}).get(
+            "success"
+        ) is False:
             raise UnavailableError(f"{self.call.address} can't empty its prefix cache. Let nothing else use it.")
 
     def load_adapter(self, name: str, folder: Path) -> None:
