@@ -26,7 +26,8 @@ PASTED = """
 ## Pasted keys
 
 Keys of `TrainingArguments` and of TRL's scripts may stand under `train`, or at the top of the file. `bf16` sets
-`model.dtype`, and `eval_strategy: no` is accepted without `data.eval`. `dataset_config`, `dataset_train_split` and
+`model.dtype`, `load_in_4bit` sets `model.lora.frozen_dtype=nf4`, and
+`eval_strategy: no` is accepted without `data.eval`. `dataset_config`, `dataset_train_split` and
 `dataset_test_split` choose within `dataset_name`. TRL's keys for `objective` keep their names, and these are renamed:
 
 | Key | Is |

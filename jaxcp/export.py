@@ -40,7 +40,9 @@ def export(
 
     def attempt(weights: Path) -> None:
         with console.working("exporting", str(weights)):
-            export_weights(run, weights, out, dtype, merge, base)
+            merged_into = export_weights(run, weights, out, dtype, merge, base)
+        if merged_into:
+            console.say(f"merged     into {merged_into}")
         console.say(f"exported   {weights} to {out}")
 
     with explaining_os_errors():

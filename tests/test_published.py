@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxcp import UserError
 from jaxcp.export import export
-from jaxcp.hf.weights.tensor_files import index
+from jaxcp.hf.weights.quantized import index
 from jaxcp.predict import predict
 from jaxcp.train import train
 from tests.support import (

@@ -15,3 +15,6 @@ CASES = {
     name: expert_workload(*routing, width=width, inner=inner, bias=bias, dtype="bfloat16")
     for name, (*routing, width, inner, bias) in _LAYERS.items()
 }
+CASES["Qwen3-30B with adapters"] = expert_workload(
+    Activation(), 2**14, 128, 8, width=2048, inner=768, bias=False, dtype="bfloat16", rank=32
+)

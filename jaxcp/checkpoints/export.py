@@ -9,10 +9,20 @@ from jaxcp.checkpoints.manifest import DESCRIPTION, MANIFEST, PASS_THROUGH, STAT
 from jaxcp.checkpoints.migration import UNRECORDED, same_weights
 from jaxcp.checkpoints.tensors import StoredTensors
 from jaxcp.errors import UserError
-from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, WEIGHT_FILES, copy_files, locate, read_json
-from jaxcp.hf.weights.adapter_files import merged, with_adapters_tables
+from jaxcp.hf.hub import (
+    ADAPTER_CONFIG,
+    DESCRIPTION_FILES,
+    IN_NF4,
+    WEIGHT_FILES,
+    copy_files,
+    locate,
+    read_json,
+    write_json,
+)
 from jaxcp.hf.weights.digests import WeightFiles
-from jaxcp.hf.weights.tensor_files import Tensors, index, tensors_of, unrounded
+from jaxcp.hf.weights.merging import Merge
+from jaxcp.hf.weights.quantized import index, unrounded
+from jaxcp.hf.weights.tensor_files import Tensors, tensors_of
 from jaxcp.hf.weights.writing import BASE_CONFIG, as_published, cast, write_weights
 
 _SCRATCH = ".jaxcp-export"
@@ -29,8 +39,8 @@ def weights_to_export(run: RunFolder, out: Path) -> list[Path]:
     raise UserError(f"{run.path} has no checkpoint. Give the output_dir of a run that has saved one, or a checkpoint.")
 
 
-def export_weights(run: RunFolder, weights: Path, out: Path, dtype: str, merge: bool, base: str | None) -> None:
-    """Where the folder no longer has the run's types, nothing is rounded."""
+def export_weights(run: RunFolder, weights: Path, out: Path, dtype: str, merge: bool, base: str | None) -> str | None:
+    """Returns what it was merged into. Where the folder no longer has the run's types, nothing is rounded."""
     if dtype == "auto":
         dtype = run.setting(weights, "save_dtype") or "auto"
     tensors: Tensors
@@ -47,6 +57,10 @@ def export_weights(run: RunFolder, weights: Path, out: Path, dtype: str, merge: 
     out = out.resolve()
     with replacing(out, out / _SCRATCH if out.exists() else out.with_name(f".{out.name[:50]}{_SCRATCH}")) as new:
         write_model(new, description, tensors, dtype, merge)
+        if not merge:
+            return None
+        write_json(new / "merged_into.json", {"base": (name := describe_base(description, base)), "digest": digest})
+    return name
 
 
 def _checkpoint_tensors(folder: Path, rounded: bool) -> Tensors:
@@ -69,11 +83,18 @@ def merged_with_base(
     files = index(folder)
     if save_dtype != "auto" or compute_dtype == "float32":
         files = {name: unrounded(tensor) for name, tensor in files.items()}
-    return merged(with_adapters_tables(files, fields), adapter, settings, fields)
+    in_nf4 = read_json(description / IN_NF4)["tensors"] if (description / IN_NF4).exists() else ()
+    return Merge(settings, fields, set(in_nf4)).tensors(files, adapter)
+
+
+def describe_base(description: Path, base: str | None) -> str:
+    """What an adapter is merged into."""
+    name = base or read_json(description / ADAPTER_CONFIG)["base_model_name_or_path"]
+    return name + ", rounded to NF4 as it was in training" * (description / IN_NF4).exists()
 
 
 def write_model(folder: Path, description: Path, tensors: Tensors, dtype: str, is_merged: bool) -> None:
-    copy_files(description, folder, DESCRIPTION_FILES if is_merged else (*DESCRIPTION_FILES, ADAPTER_CONFIG))
+    copy_files(description, folder, DESCRIPTION_FILES if is_merged else (*DESCRIPTION_FILES, ADAPTER_CONFIG, IN_NF4))
     shutil.copyfile(_model_config(description), folder / "config.json")
     write_weights(folder, tensors, dtype)
 

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax.sharding import AbstractMesh
-
 from jaxcp.checkpoints.manifest import DESCRIPTION, Manifest
 from jaxcp.checkpoints.migration import UNRECORDED, has_moved, same_weights
 from jaxcp.config.schema import Config, ModelConfig
@@ -19,7 +17,6 @@ from jaxcp.hf.weights.writing import BASE_CONFIG
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.spec import ModelSpec
 from jaxcp.models.weights import named_weights
-from jaxcp.runtime.mesh import AXES
 from jaxcp.runtime.sharding import Placement
 
 _LORA_KEYS = {f"model.lora.{ours}": theirs for ours, theirs in THEIR_NAMES.items()}
@@ -69,14 +66,17 @@ class ModelIdentity(NamedTuple):
             same_base = same_weights(self.digest, now.digest)
         return Differences(adapter, settings, tensors, not same_base)
 
-    def keep_token_rows(self, config: Config) -> Config:
-        """Where `config` leaves an adapter's token rows to jaxcp, they are this model's, whatever the data is now."""
-        lora = config.model.lora
-        if lora is None or lora.path or lora.trainable_token_indices is not None or not self.lora["model.lora.r"]:
+    def keep_adapter(self, config: Config) -> Config:
+        """What `config` leaves to jaxcp is as in this model: the token rows, and whether experts have no adapter."""
+        lora, kept = config.model.lora, dict[str, Any]()
+        if lora is None or lora.path or not self.lora["model.lora.r"]:
             return config
-        if not (rows := self.lora["model.lora.trainable_token_indices"]) and config.model.add_tokens:
-            return config
-        return config.changed(model={"lora": lora.model_copy(update={"trainable_token_indices": rows or []})})
+        rows = self.lora["model.lora.trainable_token_indices"]
+        if lora.trainable_token_indices is None and (rows or not config.model.add_tokens):
+            kept["trainable_token_indices"] = rows or []
+        if lora.target_parameters is None and not self.lora["model.lora.target_parameters"]:
+            kept["target_parameters"] = []
+        return config.changed(model={"lora": lora.model_copy(update=kept)})
 
     def lies_at(self, path: str | None) -> bool:
         own, other = (name and os.path.realpath(os.path.expanduser(name)) for name in (self.path, path))
@@ -90,8 +90,7 @@ def changed(keys: Iterable[str], then: Mapping[str, Any], now: Mapping[str, Any]
 
 def _tensor_shapes(spec: ModelSpec) -> dict[tuple[str, int | None], tuple[int, ...]]:
     """By path and layer. How the layers are stacked may differ, as it does when only some get another RoPE."""
-    no_devices: Any = AbstractMesh((1,) * len(AXES), AXES)
-    weights = named_weights(Decoder(spec, Placement(no_devices)))
+    weights = named_weights(Decoder(spec, Placement.nowhere()))
     return {
         (re.sub(r"^layers\.\d+", "", path), layer): weight.spec.shape
         for path, weight in weights.items()

@@ -26,7 +26,7 @@ _DECIDE_THE_BATCHES = (
 _CHANGE_THE_RESULT = re.compile(
     r"model\.(dtype|lora\.dropout)|train\.(learning_rate|lr_|warmup|weight_decay|adam_|max_grad|average_)|objective|generation\.(?!batch|eval|server)"
 )
-_RESUME = "train.resume_from_checkpoint"
+_RESUME, _FROZEN = "train.resume_from_checkpoint", "model.lora.frozen_dtype"
 
 
 class Start(BaseModel):
@@ -88,7 +88,7 @@ def as_it_began(config: Config, start: Start, dp: int) -> Config:
     if start.readable is None:
         return config
     origin = start.readable[1].origin
-    config = ModelIdentity.of_checkpoint(*start.readable).keep_token_rows(config)
+    config = ModelIdentity.of_checkpoint(*start.readable).keep_adapter(config)
     config = config.changed(data={"date": config.data.date or origin.config["data.date"]})
     if origin.first_rules:
         config = config.model_copy(update={"data": config.data.under_first_rules()})
@@ -120,6 +120,8 @@ def require_continuable(
     differences = ModelIdentity.of_checkpoint(path, manifest).differences(model)
     changes = _changed_batches(then, now) + differences.adapter + [f"the model's {x}" for x in differences.settings]
     changes += changed(["model.freeze"], then.config, now.config)
+    if (then.config.get(_FROZEN) == "nf4") != (now.config.get(_FROZEN) == "nf4"):
+        changes += changed([_FROZEN], then.config, now.config)
     if differences.base_weights and not differences.settings:
         changes.append(f"model.path ({_was('model.path', then, now)}) has other weights")
     if not changes and then.reference and now.reference and not same_weights(then.reference, now.reference):

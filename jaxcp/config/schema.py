@@ -1,6 +1,7 @@
 """Every config key, with its type, default and meaning. docs/config.md is generated from this file."""
 
 import datetime
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -31,7 +32,7 @@ Token = Annotated[Whole, Field(ge=0)]
 
 
 def _targets(names: Any) -> Any:
-    if names is not None and not (names and all(isinstance(name, str) for name in listed(names))):
+    if names not in (None, []) and not (names and all(isinstance(name, str) for name in listed(names))):
         raise ValueError(f"model.lora.target_modules is {brief(names)}. Give a list such as [q_proj, v_proj].")
     return names
 
@@ -43,6 +44,16 @@ def _token_ids(value: Any, check: Any) -> Any:
         raise ValueError(f"model.lora.trainable_token_indices is {brief(value)}. Give a list of token ids.") from None
 
 
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise ValueError(f"model.lora has {brief(text)}, a broken pattern: {error}.") from None
+
+
+Pattern = Annotated[str, AfterValidator(_pattern)]
+
+
 class LoraConfig(Section):
     r: Annotated[Count, Field(le=4096)] = 8
     """The rank. Any key here, or `lora: {}`, trains an adapter."""
@@ -50,8 +61,14 @@ class LoraConfig(Section):
     """Scales the adapter by `alpha / r`."""
     target_modules: Annotated[Any, AfterValidator(_targets)] = None
     """A list, a regular expression or `all-linear`. Defaults to PEFT's choice, or else attention's projections."""
+    target_parameters: Names | None = None
+    """Routed experts' matrices and routers, such as `experts.down_proj`. `[]` leaves them all frozen."""
+    rank_pattern: dict[Pattern, Annotated[Count, Field(le=4096)]] = {}
+    """Other ranks, by regular expressions for how a name ends."""
+    alpha_pattern: dict[Pattern, Annotated[float, Field(gt=0)]] = {}
+    """The same for `alpha`."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """Its masks are the same on any mesh, and are not PyTorch's."""
+    """Its masks are the same on any mesh, and are not PyTorch's. `target_parameters` have none."""
     use_rslora: bool = False
     """Scale by `alpha / √r`."""
     modules_to_save: Names = []
@@ -63,13 +80,14 @@ class LoraConfig(Section):
     added tokens and a new end-of-turn token."""
     path: Name | None = None
     """A PEFT adapter to start from. It sets the keys above, except `dropout`."""
-    frozen_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The type of frozen matrices. `auto` is the compute type."""
+    frozen_dtype: Literal["auto", "bfloat16", "float32", "nf4"] = "auto"
+    """The type of frozen matrices. `auto` is the compute type, or as they are stored if that is FP8 or FP4."""
 
     @property
     def is_plain(self) -> bool:
         """Whether it changes only projections, and its base is the model as published. Servers take no other."""
-        return not (self.modules_to_save or self.trainable_token_indices)
+        changes_more = self.modules_to_save or self.trainable_token_indices or self.target_parameters
+        return not (changes_more or self.rank_pattern or self.alpha_pattern or self.frozen_dtype == "nf4")
 
 
 class ModelConfig(Section):

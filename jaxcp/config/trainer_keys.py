@@ -48,6 +48,7 @@ WITH_USE_PEFT = {
     "lora_alpha": ("alpha", 32),
     "lora_dropout": ("dropout", 0.05),
     "lora_target_modules": ("target_modules", None),
+    "lora_target_parameters": ("target_parameters", None),
     "lora_modules_to_save": ("modules_to_save", None),
     "use_rslora": ("use_rslora", False),
 }
@@ -71,7 +72,7 @@ WITHOUT_EFFECT = (
     *("use_vllm", "vllm_mode", "vllm_server_*", "vllm_gpu_memory_utilization", "vllm_tensor_parallel_size"),
     *("vllm_model_impl", "vllm_enable_sleep_mode", "vllm_group_port", "vllm_max_model_length", "cache_implementation"),
     *("use_transformers_*", "transformers_continuous_*", "sapo_*", "vespo_*", "ref_model_*", "entropy_coef_*"),
-    "entropy_target",
+    *("entropy_target", "bnb_4bit_quant_storage"),
 )
 _WITHOUT_EFFECT = re.compile("|".join((*WITHOUT_EFFECT, *OF_OTHER_SAMPLERS)).replace("*", ".*"))
 _NULL_IS_NO_CAP = ("objective.delta", "objective.vllm_importance_sampling_clip_max")
@@ -113,19 +114,29 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "multi_objective_aggregation": (("sum_then_normalize",), "Rewards are added up, and then normalized."),
     "router_aux_loss_coef": ((0,), "Set it under model.config."),
     "vllm_importance_sampling_cap": ((), "Write vllm_importance_sampling_clip_max."),
+    "bnb_4bit_quant_type": (("nf4",), ""),
     "lora_task_type": (("CAUSAL_LM",), ""),
     "label_smoothing_factor": ((0,), ""),
     "eval_delay": ((0,), ""),
 } | dict.fromkeys(
     (
         *("neftune_noise_alpha", "optim_args", "optim_target_modules", "accelerator_config", "dataset_kwargs"),
-        *("load_in_4bit", "load_in_8bit", "use_dora", "lora_target_parameters", "dataset_streaming", "shuffle_dataset"),
+        *("load_in_8bit", "use_dora", "use_bnb_nested_quant", "dataset_streaming", "shuffle_dataset"),
         *("use_weighting", "use_adaptive_entropy", "off_policy_mask_threshold", "vllm_structured_outputs_regex"),
     ),
     ((False,), ""),
 )
 _FOREIGN_IN_LORA = {"bias": "none", "task_type": "CAUSAL_LM", "use_dora": False, "init_lora_weights": True}
-_KEPT_IN_TRAIN = {*TrainConfig.model_fields, *FOREIGN, *WITH_USE_PEFT, *_OF_DATASET, "use_peft", "bf16", "data_seed"}
+_KEPT_IN_TRAIN = {
+    *TrainConfig.model_fields,
+    *FOREIGN,
+    *WITH_USE_PEFT,
+    *_OF_DATASET,
+    "use_peft",
+    "load_in_4bit",
+    "bf16",
+    "data_seed",
+}
 
 
 def renamed(key: str, value: Any) -> tuple[str, Any]:
@@ -261,6 +272,11 @@ def _absorb_no_evaluation(raw: dict[str, Any]) -> Iterator[str]:
 
 
 def _absorb_peft_keys(raw: dict[str, Any]) -> Iterator[str]:
+    lora = raw["model"].get("lora")
+    if raw["train"].pop("load_in_4bit", None) and (
+        not isinstance(lora, dict) or lora.setdefault("frozen_dtype", "nf4") != "nf4"
+    ):
+        yield "train.load_in_4bit means model.lora.frozen_dtype=nf4. It needs LoRA, and no other type."
     if isinstance(lora := raw["model"].get("lora"), dict):
         for key, exact in _FOREIGN_IN_LORA.items():
             if (value := lora.pop(key, exact)) != exact:

@@ -26,7 +26,7 @@ from jaxcp.errors import UserError
 from jaxcp.hf.source import ModelSource
 from jaxcp.hf.weights.freezing import frozen_tensors, with_stacks_split
 from jaxcp.hf.weights.names import name_weights
-from jaxcp.hf.weights.peft import attach_lora, settle_lora
+from jaxcp.hf.weights.peft import attach_lora, differing_adapters, settle_lora
 from jaxcp.models.adapters.lora import freeze
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.decoder_layer import ExecutionConfig
@@ -44,6 +44,10 @@ from jaxcp.runtime.sharding import Placement, shard_count
 def try_kernels_for(config: Config, source: ModelSource, mesh: Mesh) -> Trials:
     """On this process alone. Processes must agree on their trials before each calls `make_engine` with them."""
     cp, dtype = _context(config, source, mesh), _dtype(config, mesh)
+    if config.model.lora and source.spec.routers:  # whether the experts have adapters
+        config = config.changed(
+            model={"lora": _abstract_model(config, *settle_lora(config.model.lora, source), mesh, dtype)[1]}
+        )
     return try_kernels(source.spec, cp, config.model, _microbatch_rows(config, mesh), dtype)
 
 
@@ -103,9 +107,11 @@ def _abstract_model(
     model = build(source.spec)
     frozen = frozen_tensors(config.model.freeze, model, source)
     if lora:
+        if marks := differing_adapters(model, lora, source):
+            model = build(with_stacks_split(model, marks))
         return model, attach_lora(model, lora, source, dtype, frozen)
     if frozen:
-        model = build(with_stacks_split(model, frozen))
+        model = build(with_stacks_split(model, dict.fromkeys(frozen)))
         freeze((weight for weight in named_weights(model).values() if weight.spec.names[0] in frozen), dtype)
         if not named_weights(trainable(model)):
             raise UserError(

@@ -198,8 +198,8 @@ def _without_layers(model: Decoder) -> Decoder:
 
 
 def _in_the_loop(execution: ExecutionConfig, spec: ParameterSpec) -> ParameterSpec:
-    dtype = jnp.dtype(execution.dtype).name if spec.is_large else spec.dtype
-    return replace(spec, placement=replace(spec.placement, fsdp=False), layers=None, dtype=dtype)
+    dtype = jnp.dtype(execution.dtype).name if spec.is_large and not spec.packing else spec.dtype
+    return replace(spec, placement=spec.placement.unsharded, layers=None, dtype=dtype)
 
 
 def _is_weight(node: object) -> bool:
@@ -215,7 +215,8 @@ def _copy(execution: ExecutionConfig, module: nnx.Module, place: int | None) -> 
         is_sliced = place is not None and any_device(old.mesh).platform == "cpu"
         if not (is_sliced or old.is_gathered or old.dtype != new.dtype):
             return None
-        return new.store(old.fetch(value if place is None else value[place], new.dtype))
+        value = value if place is None else value[place]
+        return new.store(old.fetch_packed(value) if old.packing else old.fetch(value, new.dtype))
 
     return list(map(copy, jax.tree.leaves(module, is_leaf=_is_weight)))
 

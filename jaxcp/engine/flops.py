@@ -106,7 +106,11 @@ def flop_rates(model: Decoder) -> Work:
             case Collapse():
                 return rate(module.fn)
             case Experts(router=router, routed=routed):
-                return (rate(routed.ups) + rate(routed.downs)) * router.spec.top_k // router.spec.experts
+                return (
+                    sum(rate(weight) for weight in named_weights(routed).values() if weight.spec.is_matrix)
+                    * router.spec.top_k
+                    // router.spec.experts
+                )
             case Layer(mixer=DeltaNet() | Mamba() as mixer):
                 state = mixer.spec.values * mixer.spec.key_dim
                 return (18 if isinstance(mixer, DeltaNet) else 12) * state * len(module.numbers)

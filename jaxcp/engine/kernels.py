@@ -47,6 +47,8 @@ def try_kernels(spec: ModelSpec, cp: CPContext, config: ModelConfig, rows: int, 
         for part in dict.fromkeys(part for layer in spec.layers for part in (layer.mixer, layer.feed_forward)):
             if isinstance(part, ExpertsSpec):
                 workloads["experts"].append(_experts(part, spec.width, cp, rows, dtype))
+                if config.lora and config.lora.target_parameters:
+                    workloads["experts"].append(_experts(part, spec.width, cp, rows, dtype, config.lora.r))
             elif isinstance(part, RecurrentSpec):
                 workloads["recurrence"].append(_recurrence(part, cp, rows, dtype))
         sparse = dict.fromkeys(_sparse_sizes(each, spec, config, cp) for each in spec.attentions if is_sparse(each))
@@ -96,10 +98,12 @@ def _attention_problems(spec: ModelSpec, cp: CPContext, rows: int, dtype: str) -
     return sorted(problems, key=lambda problem: -(problem.window or cp.seq_len))
 
 
-def _experts(spec: ExpertsSpec, width: int, cp: CPContext, rows: int, dtype: str) -> Workload:
+def _experts(spec: ExpertsSpec, width: int, cp: CPContext, rows: int, dtype: str, rank: int = 0) -> Workload:
     expert, routing = spec.expert, (rows * cp.local_len, spec.router.experts, spec.router.top_k)
     width, inner = spec.latent or width, -(-expert.width // shard_count(cp.mesh, "mlp"))
-    return expert_workload(expert.activation, *routing, width=width, inner=inner, bias=expert.bias, dtype=dtype)
+    return expert_workload(
+        expert.activation, *routing, width=width, inner=inner, bias=expert.bias, dtype=dtype, rank=rank
+    )
 
 
 def _recurrence(spec: RecurrentSpec, cp: CPContext, rows: int, dtype: str) -> Workload:

@@ -33,6 +33,7 @@ PASSED_ON = (
 )
 DESCRIPTION_FILES = ("config.json", *PASSED_ON, *TOKENIZER_FILES)
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+IN_NF4 = "base_in_nf4.json"  # beside an adapter: the tensors of its base that were rounded
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")

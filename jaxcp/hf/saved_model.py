@@ -10,7 +10,7 @@ from jaxcp.config.fields import listed
 from jaxcp.config.schema import ModelConfig
 from jaxcp.hf.config.description import language_fields, published_layout
 from jaxcp.hf.config.rope import ROPE_KEYS, full_attention_settings
-from jaxcp.hf.hub import ADAPTER_CONFIG, PASSED_ON, copy_files, read_json, write_json
+from jaxcp.hf.hub import ADAPTER_CONFIG, IN_NF4, PASSED_ON, copy_files, read_json, write_json
 from jaxcp.hf.source import ModelSource
 from jaxcp.hf.tokenizer.saving import save_tokenizer
 from jaxcp.hf.tokenizer.tokenizer import Tokenizer
@@ -29,6 +29,7 @@ class SavedModel:
     pretrained: Pretrained | None
     stops: Sequence[int] = ()  # the tokens that end the replies which it was trained on, the usual one first
     processor: ImageProcessor | None = None
+    in_nf4: Sequence[str] = ()  # the base model's tensors that the run rounds
 
     def dtype(self, tensor: str) -> str:
         """Of a trained tensor. It is rounded only as the run rounds it, and only if the source has that type too."""
@@ -70,6 +71,8 @@ class SavedModel:
         write_json(folder / "config.json", fields)
         if self.config.lora:
             write_json(folder / ADAPTER_CONFIG, adapter_config(self.config.lora, source))
+        if self.in_nf4:
+            write_json(folder / IN_NF4, {"tensors": list(self.in_nf4)})
 
     def loading_warnings(self, folder: Path) -> Iterator[str]:
         fields, tokenizer = self.source.fields, self.tokenizer

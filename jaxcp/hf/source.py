@@ -1,6 +1,6 @@
 """The model that a config asks for: its `config.json` under the user's overrides, and what that means."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from jaxcp.hf.families import Family
 from jaxcp.hf.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, locate, read_json
 from jaxcp.hf.tokenizer.tokenizer import find_tokenizer
 from jaxcp.hf.vision.image_processor import ImageProcessor
+from jaxcp.models.packing import Packing
 from jaxcp.models.spec import ModelSpec
 
 
@@ -27,6 +28,8 @@ class ModelSource:
     untrained_tokens: tuple[int, ...] = ()  # that the run is to teach: added ones, and an unused end-of-turn token
     image_tokens: int = 0  # that a row has room for
     trains_vision: bool = True  # if the spec has one, and `model.freeze` leaves it
+    quantization: dict[str, Any] = field(default_factory=dict)  # of the stored model
+    packings: dict[str, Packing] | None = None  # of its tensors, once its files have been opened
 
     @property
     def language_fields(self) -> dict[str, Any]:
@@ -77,6 +80,9 @@ def open_source(config: ModelConfig) -> ModelSource:
         places = (folder and f"the config.json of {config.path}", config.config and "model.config")
         raise UserError(f"In {' with '.join(str(place) for place in places if place)}: {error}.") from None
     source = ModelSource(config.path, folder, fields, spec, config.revision, spec.vocab)
+    given = language_fields(own or {}) | (own or {}) | config.config
+    if isinstance(settings := given.get("quantization_config"), dict):
+        source = replace(source, quantization=settings | {"expert_dtype": given.get("expert_dtype")})
     return _with_added_tokens(source, config) if config.add_tokens else source
 
 

@@ -48,7 +48,7 @@ def _newest_readable(folder: RunFolder) -> str | None:
 def _with_token_rows_of(folder: RunFolder, config: Config) -> Config:
     """They were chosen by the training data, which is not read here."""
     candidates = folder.newest_weights()
-    return first_complete(candidates, folder.identity).keep_token_rows(config) if candidates else config
+    return first_complete(candidates, folder.identity).keep_adapter(config) if candidates else config
 
 
 def load_newest(run: Run, folder: RunFolder | None) -> str:

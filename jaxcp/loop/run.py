@@ -265,14 +265,23 @@ def open_run(
             source = replace(source, untrained_tokens=tuple(sorted({*untrained, *source.untrained_tokens})))
     if processor or untrained:
         engine = _engine(config, source, mesh, dist, None if source.spec.vision else engine.trials)
+    pretrained, adapter = _weight_files(engine, dist)
+    if lora and pretrained and (source.quantization or pretrained.packings):
+        engine = _engine(config, replace(source, packings=pretrained.packings), mesh, dist, engine.trials)
     for trees in (*(split.trees for split in data.values()), *[usual_trees(config, source.spec)] * online):
         engine.make_room(trees)
     if online and prompts:
         longest = max((int(split.rows.spans.length.max()) for split in data.values() if split.rows), default=0)
         engine.make_room(*room_for_rollouts(engine, cluster.share(longest)))
-    pretrained, adapter = _weight_files(engine, dist)
-    saved_model = SavedModel(engine.config.model, engine.source, tokenizer, pretrained, stops, processor)
+    saved_model = SavedModel(
+        engine.config.model, engine.source, tokenizer, pretrained, stops, processor, _in_nf4(engine)
+    )
     return Run(dist, engine, reader, data, saved_model, adapter, tools, server)
+
+
+def _in_nf4(engine: Engine) -> list[str]:
+    specs = (weight.spec for weight in named_weights(engine.abstract_model).values())
+    return [name for spec in specs if spec.packing and spec.packing.code == "nf4" for name in spec.names]
 
 
 def _engine(

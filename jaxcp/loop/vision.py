@@ -9,7 +9,7 @@ from jaxcp.hf.hub import ADAPTER_CONFIG, ADAPTER_FILES, locate
 from jaxcp.hf.source import ModelSource
 from jaxcp.hf.vision.image_processor import ImageProcessor
 from jaxcp.hf.weights.names import PEFT_PREFIX
-from jaxcp.hf.weights.tensor_files import index
+from jaxcp.hf.weights.quantized import index
 
 
 def with_vision_if_needed(

@@ -50,7 +50,9 @@ class Visit(NamedTuple):
     def gather(self, stacks: Sequence[Arrays], turn: Array | int) -> Arrays:
         pairs = zip(self.specs, self.stored(stacks, turn), strict=True)
         return [
-            spec.placement.gather_ahead(x.astype(self.dtype), spec.axes) if spec and spec.is_gathered else None
+            spec.placement.gather_ahead(x if spec.packing else x.astype(self.dtype), spec.axes)
+            if spec and spec.is_gathered
+            else None
             for spec, x in pairs
         ]
 

@@ -199,7 +199,7 @@ class LayerSpec:
     norm_outputs: bool = False
     embedding_dim: int = 0  # of the tokens' embeddings for this layer, which a third part adds through a gate
     scaled: bool = False  # its output is multiplied by a stored number
-    frozen: frozenset[str] = frozenset()  # its tensors that are not trained. Layers that differ in this share no stack
+    marks: frozenset[object] = frozenset()  # on tensors that are frozen or adapted unlike others, so as to part stacks
 
     def without_window(self) -> "LayerSpec":
         """Layers that differ only in their window have the same weights, and so share a stack."""

@@ -18,7 +18,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxcp.kernels.base import pad_axis
-from jaxcp.runtime.sharding import Axes, Placement, constrain, partition_spec
+from jaxcp.models.packing import Packing
+from jaxcp.runtime.sharding import Axes, Placement, constrain, partition_spec, per_device, shard_count
 
 Init = Literal["normal", "zeros", "ones"] | Callable[[Array, tuple[int, ...]], Array]
 Weights = nnx.State  # some of a model's weights, or a value for each of them, such as its gradient
@@ -29,7 +30,7 @@ class Prefetched(NamedTuple):
     """The value of one layer's weight, where `fsdp` has gathered it ahead of time."""
 
     stored: Array  # which takes the gradient
-    gathered: Array  # in the compute type
+    gathered: Array  # in the compute type, or packed
 
 
 def gradient_of(value: Array | Prefetched, gradient: Array | None) -> Any:
@@ -51,6 +52,7 @@ class ParameterSpec:
     name: str = ""  # Hugging Face's, with {} for the layer; `jaxcp.hf.weights.names` sets it
     frozen: bool = False  # it has no gradient and no optimizer state
     dtype: str = "float32"  # another only if it is frozen
+    packing: Packing | None = None  # then it is stored as bytes, and rounded to `dtype` as it is unpacked
 
     @property
     def mesh(self) -> Mesh:
@@ -66,7 +68,19 @@ class ParameterSpec:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        return self.placement.padded(self._full_axes, self.full_shape)
+        shape = self.full_shape
+        if self.packing:
+            shape = *shape[:-1], self.packing.row_bytes(shape[-1], shard_count(self.mesh, self.axes[-1]))
+        return self.placement.padded(self._full_axes, shape)
+
+    @property
+    def stored_dtype(self) -> str:
+        return "uint8" if self.packing else self.dtype
+
+    @property
+    def is_matrix(self) -> bool:
+        """Or one for each expert. A convolution's weight has a single input."""
+        return len(self.shape) > 1 and not self.buffer and "bias" not in self.name and "conv1d" not in self.name
 
     @property
     def sharding(self) -> NamedSharding:
@@ -88,7 +102,7 @@ class ParameterSpec:
         return self.axes if self.layers is None else (None, *self.axes)
 
     def placeholder(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.stored_shape, jnp.dtype(self.dtype), sharding=self.sharding)
+        return jax.ShapeDtypeStruct(self.stored_shape, jnp.dtype(self.stored_dtype), sharding=self.sharding)
 
     def one_layer(self) -> "ParameterSpec":
         return replace(self, layers=None)
@@ -100,7 +114,16 @@ class ParameterSpec:
     def fetch_for_shards(self, stored: Array | Prefetched, dtype: DTypeLike) -> Array:
         """For `shard_map`: the same, but with the padding left on that makes the mesh divide it."""
         cuts = (slice(size if axis == "embed" else None) for axis, size in zip(self.axes, self.shape, strict=True))
-        return self._gather(stored, dtype)[tuple(cuts)]
+        if self.packing is None:
+            return self._gather(stored, dtype)[tuple(cuts)]
+        whole, columns = self._gather(stored, dtype)[tuple(cuts)][..., : self.shape[-1]], self.shape[-1]
+        return pad_axis(whole, -1, columns + -columns % shard_count(self.mesh, self.axes[-1]))
+
+    def fetch_packed(self, stored: Array | Prefetched) -> Array:
+        """One layer's bytes, gathered, with no padding but what makes `tp` divide them."""
+        assert self.packing
+        whole = stored.gathered if isinstance(stored, Prefetched) else self._gather_as(stored, jnp.uint8)
+        return whole[tuple(map(slice, replace(self, layers=None, placement=self.placement.unsharded).stored_shape))]
 
     def sum_gradient(self, part: Array) -> Array:
         """Inside `shard_map`: from one device's gradient of what `fetch_for_shards` gave it, to its stored shard."""
@@ -110,8 +133,15 @@ class ParameterSpec:
         return self.placement.sum_gradient(part, self.axes)
 
     def _gather(self, stored: Array | Prefetched, dtype: DTypeLike) -> Array:
+        if (packing := self.packing) is not None:
+            in_use = partition_spec(*self.axes)
+            unpack = per_device(self.mesh, lambda x: packing.unpack(x).astype(self.dtype), in_use, in_use)
+            return unpack(self.fetch_packed(stored)).astype(dtype)
         if isinstance(stored, Prefetched):
-            return stored.gathered if stored.gathered.dtype == dtype else self._gather(stored.stored, dtype)
+            return stored.gathered if stored.gathered.dtype == dtype else self._gather_as(stored.stored, dtype)
+        return self._gather_as(stored, dtype)
+
+    def _gather_as(self, stored: Array, dtype: DTypeLike) -> Array:
         cast = jax.lax.with_sharding_constraint(stored.astype(dtype), self.one_layer().sharding)
         return constrain(cast, self.mesh, *self.axes)
 

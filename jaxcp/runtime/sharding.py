@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from jaxcp.runtime.mesh import AXES
 
 Axes = tuple[str | None, ...]
 
@@ -69,9 +71,20 @@ class Placement:
     fsdp: bool | Literal["cp"] = False
     expert_parallel: bool = False
 
+    @classmethod
+    def nowhere(cls) -> "Placement":
+        """For a model of which only the names and shapes are wanted."""
+        no_devices: Any = AbstractMesh((1,) * len(AXES), AXES)
+        return cls(no_devices)
+
     @property
     def expert_axis(self) -> str:
         return "own_expert" if self.expert_parallel else "expert"
+
+    @property
+    def unsharded(self) -> "Placement":
+        """That of weights which are stored as they are used."""
+        return Placement(self.mesh, False, self.expert_parallel)
 
     def sharding(self, axes: Axes) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*(self._over(axis, axes) or None for axis in axes)))

@@ -3,8 +3,8 @@
 import jax
 import pytest
 
+from jaxcp.hf.weights.quantized import index
 from jaxcp.hf.weights.reading import Pretrained
-from jaxcp.hf.weights.tensor_files import index
 from jaxcp.models.weights import gathered_tensors
 from tests.support import (
     batch_of,

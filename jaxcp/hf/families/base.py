@@ -14,6 +14,9 @@ from jaxcp.models.mixers.rope import LongRope, Rope
 from jaxcp.models.spec import AttentionSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, ModelSpec, NormSpec, RouterSpec
 
 MOST_LAYERS = 4096
+_TOOLS = ("modelopt", "compressed-tensors")
+_FLOAT_FORMATS = ("NVFP4", "FP8", "nvfp4-pack-quantized", "float-quantized")
+EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj")
 Layers = Annotated[Count, Field(le=MOST_LAYERS)]
 Positive = Annotated[float, Field(gt=0)]
 Zero = Annotated[float | None, Field(ge=0, le=0)]
@@ -41,11 +44,14 @@ class Family(BaseModel):
     aliases: ClassVar[dict[str, str]] = {}  # other names of fields
     inert: ClassVar[tuple[str, ...]] = ()  # fields that can't change a training step
     dropped: ClassVar[tuple[str, ...]] = ()  # fields that are not true of the saved model
-    quantizations: ClassVar[tuple[str, ...]] = ("fp8",)  # that are undone as the weights are read
+    quantizations: ClassVar[tuple[str, ...]] = ("fp8", *_TOOLS)
     rope: ClassVar[RopeDefaults | None] = RopeDefaults()
     names: ClassVar[dict[str, str]] = {}  # of modules, where they are not those in `jaxcp.hf.weights.names`
     checkpoint_layout: ClassVar[CheckpointLayout] = CheckpointLayout()
     lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")  # PEFT's default, if any; a model may lack some
+    lora_has_default: ClassVar[bool] = False  # whether PEFT takes those beside `target_parameters` too
+    # The names of modules that PEFT takes for the experts' gate, up and down, since `transformers` once had them.
+    lora_expert_names: ClassVar[tuple[str, ...]] = ()
     lora_refused: ClassVar[tuple[str, ...]] = ()  # by PEFT
     attention_traits: ClassVar[dict[str, bool]] = {}  # options of `AttentionSpec` that no field changes
     layer_traits: ClassVar[dict[str, Any]] = {}  # the same for `LayerSpec`
@@ -73,6 +79,11 @@ class Family(BaseModel):
     def _can_be_dequantized(cls, settings: dict[str, Any] | None) -> dict[str, Any] | None:
         if settings and settings.get("quant_method") not in cls.quantizations:
             raise ValueError(f"It must have the quant_method {' or '.join(cls.quantizations)}")
+        kind = (
+            settings and settings["quant_method"] in _TOOLS and (settings.get("quant_algo") or settings.get("format"))
+        )
+        if kind and kind not in _FLOAT_FORMATS:  # integers, sparsity and smoothed inputs would be misread
+            raise ValueError(f"Its format is {kind}, and must be one of {', '.join(_FLOAT_FORMATS)}")
         return settings
 
     @classmethod
@@ -245,6 +256,7 @@ class SharedExpertsFamily(GroupedExpertsFamily):
 
     aliases: ClassVar[dict[str, str]] = {"num_local_experts": "n_routed_experts"}
     names: ClassVar[dict[str, str]] = {"shared": "shared_experts"}
+    lora_expert_names = EXPERT_NAMES
 
     first_k_dense_replace: Annotated[Whole, Field(ge=0)] = 1
     moe_intermediate_size: Count

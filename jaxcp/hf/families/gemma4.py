@@ -32,6 +32,7 @@ ZeroOrMore = Annotated[Whole, Field(ge=0)]
 class Gemma4(WindowedFamily):
     architecture = "Gemma4ForCausalLM"
     wrapper = Wrapper("gemma4", "Gemma4ForConditionalGeneration", loads_whole=True)
+    lora_has_default = True
     inert = ("expert_intermediate_size",)
     rope = RopeDefaults(1000000.0, {"rope_type": "proportional", "partial_rotary_factor": 0.25}, sliding_theta=10000.0)
     names: ClassVar[dict[str, str]] = {"feed_forward_norm": "pre_feedforward_layernorm", "Experts": "", "shared": "mlp"}

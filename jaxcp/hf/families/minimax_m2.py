@@ -18,6 +18,7 @@ class MiniMaxM2(Mixtral):
     architecture = "MiniMaxM2ForCausalLM"
     attention_traits = {"wide_qk_norm": True}
     inert = ("mlp_intermediate_size", "mtp_transformer_layers", "num_mtp_modules", "use_mtp", "shared_moe_mode")
+    lora_has_default = False
     dropped = ("auto_map",)
     rope = RopeDefaults(5000000.0, rotated=1.0)
     names: ClassVar[dict[str, str]] = {"router.correction_bias": CORRECTION_BIAS}

@@ -23,6 +23,8 @@ class Mistral(WindowedFamily):
 
 class Mixtral(ExpertsFamily):
     architecture = "MixtralForCausalLM"
+    lora_has_default = True
+    lora_expert_names = ("w1", "w3", "w2")
     aliases: ClassVar[dict[str, str]] = {"num_experts": "num_local_experts"}
     rope = RopeDefaults(1000000.0)
     checkpoint_layout = CheckpointLayout(modules=_PUBLISHED)

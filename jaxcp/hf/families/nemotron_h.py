@@ -51,6 +51,7 @@ class NemotronH(GroupedExpertsFamily):
     }
     checkpoint_layout = CheckpointLayout("backbone.", pass_through=("mtp.",))
     lora_targets = ("q_proj", "k_proj", "v_proj", "o_proj")
+    lora_has_default = True
     lora_refused = ("out_proj",)
 
     vocab_size: Count = 131072

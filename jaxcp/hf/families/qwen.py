@@ -9,7 +9,7 @@ from pydantic import Field
 
 from jaxcp.config.fields import Count, Whole
 from jaxcp.hf.config.rope import RopeDefaults
-from jaxcp.hf.families.base import ExpertsFamily, Layers, WindowedFamily, Wrapper
+from jaxcp.hf.families.base import EXPERT_NAMES, ExpertsFamily, Layers, WindowedFamily, Wrapper
 from jaxcp.hf.vision.encoders import Qwen3VLVision
 from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.models.spec import ExpertsSpec, FeedForwardSpec
@@ -43,6 +43,7 @@ class Qwen3(Qwen2):
 
 class Qwen3Moe(ExpertsFamily, Qwen3):
     architecture = "Qwen3MoeForCausalLM"
+    lora_expert_names: ClassVar[tuple[str, ...]] = EXPERT_NAMES
     aliases: ClassVar[dict[str, str]] = {"num_local_experts": "num_experts"}
 
     vocab_size: Count = 151936
@@ -88,6 +89,7 @@ class Qwen3VLMoe(Qwen3Moe):
     )
     rope = _M_ROPE
     checkpoint_layout = CheckpointLayout(experts="transposed", pass_through=("model.visual.",))
+    lora_expert_names = ()
 
     intermediate_size: Count = 5632
     num_attention_heads: Count = 16

@@ -8,7 +8,7 @@ from typing import Literal
 
 from jaxcp.config.fields import Count, Whole
 from jaxcp.hf.config.rope import RopeDefaults
-from jaxcp.hf.families.base import ExpertsFamily, Family, Layers, Wrapper
+from jaxcp.hf.families.base import EXPERT_NAMES, ExpertsFamily, Family, Layers, Wrapper
 from jaxcp.hf.vision.encoders import Qwen35Vision
 from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, FeedForwardSpec, LayerSpec
@@ -86,6 +86,7 @@ class Qwen35Moe(Qwen35, ExpertsFamily):
 
 class Qwen3Next(Qwen35Moe):
     architecture = "Qwen3NextForCausalLM"
+    lora_expert_names = EXPERT_NAMES
     wrapper = None  # type: ignore[assignment]
     rope = RopeDefaults(rotated=0.25)
     checkpoint_layout = CheckpointLayout(pass_through=("mtp.",))

@@ -1,4 +1,4 @@
-"""An adapter as PEFT stores it: its config, its tensors' names, and merging it into the base model."""
+"""An adapter as PEFT stores it: its config, and its tensors' names."""
 
 import math
 import os
@@ -12,16 +12,19 @@ from jaxcp.config.schema import LoraConfig
 from jaxcp.errors import UserError, brief
 from jaxcp.hf.config.description import describe_saved, family_of, is_wrapped, whole_layout
 from jaxcp.hf.source import ModelSource
-from jaxcp.hf.weights.layout import CheckpointLayout, own_name
-from jaxcp.hf.weights.names import HEAD, PEFT_PREFIX, adapter_name, embedding_name, token_rows_name
-from jaxcp.hf.weights.tensor_files import Files, Tensors, to_save
-from jaxcp.hf.weights.token_tables import with_token_tables
+from jaxcp.hf.weights.expert_adapters import flattened, is_of_experts
+from jaxcp.hf.weights.layout import CheckpointLayout
+from jaxcp.hf.weights.names import HEAD, PEFT_PREFIX, embedding_name
+from jaxcp.hf.weights.tensor_files import Tensors
 
 THEIR_NAMES = {"alpha": "lora_alpha"} | {
     key: key
     for key in (
         "r",
         "target_modules",
+        "target_parameters",
+        "rank_pattern",
+        "alpha_pattern",
         "use_rslora",
         "modules_to_save",
         "trainable_token_indices",
@@ -40,6 +43,15 @@ def has_vision_in_peft(fields: dict[str, Any], adapter: dict[str, Any]) -> bool:
     """Whether the model that PEFT puts the adapter on has a vision encoder."""
     wrapper = family_of(fields).wrapper
     return WHOLE_CLASS in adapter or (wrapper is not None and wrapper.loads_whole and is_wrapped(fields))
+
+
+def rank_and_scale(name: str, r: int, alpha: float, ranks: Any, alphas: Any, rslora: bool) -> tuple[int, float]:
+    """For a module or a parameter. The first of the patterns that its name ends with counts."""
+    rank, alpha = (
+        next((x for pattern, x in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({pattern})", name)), usual)
+        for patterns, usual in ((ranks, r), (alphas, alpha))
+    )
+    return int(rank), alpha / (math.sqrt(rank) if rslora else rank)
 
 
 def token_ids(indices: list[int] | dict[str, list[int]] | None, embedding: str) -> tuple[list[int], list[int]]:
@@ -69,7 +81,8 @@ def adapter_config(lora: LoraConfig, source: ModelSource) -> dict[str, Any]:
         "peft_type": "LORA",
         "task_type": None if WHOLE_CLASS in settings else "CAUSAL_LM",
         "base_model_name_or_path": os.path.abspath(base) if os.path.isdir(base) else base,
-        "lora_dropout": lora.dropout,
+        "target_modules": lora.target_modules,
+        "lora_dropout": 0.0 if lora.target_parameters else lora.dropout,  # PEFT refuses to load the two together
         "bias": "none",
     }
 
@@ -84,47 +97,7 @@ def as_adapter(tensors: Tensors, fields: dict[str, Any], config: dict[str, Any])
         [whole_layout(fields)] if has_vision_in_peft(fields, config) else [CheckpointLayout(), whole_layout(fields)]
     )
     for name, values in tensors:
+        values = flattened(name, values, family_of(fields).checkpoint_layout) if is_of_experts(name) else values
         yield from {layout.rename(PEFT_PREFIX + name.removeprefix(PEFT_PREFIX)): values for layout in layouts}.items()
         if name == embedding_name(family_of(fields).names) and describe_saved(fields).tied:  # PEFT wants both
             yield PEFT_PREFIX + HEAD, values
-
-
-def with_adapters_tables(base: Files, fields: dict[str, Any]) -> Files:
-    """The base model's files, with the embedding and head of the model that `fields` describes."""
-    spec, (embedding, head) = describe_saved(fields), _stored_tables(base, fields)
-    files = with_token_tables(base, embedding, head, spec.vocab, spec.tied)
-    return {name: tensor for name, tensor in files.items() if not (spec.tied and name == head and embedding in files)}
-
-
-def merged(base: Files, adapter: Tensors, config: dict[str, Any], fields: dict[str, Any]) -> Tensors:
-    """The base model's tensors, as its files have them, with all that the adapter changes.
-
-    What it changes is float32, in any run: an update is often too small to move a value of a coarser type.
-    """
-    rename, tables = family_of(fields).checkpoint_layout.as_in(base).rename, _stored_tables(base, fields)
-    left = {PEFT_PREFIX + rename(own_name(name)): values.astype(np.float32) for name, values in adapter}
-    scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
-    embedding = embedding_name(family_of(fields).names).split(".")[-2]
-    rows = dict(zip(tables, token_ids(config.get("trainable_token_indices"), embedding), strict=True))
-    for name, tensor in base.items():
-        a, b, whole = (
-            left.pop(key, None) for key in (adapter_name(name, "A"), adapter_name(name, "B"), PEFT_PREFIX + name)
-        )
-        values = whole if whole is not None else to_save(tensor) if a is None else tensor.read()
-        if values.shape != tensor.shape or (a is not None and b is not None and tensor.shape != (len(b), a.shape[1])):
-            raise UserError(f"The base model's {name} has the shape {tensor.shape}, which the adapter doesn't fit.")
-        if a is not None and b is not None:
-            values = values.astype(np.float32) + scale * b @ a
-        if (trained := left.pop(token_rows_name(name), None)) is not None:
-            values = values.astype(np.float32)
-            values[rows[name]] = trained
-        yield name, values
-    for name in left.keys() - {PEFT_PREFIX + tables[1]}:  # a tied head is the embedding again
-        raise UserError(f"The base model has no place for {name}.")
-
-
-def _stored_tables(base: Files, fields: dict[str, Any]) -> tuple[str, str]:
-    """The names of the embedding and the head in these files."""
-    family = family_of(fields)
-    rename = family.checkpoint_layout.as_in(base).rename
-    return rename(embedding_name(family.names)), rename(HEAD)

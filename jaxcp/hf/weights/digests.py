@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 
 from jaxcp.errors import UserError
-from jaxcp.hf.weights.tensor_files import BlockScaled, Quantized, index, read_header, shards
+from jaxcp.hf.weights.quantized import BlockScaled, Mxfp4Experts, index
+from jaxcp.hf.weights.tensor_files import read_header, shards
 from jaxcp.runtime.cache import cache_folder
 
 _VALUES_AT_ONCE = 2**20  # digests depend on it, and checkpoints record them
@@ -58,7 +59,7 @@ def _of_ends(folder: Path, stem: str) -> str:
     found, files = hashlib.sha256(), index(folder, stem)
     for _, tensor in sorted(files.items()):
         parts = [tensor.values, tensor.scales] if isinstance(tensor, BlockScaled) else [tensor]
-        for part in [tensor.blocks] if isinstance(tensor, Quantized) else parts:
+        for part in [tensor.blocks] if isinstance(tensor, Mxfp4Experts) else parts:
             if part.dtype in (*_WIDTHS, "F8_E4M3", "F8_E8M0", "U8") and part.shape and all(part.shape):
                 rows, *rest = part.shape
                 some = min(rows, -(-_END // math.prod(rest)))

@@ -1,7 +1,7 @@
 """`model.freeze`: which tensors its patterns name, and a model in which whole stacks of them can be frozen."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -67,16 +67,16 @@ def _readings(pattern: str) -> list[Callable[[str], object]]:
         return readings
 
 
-def with_stacks_split(model: Decoder, frozen: Collection[str]) -> ModelSpec:
-    """The model's description, in which layers share a stack only if the same tensors are frozen in them."""
+def with_stacks_split(model: Decoder, marked: Mapping[str, Hashable]) -> ModelSpec:
+    """The model's description, in which layers share a stack only if the same tensors have the same marks."""
 
     def split(spec: Stacked, path: str) -> Stacked:
-        marks: list[set[str]] = [set() for _ in spec.layers]
+        marks: list[set[Hashable]] = [set() for _ in spec.layers]
         for weight in (weight for at, weight in named_weights(model).items() if at.startswith(path)):
             for number, name in zip(weight.spec.layers or (), weight.spec.names, strict=True):
-                marks[number] |= {weight.spec.name} if name in frozen else set()
+                marks[number] |= {(weight.spec.name, marked[name])} if name in marked else set()
         return replace(
-            spec, layers=tuple(replace(x, frozen=frozenset(y)) for x, y in zip(spec.layers, marks, strict=True))
+            spec, layers=tuple(replace(x, marks=frozenset(y)) for x, y in zip(spec.layers, marks, strict=True))
         )
 
     vision = model.spec.vision

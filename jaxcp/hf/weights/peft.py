@@ -1,31 +1,37 @@
 """LoRA as PEFT names it: which modules and rows its keys mean, and the settings of an adapter to start from."""
 
-import math
 import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from flax import nnx
 from pydantic import ValidationError
 
 from jaxcp.config.schema import LoraConfig
 from jaxcp.errors import UserError, brief, did_you_mean
 from jaxcp.hf.config.description import whole_layout
+from jaxcp.hf.families.base import EXPERT_NAMES
 from jaxcp.hf.hub import ADAPTER_CONFIG, locate, read_json
 from jaxcp.hf.source import ModelSource
-from jaxcp.hf.weights.adapter_files import THEIR_NAMES, VISION_MODULES, token_ids
+from jaxcp.hf.weights.adapter_files import THEIR_NAMES, VISION_MODULES, rank_and_scale, token_ids
+from jaxcp.hf.weights.expert_adapters import names_of_halves
+from jaxcp.hf.weights.frozen import pack_frozen
 from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.hf.weights.names import HEAD, adapter_name, embedding_name, token_rows_name
-from jaxcp.models.adapters.lora import add_adapters, freeze, projections
+from jaxcp.hf.weights.target_parameters import choose_parameters, parameters_of
+from jaxcp.models.adapters.lora import Adapter, ExpertAdapter, freeze, projections
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.embedding import TokenRows
+from jaxcp.models.layers import Linear
+from jaxcp.models.moe.experts import Router
 from jaxcp.models.spec import ExpertsSpec
 from jaxcp.models.weights import named_weights
 
 # An adapter with any of these computes something else.
 _UNSUPPORTED = (
-    *("use_dora", "use_qalora", "lora_bias", "rank_pattern", "alpha_pattern"),
-    *("layers_to_transform", "layer_replication", "exclude_modules", "target_parameters", "alora_invocation_tokens"),
+    *("use_dora", "use_qalora", "lora_bias"),
+    *("layers_to_transform", "layer_replication", "exclude_modules", "alora_invocation_tokens"),
 )
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and its kin change the base weights too
 
@@ -52,7 +58,10 @@ def attach_lora(model: Decoder, config: LoraConfig, source: ModelSource, dtype: 
             )
     roles: Roles = {}
     whole = whole_layout(source.fields)
-    for linear in projections(model):
+    config, of_parameters = choose_parameters(model, config, source)
+    routers = [node for _, node in nnx.iter_graph(model) if isinstance(node, Router) and node.spec.norm_eps]
+    linears: list[Linear | Router] = [*projections(model), *routers]
+    for linear in linears:
         if (role := linear.weight.spec.name).split(".")[-2] not in source.family.lora_refused:
             roles.setdefault(role, []).extend(name.removesuffix(".weight") for name in linear.weight.spec.names)
     experts = any(isinstance(layer.feed_forward, ExpertsSpec) for layer in source.spec.layers)
@@ -60,20 +69,79 @@ def attach_lora(model: Decoder, config: LoraConfig, source: ModelSource, dtype: 
     if config.target_modules == "all-linear":
         chosen = [role for role in roles if role not in constant]
     else:
-        chosen = _choose(roles, config.target_modules or _default_targets(roles, source), experts, whole)
+        takes_default = config.target_modules is None and (
+            source.family.lora_has_default or not config.target_parameters
+        )
+        asked = _default_targets(roles, source) if takes_default else config.target_modules or []
+        # PEFT passes over a name that matches nothing, and people paste these whatever the model.
+        chosen = _choose(roles, asked, experts, whole, {*of_parameters, *EXPERT_NAMES * experts})
+    if not chosen and not config.target_parameters:
+        raise UserError(
+            f"model.lora.target_modules is {brief(config.target_modules)}, which names nothing that can be adapted."
+        )
     chosen = _without_frozen(chosen, roles, frozen)
     if chosen and constant.issuperset(chosen):
         raise UserError("model.lora.target_modules names only the indexer, which no gradient reaches. Name others.")
-    targets = [linear for linear in projections(model) if linear.weight.spec.name in set(chosen) - saved]
+    targets = [linear for linear in linears if linear.weight.spec.name in set(chosen) - saved]
     others = (weight for weight in named_weights(model).values() if weight.spec.name not in saved)
-    freeze(others, dtype if config.frozen_dtype == "auto" else config.frozen_dtype)
-    scale = config.alpha / (math.sqrt(config.r) if config.use_rslora else config.r)
-    add_adapters(targets, config.r, scale, config.dropout, adapter_name)
+    freeze(others, dtype if config.frozen_dtype in ("auto", "nf4") else config.frozen_dtype)
+    pack_frozen(model, source, config.frozen_dtype)
+    for linear in targets:
+        spec = linear.weight.spec
+        linear.adapter = nnx.data(
+            Adapter(spec, *_sizes(config, source, spec.names[0].removesuffix(".weight")), config.dropout, adapter_name)
+        )
     resolved = {
+        "target_parameters": _adapt_parameters(model, config, source, frozen),
         "target_modules": _as_targets(chosen, roles, experts, whole),
         "trainable_token_indices": _attach_token_rows(model, config, source),
     }
     return config.model_copy(update=resolved)
+
+
+def differing_adapters(model: Decoder, config: LoraConfig, source: ModelSource) -> dict[str, tuple[int, float]]:
+    """The rank and scale for each tensor in which the patterns tell some layers from others."""
+    specs = (
+        [weight.spec for weight in named_weights(model).values()] if config.rank_pattern or config.alpha_pattern else []
+    )
+    parameters = {each.spec.name for each in parameters_of(model)}
+    stacks = (
+        {x: _sizes(config, source, x if spec.name in parameters else x.removesuffix(".weight")) for x in spec.names}
+        for spec in specs
+    )
+    by_role: dict[str, dict[str, tuple[int, float]]] = {}
+    for spec, sizes in zip(specs, stacks, strict=True):
+        by_role.setdefault(spec.name, {}).update(sizes)
+    return {name: x for sizes in by_role.values() if len(set(sizes.values())) > 1 for name, x in sizes.items()}
+
+
+def _sizes(config: LoraConfig, source: ModelSource, name: str) -> tuple[int, float]:
+    wrapper = source.family.wrapper
+    if wrapper and (wrapper.loads_whole or wrapper.inseparable or source.spec.vision):
+        name = whole_layout(source.fields).rename(name)
+    return rank_and_scale(name, config.r, config.alpha, config.rank_pattern, config.alpha_pattern, config.use_rslora)
+
+
+def _adapt_parameters(model: Decoder, config: LoraConfig, source: ModelSource, frozen: set[str]) -> list[str]:
+    """Returns `target_parameters`, without those that are frozen or trained whole."""
+    asked = [
+        each for each in parameters_of(model) if each.target in (config.target_parameters or ()) and each.spec.frozen
+    ]
+    if mixed := [
+        each
+        for each in asked
+        if len({name in frozen for x in asked if x.target == each.target for name in x.spec.names}) > 1
+    ]:
+        raise UserError(f"model.freeze names {mixed[0].target} in only some layers. LoRA adapts it in all or none.")
+    chosen = [each for each in asked if each.spec.names[0] not in frozen]
+    for module, attribute, spec in chosen:
+        sizes = _sizes(config, source, spec.names[0])
+        if isinstance(module, Router):
+            module.adapter = nnx.data(Adapter(spec, *sizes, 0.0, adapter_name))
+        else:
+            is_inner = attribute == "ups" and any(each.attribute == "downs" for each in chosen)
+            module.adapter[attribute] = ExpertAdapter(spec, *sizes, names_of_halves(spec.name, is_inner))
+    return sorted({each.target for each in chosen})
 
 
 def _is_saved(weight: str, config: LoraConfig) -> bool:
@@ -159,7 +227,9 @@ def _default_targets(names: Roles, source: ModelSource) -> list[str]:
     return [target for target in targets if any(role.endswith(f".{target}.weight") for role in names)] or targets
 
 
-def _choose(names: Roles, targets: str | list[str], experts: bool, whole: CheckpointLayout) -> list[str]:
+def _choose(
+    names: Roles, targets: str | list[str], experts: bool, whole: CheckpointLayout, optional: set[str]
+) -> list[str]:
     known = sorted({_as_target(role, experts) for role in names})
     patterns = {targets: targets} if isinstance(targets, str) else {t: rf"(.*\.)?{re.escape(t)}" for t in targets}
     matched = set()
@@ -172,10 +242,10 @@ def _choose(names: Roles, targets: str | list[str], experts: bool, whole: Checkp
             beside = [name for name in ("lm_head", "model.embed_tokens") if re.fullmatch(pattern, name)]
         except re.error as error:
             raise UserError(f"model.lora.target_modules is {brief(target)}, a broken pattern: {error}.") from None
-        if beside or not found:
+        if beside or not (found or target in optional):
             hint = " A single string is a pattern for the whole name: write a list." if target is targets else ""
             what = beside[0] if beside else "nothing that can be adapted"
-            frozen = " Routed experts and their routers stay frozen." if experts else ""
+            frozen = " Routed experts and routers are named by model.lora.target_parameters." if experts else ""
             raise UserError(
                 f"model.lora.target_modules has {brief(target)}, which names {what}. "
                 f"These can: {', '.join(known)}.{did_you_mean(target, known) or hint}{frozen}"
@@ -206,9 +276,11 @@ def _of_adapter(name: str, asked: LoraConfig) -> LoraConfig:
     if odd:
         raise UserError(f"The adapter {name} has {odd[0]}={brief(theirs[odd[0]])}. jaxcp takes only plain LoRA.")
     settings = {ours: theirs.get(their) for ours, their in THEIR_NAMES.items()}
-    settings |= {key: settings[key] or [] for key in ("modules_to_save", "trainable_token_indices")}
+    settings |= {key: settings[key] or [] for key in ("modules_to_save", "trainable_token_indices", "target_modules")}
+    settings |= {key: settings[key] or {} for key in ("rank_pattern", "alpha_pattern")}
+    settings["target_parameters"] = settings["target_parameters"] or []  # PEFT has saved all that its names mean
     settings |= {key: settings[key] or False for key in ("use_rslora", "ensure_weight_tying")}
-    for key in sorted((settings.keys() - {"target_modules"}) & asked.model_fields_set):
+    for key in sorted((settings.keys() - {"target_modules", "target_parameters"}) & asked.model_fields_set):
         if getattr(asked, key) != settings[key]:
             raise UserError(f"model.lora.{key} is {getattr(asked, key)}, but {name} has {settings[key]}. Leave it out.")
     if asked.target_modules is not None:  # if they are not the adapter's, its tensors won't fit, and that is reported

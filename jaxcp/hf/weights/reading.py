@@ -15,12 +15,16 @@ from jaxcp.errors import UserError
 from jaxcp.hf.families import Family
 from jaxcp.hf.hub import ADAPTER_FILES, WEIGHT_FILES, locate
 from jaxcp.hf.source import ModelSource
+from jaxcp.hf.weights.expert_adapters import stacked_by_expert
 from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.hf.weights.names import EXPERT_TABLE, HEAD, PEFT_PREFIX
-from jaxcp.hf.weights.tensor_files import DTYPES, Files, Rearranged, index, unrounded
+from jaxcp.hf.weights.nf4 import packed_as_nf4
+from jaxcp.hf.weights.quantized import Quantized, index, unrounded
+from jaxcp.hf.weights.tensor_files import DTYPES, Files, Rearranged
 from jaxcp.hf.weights.token_tables import with_token_tables
 from jaxcp.models.adapters.lora import IS_ADAPTER
 from jaxcp.models.decoder import Decoder
+from jaxcp.models.packing import Packing
 from jaxcp.models.spec import AttentionSpec, ModelSpec
 from jaxcp.models.weights import ParameterSpec, is_trainable, map_weights, named_weights, with_weights
 
@@ -64,6 +68,8 @@ class Pretrained:
             self._tie(embedding, head)
         if source and (source.untied or source.stored_vocab < model.spec.vocab):
             self._files = with_token_tables(self._files, embedding, head, model.spec.vocab, model.spec.tied)
+        if adapter:
+            self._files |= stacked_by_expert(self._files, self._layout, specs)
         parts = self._parts(specs)
         if self._layout.experts == "transposed" and not self._has(parts):  # transformers takes either way round
             self._layout = replace(self._layout, experts="fused")
@@ -72,6 +78,7 @@ class Pretrained:
         self._check_expert_tables(model)
         in_float32 = (name for spec in specs if spec.frozen and spec.dtype == "float32" for name in spec.names)
         self._files |= {part: unrounded(self._files[part]) for name in in_float32 for part in parts[name]}
+        self.packings = {name: packing for name, own in parts.items() if (packing := self._packing(own))}
         self.used_in_compute_type = {name for spec in specs if spec.is_large for name in spec.names}
         if model.spec.embedding_scale != 1:  # its rows are scaled before they are rounded
             self.used_in_compute_type.discard(model.embedding.spec.name)
@@ -110,18 +117,41 @@ class Pretrained:
         shapes = (pair for each in parts.values() for pair in each.items())
         return all(name in self._files and self._files[name].shape == shape for name, shape in shapes)
 
+    def _packing(self, parts: dict[str, tuple[int, ...]]) -> Packing | None:
+        """Blocks run along the rows of the model's tensor, so it can't be packed if its file has it transposed."""
+        found = {x.packing if isinstance(x, Quantized) else None for x in map(self._files.get, parts)}
+        is_turned = self._layout.experts == "transposed" and len(next(iter(parts.values()))) > 2
+        return found.pop() if len(found) == 1 and not is_turned else None
+
+    def _rows(self, name: str, spec: ParameterSpec, rows: slice) -> np.ndarray:
+        """As they are stored on the devices."""
+        if spec.packing is None:
+            return self._layout.read(self._stored(name), spec.shape, rows, self._read)
+        if spec.packing.code != "nf4":
+            shape = *spec.shape[:-1], spec.packing.row_bytes(spec.shape[-1])
+            return self._layout.read(name, shape, rows, self._read_packed)
+        if len(spec.shape) == 2 and spec.packing.block < 64:  # a block spans rows
+            return packed_as_nf4(self._layout.read(name, spec.shape, slice(None), self._read))[rows]
+        return packed_as_nf4(self._layout.read(name, spec.shape, rows, self._read))
+
+    def _read_packed(self, name: str, rows: slice) -> np.ndarray:
+        tensor = self._files[name]
+        assert isinstance(tensor, Quantized)
+        return tensor.packed(rows)
+
     def _array(self, spec: ParameterSpec) -> jax.Array:
         """Only slices of rows are read lazily, so shards that have the same rows are filled together."""
         shape, lead = spec.sharding.shard_shape(spec.stored_shape), int(spec.layers is not None)
+        sizes = (*spec.shape[:-1], spec.packing.row_bytes(spec.shape[-1])) if spec.packing else spec.shape
         groups: dict[tuple[int, int], dict[Bounds, list[jax.Device]]] = defaultdict(lambda: defaultdict(list))
         for device, at in spec.sharding.addressable_devices_indices_map(spec.stored_shape).items():
-            rows, *rest = (part.indices(size)[:2] for part, size in zip((at or ())[lead:], spec.shape, strict=True))
+            rows, *rest = (part.indices(size)[:2] for part, size in zip((at or ())[lead:], sizes, strict=True))
             groups[rows][tuple(rest)].append(device)
         placed = []
         for (start, stop), devices in groups.items():
-            shards = {bounds: np.zeros(shape, jnp.dtype(spec.dtype)) for bounds in devices}
+            shards = {bounds: np.zeros(shape, jnp.dtype(spec.stored_dtype)) for bounds in devices}
             for layer, tensor in enumerate(spec.names if start < stop else ()):  # else these are all padding
-                values = self._layout.read(self._stored(tensor), spec.shape, slice(start, stop), self._read)
+                values = self._rows(tensor, spec, slice(start, stop))
                 for bounds, shard in shards.items():
                     part = values[:, *(slice(*ends) for ends in bounds)]
                     shard[(layer,) * lead + tuple(map(slice, part.shape))] = part

@@ -13,11 +13,23 @@ Choices = Int[Array, "*tokens top_k"]  # a number past the last expert chooses n
 
 
 class ExpertWeights(NamedTuple):
-    """The experts' weights, or their gradients or specs. An activation has 1 or 2 inputs."""
+    """The experts' weights, or their gradients or specs. An activation has 1 or 2 inputs.
+
+    With an adapter, a matrix stands for `W + B A`. That sum is never formed: tokens go through A and then through B.
+    """
 
     up: Any  # [experts, inputs, inner, width]
     up_bias: Any  # [experts, inputs, inner], or None
     down: Any  # [experts, width, inner]
+    up_a: Any = None  # [experts, rank, width]
+    up_b: Any = None  # [experts, inputs, inner, rank]
+    down_a: Any = None  # [experts, rank, inner]
+    down_b: Any = None  # [experts, width, rank]
+
+    def trained(self, frozen: bool) -> "ExpertWeights | None":
+        """Those that have a gradient. Only an adapter does, if the experts are `frozen`."""
+        own = self._replace(up=None, up_bias=None, down=None) if frozen else self
+        return own if any(each is not None for each in own) else None
 
 
 Gradients = tuple[Tokens, RoutingWeights, ExpertWeights | None]
@@ -61,7 +73,7 @@ class Products(Protocol):
         self, x: Tokens, routing: RoutingWeights, choices: Choices, weights: ExpertWeights, dy: Tokens, frozen: bool,
         into: ExpertWeights | None = None,
     ) -> Gradients:  # fmt: skip
-        """The gradients of `x`, of `routing` and, unless they are frozen, of the weights, which are added to `into`."""
+        """The gradients of `x`, of `routing`, and of `weights.trained(frozen)`, which are added to `into`."""
 
 
 class ExpertKernel(Protocol):

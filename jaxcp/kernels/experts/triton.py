@@ -4,11 +4,14 @@
     backward    dy ─ product → dinner ─ activation_gradient → dwide ─ product → one for each choice ─ sum → dx
                 the gradients of the weights, from (dwide, x) and from (dy, inner)
 
+An adapter's first half is a product of its own, whose result is `narrow`. The second is added within the main product.
+
 The grids have room for any routing, and only the programs read how many rows an expert has, so the host never waits.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, ClassVar
 
 import jax
@@ -74,12 +77,12 @@ class TritonExperts:
             return sums, (dx, drouting)
 
         padded, sums = _aligned_weights(weights), into and _aligned_weights(into)
-        most = self._most_tokens(weights, choices, trained=not frozen)
-        if not frozen and sums is None and len(x) > most:
-            sums = jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), padded)
+        most = self._most_tokens(weights, choices, trained=weights.trained(frozen) is not None)
+        if sums is None and len(x) > most:
+            sums = jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), padded.trained(frozen))
         sums, (dx, drouting) = _in_chunks(one_chunk, sums, most, choices, routing, aligned(x), aligned(dy))
         dweights = sums and jax.tree.map(
-            lambda one, like: jax.lax.slice(one, [0] * one.ndim, like.shape), sums, weights
+            lambda one, like: jax.lax.slice(one, [0] * one.ndim, like.shape), sums, weights.trained(frozen)
         )
         return dx[:, : x.shape[1]], drouting, dweights
 
@@ -125,64 +128,88 @@ class _Chunk:
         self.spans = self.routes.pop("spans")
 
     def forward(self) -> Tokens:
-        inner = self._activation("activate", {"inner": self._by_row(self.sizes.inner)})["inner"]
-        parts = self._product("down", inner, self.weights.down, gather=False, transpose=True)
+        weights, narrow = self.weights, self._narrow("up_a", self.x, self.weights.up_a, gather=True, transpose=True)
+        inner = self._activation("activate", {"inner": self._by_row(self.sizes.inner)}, narrow)["inner"]
+        adapter = self._narrow("down_a", inner, weights.down_a, transpose=True), weights.down_b
+        parts = self._product("down", inner, weights.down, adapter, scatter=True, transpose=True)
         return self._sum("sum", parts, {}, drouting_parts=None, drouting=None)["out"]
 
     def backward(self, dy: Tokens, frozen: bool, sums: ExpertWeights | None) -> Gradients:
         """The weights' gradients are added to `sums` in place."""
-        sizes, (up, up_bias, down) = self.sizes, self.weights
-        dinner = self._product("inner_gradient", dy, down, gather=True, transpose=False)
+        sizes, weights, sums = self.sizes, self.weights, sums or ExpertWeights(None, None, None)
+        up, up_b = jax.tree.map(lambda x: x.reshape(sizes.experts, -1, x.shape[-1]), (weights.up, weights.up_b))
+        ddown = self._narrow("down_b_back", dy, weights.down_b, gather=True)
+        dinner = self._product("inner_gradient", dy, weights.down, (ddown, weights.down_a), gather=True)
         results = {
             "dwide": self._by_row(sizes.inputs * sizes.inner),
             "drouting_parts": _float32(self.choices.size, sizes.strips),
         }
-        if frozen:
-            found = self._activation("activation_gradient", results, dinner=dinner, inner=None)
+        narrow = self._narrow("up_a", self.x, weights.up_a, gather=True, transpose=True)
+        if frozen and ddown is None:
+            found = self._activation("activation_gradient", results, narrow, dinner=dinner, inner=None)
         else:
-            found = self._activation("activation_gradient", results | {"inner": _like(dinner)}, dinner=dinner)
-        dwide, stacked = found["dwide"], up.reshape(sizes.experts, -1, sizes.width)
-        parts = self._product("input_gradient", dwide, stacked, gather=False, transpose=False)
+            found = self._activation("activation_gradient", results | {"inner": _like(dinner)}, narrow, dinner=dinner)
+        dwide, inner = found["dwide"], found.get("inner")
+        dup = self._narrow("up_b_back", dwide, up_b)
+        parts = self._product("input_gradient", dwide, up, (dup, weights.up_a), scatter=True)
         drouting = {"drouting": _float32(*self.routing.shape)}
         by_token = self._sum("sum_gradients", parts, drouting, drouting_parts=found["drouting_parts"])
-        if frozen:
+        if (trained := weights.trained(frozen)) is None:
             return by_token["out"], by_token["drouting"], None
-        sums = sums or ExpertWeights(None, None, None)
-        dweights = ExpertWeights(
-            self._weight_gradient("up_gradient", up, sums.up, dwide, self.x, gather_a=False),
-            None if up_bias is None else self._bias_gradient(sums.up_bias, dwide),
-            self._weight_gradient("down_gradient", down, sums.down, dy, found["inner"], gather_a=True),
-        )
-        return by_token["out"], by_token["drouting"], dweights
+        factors = {  # each gradient is the first, transposed, times the second
+            "up": (dwide, self.x),
+            "down": (dy, inner),
+            "up_a": (dup, self.x),
+            "up_b": (dwide, narrow),
+            "down_a": (ddown, inner),
+            "down_b": (dy, self._narrow("down_a", inner, weights.down_a, transpose=True)),
+        }
+        dweights = {
+            name: self._weight_gradient(f"{name}_gradient", like, getattr(sums, name), a, b, a is dy, b is self.x)
+            for name, (a, b) in factors.items()
+            if (like := getattr(trained, name)) is not None
+        }
+        dbias = None if trained.up_bias is None else self._bias_gradient(sums.up_bias, dwide)
+        return by_token["out"], by_token["drouting"], trained._replace(up_bias=dbias, **dweights)
 
-    def _activation(self, program: str, results: dict[str, Any], **more: Any) -> dict[str, Array]:
-        sizes = self.sizes
+    def _activation(self, program: str, results: dict[str, Any], narrow: Any, **more: Any) -> dict[str, Array]:
+        sizes, weights = self.sizes, self.weights
         return self.launch(
             f"experts_{program}", getattr(programs, program), self._grid(sizes.inner),
             self._candidates(sizes.inner, sizes.width, sizes.inputs), results=results, **self.routes, x=self.x,
-            routing=self.routing, up=self.weights.up, up_bias=self.weights.up_bias, S=sizes, F=self.activation, **more,
+            routing=self.routing, up=weights.up, up_bias=weights.up_bias, narrow=narrow, up_b=weights.up_b, S=sizes,
+            F=self.activation, RANK=_rank(narrow), **more,
         )  # fmt: skip
 
-    def _product(self, name: str, a: Array, weight: Array, gather: bool, transpose: bool) -> Array:
-        inputs, outputs = a.shape[1], weight.shape[1 if transpose else 2]
-        out = self._by_row(outputs) if gather else jax.ShapeDtypeStruct((self.choices.size, outputs), a.dtype)
+    def _narrow(self, name: str, a: Any, half: Array | None, **ways: bool) -> Array | None:
+        return None if half is None else self._product(name, a, half, (None, None), **ways)
+
+    def _product(
+        self, name: str, a: Array, weight: Array, adapter: tuple[Any, Any], gather: bool = False, scatter: bool = False,
+        transpose: bool = False,
+    ) -> Array:  # fmt: skip
+        inputs, outputs, (narrow, half) = a.shape[1], weight.shape[1 if transpose else 2], adapter
+        out = jax.ShapeDtypeStruct((self.choices.size, outputs), a.dtype) if scatter else self._by_row(outputs)
         return self.launch(
             f"experts_{name}", programs.product, self._grid(outputs), self._candidates(outputs, inputs),
-            results={"out": out}, **self.routes, a=a, weight=weight, TOP_K=self.sizes.top_k, INPUTS=inputs,
-            OUTPUTS=outputs, GATHER=gather, TRANSPOSE=transpose,
+            results={"out": out}, **self.routes, a=a, weight=weight, narrow=narrow, half=half, TOP_K=self.sizes.top_k,
+            INPUTS=inputs, OUTPUTS=outputs, RANK=_rank(narrow), GATHER=gather, SCATTER=scatter, TRANSPOSE=transpose,
         )["out"]  # fmt: skip
 
-    def _weight_gradient(self, name: str, like: Array, old: Array | None, a: Array, b: Array, gather_a: bool) -> Array:
+    def _weight_gradient(
+        self, name: str, like: Array, old: Array | None, a: Any, b: Any, gather_a: bool, gather_b: bool
+    ) -> Array:
         def grid(tiles: Tiles) -> tuple[int, ...]:
             return cdiv(b.shape[1], tiles["COLUMNS"]), cdiv(a.shape[1], tiles["ROWS"]), len(like)
 
-        # Its loop loads the tokens' numbers and then the tokens, and Triton gives each of the two half of the stages.
-        candidates = [Tiles(it.warps, 2 * it.stages - 1, **it.sizes) for it in self._candidates(b.shape[1], self.rows)]
+        candidates = self._candidates(b.shape[1], self.rows)
+        if gather_a or gather_b:  # it loads the tokens' numbers and then the tokens, and each gets half of the stages
+            candidates = [Tiles(it.warps, 2 * it.stages - 1, **it.sizes) for it in candidates]
         out: Any = {"results": {"out": _float32(*like.shape)}} if old is None else {"updated": {"out": old}}
         return self.launch(
             f"experts_{name}", programs.weight_gradient, grid, candidates, **out, of_row=self.routes["of_row"],
             spans=self.spans, a=a, b=b, TOP_K=self.sizes.top_k, A=a.shape[1], B=b.shape[1], GATHER_A=gather_a,
-            ADD=old is not None,
+            GATHER_B=gather_b, ADD=old is not None,
         )["out"]  # fmt: skip
 
     def _bias_gradient(self, old: Array | None, dwide: Array) -> Array:
@@ -224,8 +251,16 @@ class _Chunk:
 
 
 def _aligned_weights(weights: ExpertWeights) -> ExpertWeights:
-    up, up_bias, down = weights
-    return ExpertWeights(aligned(aligned(up, 2)), jax.tree.map(aligned, up_bias), aligned(aligned(down, 1)))
+    """Every axis but the experts' and the activation's inputs'."""
+
+    def padded(x: Array | None, *axes: int) -> Array | None:
+        return None if x is None else reduce(aligned, axes, x)
+
+    return ExpertWeights(*(padded(x, -1) if x is weights.up_bias else padded(x, -2, -1) for x in weights))
+
+
+def _rank(narrow: Array | None) -> int:
+    return 0 if narrow is None else narrow.shape[1]
 
 
 def _float32(*shape: int) -> jax.ShapeDtypeStruct:

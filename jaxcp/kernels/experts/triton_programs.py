@@ -18,6 +18,7 @@ from jaxcp.kernels.experts.triton_routes import NONE, TILE
 from jaxcp.kernels.gpu.language import dot
 
 STRIP = tl.constexpr(32)  # columns that go back through the activation at a time; with more, registers spill
+_RANKS = tl.constexpr(16)  # of an adapter, at a time
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,20 @@ class Sizes:
 @triton.jit
 def activate(
     of_row: tl.tensor, of_tile: tl.tensor, x: tl.tensor, routing: tl.tensor, up: tl.tensor, up_bias: tl.tensor,
-    inner: tl.tensor, S: tl.constexpr, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    narrow: tl.tensor, up_b: tl.tensor, inner: tl.tensor, S: tl.constexpr, F: tl.constexpr, RANK: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """inner = activation(x · up + bias) × the routing weight"""
+    """inner = activation(x · up + bias + narrow · up_b) × the routing weight"""
     expert, row, column = _own_tile(of_tile, S.inner, ROWS, COLUMNS)
     if expert == NONE:
         return
     rows = row + tl.arange(0, ROWS)
     tokens = _tokens(of_row, rows, S.top_k)
     gate, second = _up(x, tokens, up, up_bias, expert, column, S, COLUMNS, DEPTH)
+    if narrow is not None:
+        gate = _adapted(gate, narrow, rows, up_b, expert, column, S.inputs * S.inner, RANK, True)
+        if S.inputs == 2:
+            second = _adapted(second, narrow, rows, up_b, expert, S.inner + column, 2 * S.inner, RANK, True)
     active = activation(gate, second, F, S.inputs)[0]
     _scatter(inner, rows, column, active * _routing_weight(routing, tokens, expert, S), S.inner, S.inner)
 
@@ -51,8 +57,9 @@ def activate(
 @triton.jit
 def activation_gradient(
     of_row: tl.tensor, of_tile: tl.tensor, x: tl.tensor, routing: tl.tensor, up: tl.tensor, up_bias: tl.tensor,
-    dinner: tl.tensor, dwide: tl.tensor, drouting_parts: tl.tensor, inner: tl.tensor, S: tl.constexpr, F: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    narrow: tl.tensor, up_b: tl.tensor, dinner: tl.tensor, dwide: tl.tensor, drouting_parts: tl.tensor,
+    inner: tl.tensor, S: tl.constexpr, F: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Repeats `activate`, and takes `dinner` back through it. Frozen weights need no `inner`.
 
@@ -64,6 +71,10 @@ def activation_gradient(
     rows = row + tl.arange(0, ROWS)
     tokens = _tokens(of_row, rows, S.top_k)
     gate, second = _up(x, tokens, up, up_bias, expert, column, S, COLUMNS, DEPTH)
+    if narrow is not None:
+        gate = _adapted(gate, narrow, rows, up_b, expert, column, S.inputs * S.inner, RANK, True)
+        if S.inputs == 2:
+            second = _adapted(second, narrow, rows, up_b, expert, S.inner + column, 2 * S.inner, RANK, True)
     gates, seconds = _strips(gate), _strips(second)
     weight, choices = _routing_weight(routing, tokens, expert, S), tl.load(of_row + rows)
     for number in tl.static_range(COLUMNS // STRIP):
@@ -82,11 +93,15 @@ def activation_gradient(
 
 @triton.jit
 def product(
-    of_row: tl.tensor, of_tile: tl.tensor, a: tl.tensor, weight: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATHER: tl.constexpr, TRANSPOSE: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    of_row: tl.tensor, of_tile: tl.tensor, a: tl.tensor, weight: tl.tensor, narrow: tl.tensor, half: tl.tensor,
+    out: tl.tensor, TOP_K: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr,
+    GATHER: tl.constexpr, SCATTER: tl.constexpr, TRANSPOSE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = a · the expert's weight. With `GATHER` it goes from tokens to rows, and otherwise from rows to choices."""
+    """out = a · the expert's weight + narrow · its adapter's other half.
+
+    Both are by row, except that with `GATHER` `a` is by token, and with `SCATTER` `out` is by choice.
+    """
     expert, row, column = _own_tile(of_tile, OUTPUTS, ROWS, COLUMNS)
     if expert == NONE:
         return
@@ -104,16 +119,18 @@ def product(
     for at in range(0, INPUTS, DEPTH):
         left = _gather(a, tokens, at, INPUTS, DEPTH) if GATHER else own_rows.load([0, at])
         total = dot(left, weights.load([column, at]).T if TRANSPOSE else weights.load([at, column]), total)
-    _scatter(out, rows if GATHER else tl.load(of_row + rows), column, total, OUTPUTS, OUTPUTS)
+    if narrow is not None:
+        total = _adapted(total, narrow, rows, half, expert, column, OUTPUTS, RANK, TRANSPOSE)
+    _scatter(out, tl.load(of_row + rows) if SCATTER else rows, column, total, OUTPUTS, OUTPUTS)
 
 
 @triton.jit
 def weight_gradient(
     of_row: tl.tensor, spans: tl.tensor, a: tl.tensor, b: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr,
-    A: tl.constexpr, B: tl.constexpr, GATHER_A: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    A: tl.constexpr, B: tl.constexpr, GATHER_A: tl.constexpr, GATHER_B: tl.constexpr, ADD: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = aᵀ · b over the expert's rows. One of `a` and `b` is by token, and the other by row."""
+    """out = aᵀ · b over the expert's rows. They are by row, except one that is gathered by token."""
     column, row, expert = tl.program_id(0) * COLUMNS, tl.program_id(1) * ROWS, tl.program_id(2)
     first, end = tl.load(spans + 2 * expert), tl.load(spans + 2 * expert + 1)
     if GATHER_A:
@@ -123,7 +140,8 @@ def weight_gradient(
 
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for at in range(first, end, DEPTH):
-        tokens = _tokens(of_row, tl.multiple_of(at, DEPTH) + tl.arange(0, DEPTH), TOP_K)
+        tokens = tl.multiple_of(at, DEPTH) + tl.arange(0, DEPTH)
+        tokens = _tokens(of_row, tokens, TOP_K) if GATHER_A or GATHER_B else tl.where(tokens < end, tokens, NONE)
         if GATHER_A:
             total = dot(_gather(a, tokens, row, A, ROWS).T, by_row.load([at, column]), total)
         else:
@@ -183,6 +201,22 @@ def _up(
         if S.inputs == 2:
             second += tl.load(biases + S.inner, columns < S.inner, 0.0).to(tl.float32)
     return gate, second
+
+
+@triton.jit
+def _adapted(
+    total: tl.tensor, narrow: tl.tensor, rows: tl.tensor, half: tl.tensor, expert: tl.tensor, column: tl.tensor,
+    OUTPUTS: tl.constexpr, RANK: tl.constexpr, TRANSPOSE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`total` + narrow · the expert's `half`, which is [outputs, rank] under `TRANSPOSE`, or else [rank, outputs]."""
+    if TRANSPOSE:
+        weights = _matrix(half, expert, OUTPUTS, RANK, total.shape[1], _RANKS)
+    else:
+        weights = _matrix(half, expert, RANK, OUTPUTS, _RANKS, total.shape[1])
+    for at in tl.range(0, RANK, _RANKS, num_stages=1):
+        right = weights.load([column, at]).T if TRANSPOSE else weights.load([at, column])
+        total = dot(_gather(narrow, rows, at, RANK, _RANKS), right, total)
+    return total
 
 
 @triton.jit

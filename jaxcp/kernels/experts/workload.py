@@ -14,9 +14,13 @@ _TOKENS, _EXPERTS = 421, 4  # in the check
 
 
 def expert_workload(
-    activation: Activation, tokens: int, experts: int, top_k: int, *, width: int, inner: int, bias: bool, dtype: str
-) -> Workload:
-    """It is timed with as many tokens for each expert as an even routing gives it. `inner` is one `tp` rank's part."""
+    activation: Activation, tokens: int, experts: int, top_k: int, *, width: int, inner: int, bias: bool, dtype: str,
+    rank: int = 0,
+) -> Workload:  # fmt: skip
+    """It is timed with as many tokens for each expert as an even routing gives it. `inner` is one `tp` rank's part.
+
+    With a `rank`, the experts are frozen and have adapters.
+    """
     per_expert, experts = -(-tokens * top_k // experts), max(min(experts, _MOST_EXPERTS), top_k)
     tokens = min(-(-per_expert * experts // top_k), 2**14)
 
@@ -26,11 +30,14 @@ def expert_workload(
 
         wide, routing = (experts, activation.inputs, inner), jax.random.uniform(jax.random.key(0), (tokens, experts))
         weights = ExpertWeights(random(*wide, width), random(*wide) if bias else None, random(experts, width, inner))
+        if rank:
+            shapes = _adapter_shapes(experts, activation.inputs, inner, width, rank)
+            weights = weights._replace(**{name: random(*shape) for name, shape in shapes.items()})
         return random(tokens, width), routing, jnp.argsort(routing)[:, -top_k:], weights, random(tokens, width)
 
     def run(kernel: Any, *given: Any) -> Results:
         products = kernel.products(activation, per_expert)
-        y, (dx, drouting, dweights) = products.forward(*given[:4]), products.backward(*given, frozen=False)
+        y, (dx, drouting, dweights) = products.forward(*given[:4]), products.backward(*given, frozen=rank > 0)
         return {"y": y, "dx": dx, "drouting": drouting} | {f"d{name}": x for name, x in dweights._asdict().items()}
 
     def run_frozen(kernel: Any, *given: Any) -> Results:
@@ -39,9 +46,20 @@ def expert_workload(
 
     def samples(_: ExpertKernel) -> list[Sample]:
         given = _skewed_inputs(activation.inputs, width, inner, bias, dtype)
-        return [(run, given), (run_frozen, given)]
+        if not rank:
+            return [(run, given), (run_frozen, given)]
+        # Each of A's rows picks one feature, so that the activation's inputs stay exact.
+        random, shapes = np.random.default_rng(1), _adapter_shapes(_EXPERTS, activation.inputs, inner, width, rank)
+        halves = {name: (random.integers(-4, 5, shape) / 16).astype(dtype) for name, shape in shapes.items()}
+        halves["up_a"] = (random.integers(width, size=(_EXPERTS, rank, 1)) == np.arange(width)).astype(dtype)
+        return [(run, (*given[:3], given[3]._replace(**halves), given[4]))]
 
     return Workload("experts", dtype, run, inputs, samples)
+
+
+def _adapter_shapes(experts: int, inputs: int, inner: int, width: int, rank: int) -> dict[str, tuple[int, ...]]:
+    up = {"up_a": (experts, rank, width), "up_b": (experts, inputs, inner, rank)}
+    return up | {"down_a": (experts, rank, inner), "down_b": (experts, width, rank)}
 
 
 def _skewed_inputs(inputs: int, width: int, inner: int, bias: bool, dtype: str) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ The inner loops' lengths come from the routing. Nothing is kept for the backward
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ class GroupedProducts:
 
             def one_tile(at: Array, y: Tokens) -> Tokens:
                 inner = self._inner(expert, _up(_take(x, at), expert), _take(route_weight, at)).astype(x.dtype)
-                return _add(y, at, contract("ti,wi->tw", inner, expert.down))
+                return _add(y, at, _Matrix(expert.down, expert.down_a, expert.down_b).forward(inner))
 
             return self._walk(tokens, bounds, len(x), one_tile, y), None
 
@@ -69,19 +69,19 @@ class GroupedProducts:
             ) -> tuple[Tokens, Array, ExpertWeights | None]:
                 (dx, droute, dexpert), rows, dout = sums, _take(x, at), _take(dy, at)
                 inner, pullback = jax.vjp(partial(self._inner, expert), _up(rows, expert), _take(route_weight, at))
-                dwide, of_tile = pullback(contract("tw,wi->ti", dout, expert.down))
-                rounded = dwide.astype(x.dtype)
-                if dexpert is not None:
-                    more = ExpertWeights(
-                        contract("to,tw->ow", rounded, rows).reshape(expert.up.shape),
-                        None if expert.up_bias is None else dwide.sum(0).reshape(expert.up_bias.shape),
-                        contract("tw,ti->wi", dout, inner.astype(x.dtype)),
+                up, down = _up_matrix(expert), _Matrix(expert.down, expert.down_a, expert.down_b)
+                dinner, ddown = down.backward(inner.astype(x.dtype), dout)
+                dwide, of_tile = pullback(dinner)
+                drows, dup = up.backward(rows, dwide.astype(x.dtype))
+                more = ExpertWeights(dup.weight, dwide.sum(0), ddown.weight, dup.a, dup.b, ddown.a, ddown.b)
+                if dexpert is not None:  # XLA leaves out the gradients that aren't asked for
+                    pairs = zip(dexpert, more, strict=True)
+                    dexpert = ExpertWeights(
+                        *(None if old is None else old + new.reshape(old.shape) for old, new in pairs)
                     )
-                    dexpert = jax.tree.map(jnp.add, dexpert, more)
-                drows = contract("to,ow->tw", rounded, expert.up.reshape(-1, x.shape[1]))
                 return _add(dx, at, drows), _add(droute, at, of_tile), dexpert
 
-            nothing = None if frozen else jax.tree.map(lambda weight: jnp.zeros(weight.shape), expert)
+            nothing = jax.tree.map(lambda weight: jnp.zeros(weight.shape), expert.trained(frozen))
             dx, droute, dexpert = self._walk(tokens, bounds, len(x), one_tile, (dx, jnp.zeros(len(x)), nothing))
             return dx, (droute, dexpert)
 
@@ -111,8 +111,35 @@ class GroupedProducts:
         return sums
 
 
+class _Matrix(NamedTuple):
+    """[out, in], with any adapter."""
+
+    weight: Array
+    a: Any
+    b: Any
+
+    def forward(self, x: Array) -> Array:
+        y = contract("ti,oi->to", x, self.weight)
+        return y if self.a is None else y + contract("tr,or->to", self._narrow(x), self.b)
+
+    def backward(self, x: Array, dy: Array) -> tuple[Array, "_Matrix"]:
+        dx, dweight = contract("to,oi->ti", dy, self.weight), contract("to,ti->oi", dy, x)
+        if self.a is None:
+            return dx, _Matrix(dweight, None, None)
+        dnarrow = contract("to,or->tr", dy, self.b).astype(x.dtype)
+        da, db = contract("tr,ti->ri", dnarrow, x), contract("to,tr->or", dy, self._narrow(x))
+        return dx + contract("tr,ri->ti", dnarrow, self.a), _Matrix(dweight, da, db)
+
+    def _narrow(self, x: Array) -> Array:
+        return contract("ti,ri->tr", x, self.a).astype(x.dtype)
+
+
+def _up_matrix(expert: ExpertWeights) -> _Matrix:
+    return jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), _Matrix(expert.up, expert.up_a, expert.up_b))
+
+
 def _up(rows: Array, expert: ExpertWeights) -> Float[Array, "tile inputs*inner"]:
-    wide = contract("tw,ow->to", rows, expert.up.reshape(-1, rows.shape[1]))
+    wide = _up_matrix(expert).forward(rows)
     return wide if expert.up_bias is None else wide + expert.up_bias.reshape(1, -1).astype(jnp.float32)
 
 

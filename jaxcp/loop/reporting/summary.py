@@ -49,10 +49,15 @@ def describe_engine(engine: Engine) -> Iterator[str]:
         targets = lora.target_modules
         if isinstance(targets, str):  # a pattern for whole names, with the vision encoder's among them
             targets = sorted({module.rpartition(".")[2] for module in targets.split("|")})
+        targets = [*targets, *(lora.target_parameters or ())]
         yield (
-            f"lora       rank {lora.r}, alpha {lora.alpha:g}, on {', '.join(targets[:12])}: "
+            f"lora       rank {lora.r}, alpha {lora.alpha:g}, on {', '.join(targets[:16])}: "
             f"{amount(engine.trained_parameters, 'parameter')} trained"
         )
+        specs = [weight.spec for weight in named_weights(engine.abstract_model).values()]
+        if names := sorted({spec.packing.name for spec in specs if spec.packing}):
+            count = amount(sum(math.prod(spec.full_shape) for spec in specs if spec.packing), "frozen parameter")
+            yield f"           {count} are held in {' and '.join(names)}"
         if lora.modules_to_save:
             yield f"           {', '.join(lora.modules_to_save)} are trained whole{', and untied' * source.untied}"
         if rows := engine.abstract_model.embedding_rows or engine.abstract_model.head_rows:

@@ -33,9 +33,20 @@ class Adapter(nnx.Module):
 
     def narrow(self, x: Hidden) -> Hidden:
         """What B is applied to."""
-        if self.seeds is not None:
+        if self.seeds is not None and self.dropout:
             x = dropout(x, self.dropout, self.seeds, self.a.weight.spec.name)
         return self.a(x) * self.scale
+
+
+class ExpertAdapter(nnx.Module):
+    """An adapter for each expert, of [experts, …, out, in]. The experts' kernels apply it."""
+
+    def __init__(self, of: ParameterSpec, rank: int, scale: float, names: tuple[str, str]) -> None:
+        params, self.scale = ParameterFactory(of.placement, of.layers), scale
+        self.a = params.weight((of.axes[0], None, of.axes[-1]), (of.shape[0], rank, of.shape[-1]), Uniform())
+        self.b = params.weight((*of.axes[:-1], None), (*of.shape[:-1], rank), "zeros")
+        for weight, name in zip((self.a, self.b), names, strict=True):
+            weight.redescribe(name=name)
 
 
 def projections(model: nnx.Module) -> list[Linear]:
@@ -46,11 +57,6 @@ def freeze(weights: Iterable[Weight], dtype: str) -> None:
     """For a model that has only shapes yet. Vectors, routers and convolutions are too small to be worth rounding."""
     for weight in weights:
         weight.redescribe(frozen=True, dtype=dtype if weight.spec.is_large else "float32")
-
-
-def add_adapters(targets: Iterable[Linear], rank: int, scale: float, dropout: float, name: Namer) -> None:
-    for linear in targets:
-        linear.adapter = nnx.data(Adapter(linear.weight.spec, rank, scale, dropout, name))
 
 
 def with_dropout(module: M, seeds: Seeds | None) -> M:

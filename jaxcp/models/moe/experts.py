@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcp.kernels.base import ALWAYS_KEPT, contract
 from jaxcp.kernels.experts.interface import Choices, ExpertKernel, ExpertWeights, RoutingWeights
+from jaxcp.models.adapters.lora import Adapter
 from jaxcp.models.initializers import DistinctExperts
 from jaxcp.models.layers import FeedForward, Hidden, Linear, RMSNorm, project, unit_rms
 from jaxcp.models.moe.mixing import Mixture, mix_experts
@@ -40,6 +41,7 @@ class Router(nnx.Module):
         self.scale, self.per_expert_scale = (
             params.weight((None,), (size,), "ones") if spec.norm_eps else None for size in (width, spec.experts)
         )
+        self.adapter: Adapter | None = nnx.data(None)
         self.spec = spec
 
     def __call__(
@@ -49,6 +51,8 @@ class Router(nnx.Module):
         if self.scale is not None and self.spec.norm_eps:
             x = unit_rms(x, self.spec.norm_eps) * self.scale.fetch()[None, None] * x.shape[2] ** -0.5
         logits = project(x.astype(jnp.float32), self.weight)
+        if self.adapter is not None:
+            logits += self.adapter(x.astype(jnp.float32))
         if self.bias is not None:
             logits += self.bias.fetch()[None, None]
         probs = _SCORES[self.spec.scores](logits)
@@ -102,11 +106,15 @@ class Routed(nnx.Module):
         self.ups_bias = params.weight((expert, None, "mlp"), wide, "zeros") if spec.bias else None
         self.downs_bias = params.weight(("expert", None), (count, width), "zeros") if spec.bias else None
         self.activation = spec.activation
+        self.adapter: nnx.Dict = nnx.Dict()  # of `ExpertAdapter`, by "ups" and "downs"
 
     def __call__(self, x: Hidden, routing: RoutingWeights, choices: Choices, kernel: ExpertKernel) -> Hidden:
-        weights = self.ups, self.ups_bias, self.downs
+        up, down = (self.adapter.get(name) for name in ("ups", "downs"))
+        weights = self.ups, self.ups_bias, self.downs, up and up.a, up and up.b, down and down.a, down and down.b
         weight_specs = ExpertWeights(*(None if weight is None else weight.spec.one_layer() for weight in weights))
         stored = ExpertWeights(*(None if weight is None else weight.get_value() for weight in weights))
+        # The scale goes on the half that has no model's width, which `fsdp` therefore never gathers.
+        stored = stored._replace(up_b=up and up.scale * stored.up_b, down_a=down and down.scale * stored.down_a)
         y = mix_experts(Mixture(kernel, weight_specs, self.activation), x, routing, choices, stored)
         if self.downs_bias is None:
             return y

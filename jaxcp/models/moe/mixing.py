@@ -14,7 +14,7 @@ from jaxtyping import Array
 from jaxcp.cp.experts import TravellingTokens, plan_rounds
 from jaxcp.kernels.experts.interface import Activation, Choices, ExpertKernel, ExpertWeights, Products, RoutingWeights
 from jaxcp.models.layers import Hidden
-from jaxcp.models.weights import gradient_of
+from jaxcp.models.weights import ParameterSpec, gradient_of
 from jaxcp.runtime.sharding import BY_TOKEN, mesh_axes, partition_spec, per_device, shard_count
 
 TOKENS_IN_ROUND = 16384  # that a rank receives at a time under expert parallelism
@@ -57,17 +57,21 @@ def mix_experts(
 
 
 def _backward(mixture: Mixture, saved: _Inputs, dy: Hidden) -> tuple[Any, ...]:
-    stored, frozen = saved[3], mixture.specs.up.frozen
+    frozen = mixture.specs.up.frozen
+    specs = mixture.specs.trained(frozen)
+
+    def summed(spec: ParameterSpec, part: Array) -> Array:
+        """An adapter's half that has no inner width is on every `tp` rank, and each has a part of its gradient."""
+        return spec.sum_gradient(part if "mlp" in spec.axes else jax.lax.psum(part, mesh_axes("mlp")))
 
     def local(x: Hidden, routing: RoutingWeights, choices: Choices, weights: ExpertWeights, dy: Hidden) -> Any:
         products = mixture.products(choices)
         dx, drouting, dweights = products.backward(_flat(x), _flat(routing), _flat(choices), weights, _flat(dy), frozen)
-        summed = None if frozen else jax.tree.map(lambda spec, part: spec.sum_gradient(part), mixture.specs, dweights)
-        return _whole(dx, x), _whole(drouting, routing), summed
+        return _whole(dx, x), _whole(drouting, routing), jax.tree.map(summed, specs, dweights)
 
-    as_stored = None if frozen else jax.tree.map(lambda spec: spec.sharding.spec, mixture.specs)
+    as_stored = jax.tree.map(lambda spec: spec.sharding.spec, specs)
     dx, drouting, dstored = mixture.run(local, (BY_TOKEN, BY_TOKEN, as_stored), saved, dy)
-    return dx, drouting, None, None if frozen else ExpertWeights(*map(gradient_of, stored, dstored))
+    return dx, drouting, None, dstored and ExpertWeights(*map(gradient_of, saved[3], dstored))
 
 
 mix_experts.defvjp(lambda mixture, *saved: (mix_experts(mixture, *saved), saved), _backward)
