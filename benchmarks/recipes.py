@@ -34,6 +34,7 @@ RECIPES = [path.stem for path in sorted(ROOT.glob("configs/*.yaml")) if path.ste
 CASES = [recipe + " train.gradient_checkpointing=true" * (recipe in AT_LEAST) for recipe in RECIPES]
 CASES.append("qwen3-8b-1m train.recompute_attention=true")
 CASES.append("qwen3-30b-a3b-256k mesh.expert_parallel=true train.gradient_checkpointing=true")
+CASES.append("qwen3-8b-1m train.optim=muon")
 SHAPES = {"smollm2-8k": LLAMA | {"num_hidden_layers": 30}}  # of models whose recipe doesn't repeat them
 COLUMNS = "H100s", "Layers recomputed", "On each GPU", "On the host", "Launches", "Waits", "Traffic", "Overlapped"
 MARGIN = 0.05

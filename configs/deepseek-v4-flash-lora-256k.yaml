@@ -1,5 +1,5 @@
-# LoRA on DeepSeek-V4-Flash at 256k tokens, on twelve 80 GB GPUs, six on each of two nodes. Its frozen weights take
-# 569 GB in bfloat16. To use both nodes whole, set mesh.cp=16.
+# LoRA on DeepSeek-V4-Flash at 256k tokens, on twelve 80 GB GPUs, six on each of two nodes. Its weights stay in
+# FP8 and FP4. To use both nodes whole, set mesh.cp=16.
 #
 #     jaxcp plan configs/deepseek-v4-flash-lora-256k.yaml model.path=null --gpu h100      # needs no download and no GPU
 #     jaxcp train configs/deepseek-v4-flash-lora-256k.yaml data.train=my/corpus
@@ -16,6 +16,8 @@ model:
     index_topk: 512
     compress_ratios: [0, 0, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128,
                       4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 0]
+    expert_dtype: fp4
+    quantization_config: {quant_method: fp8, fmt: e4m3, scale_fmt: ue8m0, weight_block_size: [128, 128]}
   lora: {r: 16, alpha: 32}
 mesh:
   cp: 12

@@ -23,6 +23,7 @@ def upgrade_manifest(content: dict[str, Any], written_at: float) -> None:
     origin, config = content["origin"], content["origin"]["config"]
     origin.setdefault("first_rules", True)
     config.setdefault("model.freeze", [])
+    config.setdefault("train.optim", "adamw_torch")
     config.setdefault("objective.type", "sft")
     config.setdefault("objective.num_iterations", 1)
     # Unless the run has paused, the checkpoint's age gives the date on which it began.

@@ -119,7 +119,7 @@ def require_continuable(
         raise folder.occupied("a finished run", "A larger train.max_steps would extend it. ")
     differences = ModelIdentity.of_checkpoint(path, manifest).differences(model)
     changes = _changed_batches(then, now) + differences.adapter + [f"the model's {x}" for x in differences.settings]
-    changes += changed(["model.freeze"], then.config, now.config)
+    changes += changed(["model.freeze", "train.optim"], then.config, now.config)
     if (then.config.get(_FROZEN) == "nf4") != (now.config.get(_FROZEN) == "nf4"):
         changes += changed([_FROZEN], then.config, now.config)
     if differences.base_weights and not differences.settings:

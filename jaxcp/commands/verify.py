@@ -64,7 +64,7 @@ class Verdict:
 @dataclass(frozen=True)
 class Trace:
     steps: list[dict[str, float]]
-    gradients: dict[str, np.ndarray]  # Adam's running mean of them, which every step has entered
+    gradients: dict[str, np.ndarray]  # the optimizer's running mean of them, which every step has entered
 
 
 def run_verification(config: Config, steps: int) -> Verdict:
@@ -149,7 +149,8 @@ def trace(run: Run, steps: int) -> Trace:
             with run.dist.preparing():  # where a signal ends it
                 console.say(f"step {number} {where}: loss {loss:.6f}")
     with console.working("gathering", "the gradients"):
-        return Trace(found, dict(gathered_tensors(optax.tree.get(engine.state.opt_state, "mu"))))
+        means = optax.tree.get_all_with_path(engine.state.opt_state, "mu")
+        return Trace(found, {name: values for _, mean in means for name, values in gathered_tensors(mean)})
 
 
 def differences_between(

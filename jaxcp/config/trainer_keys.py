@@ -80,7 +80,6 @@ _NULL_IS_NO_CAP = ("objective.delta", "objective.vllm_importance_sampling_clip_m
 _OWN_LOSS = "Write that loss as `jaxcp.Trainer(loss=…)`."
 # Each key's values that say what jaxcp does anyway, and what to do about any other.
 FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
-    "optim": (("adamw_torch", "adamw_torch_fused"), "The optimizer is AdamW."),
     "fp16": ((False,), "Write model.dtype=bfloat16."),
     "fp16_full_eval": ((False,), "Evaluation computes in model.dtype."),
     "fsdp": ((False, "", []), "Write mesh.fsdp=true."),
@@ -222,7 +221,7 @@ def _absorb_sampling_keys(raw: dict[str, Any], samples: bool) -> None:
     if train.get("steps_per_generation") == train.get("gradient_accumulation_steps", 1):  # as TRL works them out
         train |= {"steps_per_generation": None, "generation_batch_size": None}
     if train.get("num_generations_eval") == raw["generation"].get("num_generations", 8):
-        del train["num_generations_eval"]
+        train.pop("num_generations_eval", None)
     if samples and (shuffle := train.pop("shuffle_dataset", None)) is not None:  # under SFT, TRL shuffles in any case
         raw["data"].setdefault("shuffle", shuffle)
     if "use_vllm" in train and not raw["generation"].get("server"):  # that sampler is not the one which is used

@@ -42,6 +42,10 @@ def _trackers(value: Any) -> Any:
     return [name for name in listed(value) if name not in ("none", None)]
 
 
+def _unfused(name: Any) -> Any:
+    return "adamw_torch" if name == "adamw_torch_fused" else name
+
+
 class TrainConfig(Section):
     global_batch_size: Count | None = None
     """Rows in a step. Give either this or the next key."""
@@ -64,8 +68,10 @@ class TrainConfig(Section):
     optionally `num_stable_steps`, `warmup_type`, `decay_type` and `min_lr_ratio` for `warmup_stable_decay`."""
     warmup_steps: float = Field(0, ge=0)
     """Steps of linear warm-up."""
+    optim: Annotated[Literal["adamw_torch", "muon"], BeforeValidator(_unfused)] = "adamw_torch"
+    """`muon` is Muon for the layers' matrices, and AdamW for the rest."""
     weight_decay: float = Field(0.0, ge=0)
-    """AdamW's decay. Biases and norms have none."""
+    """Decoupled decay. Biases and norms have none."""
     adam_beta1: float = Field(0.9, ge=0, lt=1)
     """AdamW's β₁."""
     adam_beta2: float = Field(0.999, ge=0, lt=1)

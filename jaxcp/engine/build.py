@@ -70,7 +70,8 @@ def make_engine(config: Config, source: ModelSource, mesh: Mesh, trials: Trials 
         **layer_kernels(device, config.model, trials),
     )
     has_dropout = bool(lora and lora.dropout) and not config.objective.resolved().disable_dropout
-    functions = StepFunctions(cp, execution, _objective(config, source.spec), Optimizer(resolved.train), has_dropout)
+    optimizer = Optimizer(resolved.train, dtype)
+    functions = StepFunctions(cp, execution, _objective(config, source.spec), optimizer, has_dropout)
     if (vision := source.spec.vision) and source.image_tokens:
         patches = patch_context(cp, source.image_tokens, vision.merged, vision_kernel(device, config.model, trials))
         functions = replace(functions, patches=patches, vision=vision)

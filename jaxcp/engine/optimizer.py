@@ -1,7 +1,6 @@
-"""The optimizer: an optax chain of clipping and AdamW, with `Trainer`'s rule for weight decay.
+"""The optimizer: an optax chain of clipping and AdamW or Muon, with `Trainer`'s rule for weight decay.
 
-Nothing else here is particular to AdamW. The chain is given whole weights, however they are sharded, and its state may
-hold arrays of any shape.
+The chain is given whole weights, however they are sharded, and its state may hold arrays of any shape.
 """
 
 import re
@@ -18,6 +17,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from jaxcp.config.training import TrainConfig
+from jaxcp.engine.muon import is_hidden_matrix, scale_by_sharded_muon
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.weights import ParameterSpec, Weight, Weights, map_weights, trainable, with_weights
 from jaxcp.runtime.mesh import any_device
@@ -84,6 +84,7 @@ def decays(name: str) -> bool:
 @dataclass(frozen=True)
 class Optimizer:
     config: TrainConfig
+    dtype: str = "float32"  # of Muon's matrix products
 
     def abstract_state(self, model: Decoder) -> TrainState:
         """Shapes and shardings only. What has a weight's shape lies where that does, and the rest on every device."""
@@ -112,10 +113,11 @@ class Optimizer:
 
     def rule(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
         config = self.config
-        betas = config.adam_beta1, config.adam_beta2
-        return optax.adamw(
-            learning_rate, *betas, config.adam_epsilon, weight_decay=config.weight_decay, mask=_decay_mask
-        )
+        direction = optax.scale_by_adam(config.adam_beta1, config.adam_beta2, config.adam_epsilon)
+        if config.optim == "muon":
+            direction = optax.partition({"adam": direction, "muon": scale_by_sharded_muon(self.dtype)}, _labels)
+        decay = optax.add_decayed_weights(config.weight_decay, _decay_mask)
+        return optax.chain(direction, decay, optax.scale_by_learning_rate(learning_rate))
 
     def _chain(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
         clip = optax.stateless(self._clip) if self.config.max_grad_norm > 0 else optax.identity()
@@ -124,6 +126,10 @@ class Optimizer:
     def _clip(self, grads: Any, _: Any) -> Any:
         """`optax.clip_by_global_norm`, but with the 1e-6 that torch adds to the norm."""
         return optax.tree.scale(jnp.minimum(self.config.max_grad_norm / (optax.tree.norm(grads) + 1e-6), 1), grads)
+
+
+def _labels(weights: Weights) -> Weights:
+    return map_weights(lambda _, spec: "muon" if is_hidden_matrix(spec) else "adam", weights)
 
 
 def _decay_mask(weights: Weights) -> Weights:

@@ -142,6 +142,8 @@ class FeedForward(nnx.Module):
         self.gate = Linear(params, outer, inner, spec.bias) if apart and inputs == 2 else None
         self.up = Linear(params, outer, inner, spec.bias) if apart else None
         self.gate_up = None if apart else Linear(params, outer, ("mlp", inputs * spec.width), spec.bias)
+        if self.gate_up is not None:
+            self.gate_up.weight.redescribe(fused_rows=(spec.width,) * inputs)
         self.down = Linear(params, inner, outer, spec.bias)
         self.activation = spec.activation
 

@@ -53,6 +53,7 @@ class ParameterSpec:
     frozen: bool = False  # it has no gradient and no optimizer state
     dtype: str = "float32"  # another only if it is frozen
     packing: Packing | None = None  # then it is stored as bytes, and rounded to `dtype` as it is unpacked
+    fused_rows: tuple[int, ...] = ()  # of each projection, if the matrix holds several, one above another
 
     @property
     def mesh(self) -> Mesh:
@@ -207,7 +208,7 @@ def _dotted(path: tuple[Any, ...]) -> str:
 
 def gathered_tensors(weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
     """Each layer's tensor in turn, whole and on the host, by its Hugging Face name. All processes must take part."""
-    for weight in named_weights(weights).values():
+    for weight in filter(jax.tree.leaves, named_weights(weights).values()):  # an optimizer's state may skip some
         spec = weight.spec
         everywhere = NamedSharding(spec.mesh, PartitionSpec())
         for layer, name in enumerate(spec.names):

@@ -93,7 +93,7 @@ def test_pasted_training_arguments_are_taken_where_that_is_exact(load):
         ("train.lr_scheduler_type=cosine_with_min_lr", "min_lr_rate"),
         ("train.lr_scheduler_kwargs.min_lr=0", "linear schedule takes no options"),
         ("train.use_galore=true", r"use_galore\. jaxcp has no such setting\.$"),
-        ("train.optim=adafactor", "adafactor.*AdamW"),
+        ("train.optim=adafactor", "adafactor.*muon|muon.*adafactor"),
         ("train.fsdp=full_shard", "mesh.fsdp=true"),
         ("train.warmup_ratio=2", "fraction below 1"),
         ("train.bf16=true model.dtype=float32", "model.dtype alone"),
@@ -180,5 +180,6 @@ def test_a_missing_file_names_the_presets():
 
 
 @pytest.mark.parametrize("source", [*PRESETS, *sorted(Path(__file__).parents[2].glob("configs/*.yaml"))], ids=str)
-def test_shipped_configs_load(source):
-    assert load_config(source).mesh.cp > 1
+def test_shipped_configs_load_and_load_again_as_they_are_stored(source):
+    config = load_config(source)
+    assert load_config(config.model_dump()) == config

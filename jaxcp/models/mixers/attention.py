@@ -29,6 +29,8 @@ class Attention(nnx.Module):
             for number, size in enumerate(self.widths)
         )
         self.q_k_v = Linear(params, outer, ("heads", sum(self.widths)), spec.qkv_bias) if spec.fused else None
+        if self.q_k_v is not None:
+            self.q_k_v.weight.redescribe(fused_rows=self.widths)
         self.o = Linear(params, ("heads", queries), outer, spec.out_bias)
         self.q_norm, self.k_norm = (
             RMSNorm(params, size if spec.wide_qk_norm else spec.head_dim, norm)
