@@ -18,6 +18,10 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import fsspec
+import numpy as np
+from safetensors.numpy import load_file
+
 MODEL = {"model_type": "llama", "vocab_size": 97, "hidden_size": 24, "intermediate_size": 37, "num_hidden_layers": 2}
 MODEL |= {"num_attention_heads": 6, "num_key_value_heads": 3}
 MESHES = [  # with the number of processes
@@ -28,6 +32,7 @@ MESHES = [  # with the number of processes
     ("mesh.dp=2 mesh.tp=2 mesh.fsdp=true", 1),
     ("mesh.cp=2 mesh.fsdp=true data.dispatch=true", 2),
 ]
+ON_TWO = [(mesh, 2) for mesh in (MESHES[-1][0], "mesh.dp=2 mesh.tp=2", "mesh.dp=2 mesh.cp=2 mesh.fsdp=cp")]
 
 
 def start(folder: Path, overrides: str, processes: int = 1) -> list[subprocess.Popen[bytes]]:
@@ -48,45 +53,65 @@ def finish(folder: Path, overrides: str) -> None:
         sys.exit((folder / "log").read_text())
 
 
-def steps(run: Path) -> list[dict]:
-    return [line for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if "loss" in line]
+def steps(run: Path | str) -> list[dict]:
+    with fsspec.open(f"{run}/metrics.jsonl", "rt") as lines:
+        return [line for line in map(json.loads, lines) if "loss" in line]
 
 
-def kills(folder: Path, count: int) -> int:
-    chance = random.Random(0)
+def is_saving(run: str) -> bool:
+    files, root = fsspec.url_to_fs(run, use_listings_cache=False)
+    folders = {name.removeprefix(f"{root}/").partition("/")[0] for name in files.find(root)}
+    whole = {name for name in folders if "." not in name and files.exists(f"{root}/{name}/checkpoint.json")}
+    return any(name.startswith("checkpoint-") for name in folders - whole)
+
+
+def reads_alike(folder: Path, run: str) -> bool:
+    """Whether `export` and `predict` make of the run's checkpoint what they make of the unbroken one's."""
+    found = []
+    for name, where in (("killed", run), ("whole", str(folder / "unbroken"))):
+        for command in (f"export {where} {name}", f"predict run.yaml output_dir={where} data.eval=rows.jsonl"):
+            subprocess.run([sys.executable, "-m", "jaxcp", *command.split()], cwd=folder, check=True)
+        with fsspec.open(f"{where}/predictions.jsonl", "rt") as lines:
+            losses = [json.loads(line)["loss"] for line in lines]
+        found.append(np.concatenate([losses, *map(np.ravel, load_file(folder / name / "model.safetensors").values())]))
+    print(f"largest gap in exported weights and predicted losses: {(gap := np.abs(found[0] - found[1]).max()):.1e}")
+    return bool(gap < 1e-4)
+
+
+def kills(folder: Path, count: int, bucket: str | None) -> int:
+    chance, run = random.Random(0), bucket or str(folder / "run")
     documents = [{"input_ids": chance.choices(range(97), k=chance.randint(2, 60))} for _ in range(300)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(document) + "\n" for document in documents))
     train = {"global_batch_size": 4, "max_steps": 40 * count, "learning_rate": 1e-4, "save_total_limit": 2}
     config = {"model": {"config": MODEL}, "data": {"train": "rows.jsonl", "seq_len": 64}, "train": train}
-    (folder / "run.yaml").write_text(json.dumps(config | {"output_dir": "run"}))
+    (folder / "run.yaml").write_text(json.dumps(config | {"output_dir": run}))
     finish(folder, "output_dir=unbroken")
 
     moments, mesh, start_up = Counter[str](), None, 0.0
     for kill in range(count):
-        mesh = chance.choice([other for other in MESHES if other != mesh])
+        mesh = chance.choice([other for other in (ON_TWO if bucket else MESHES) if other != mesh])
         processes, began = start(folder, f"train.save_steps=3 {mesh[0]}", mesh[1]), time.monotonic()
-        early = kill % 5 == 4  # the others fall in the first second of training
+        early = kill % 5 == 4  # the others fall in the first seconds of training
         while not early and "loss" not in (folder / "log").read_text() and processes[0].poll() is None:
             time.sleep(0.005)
             start_up = time.monotonic() - began
-        time.sleep(chance.uniform(start_up / 2, start_up) if early else chance.random())
+        time.sleep(chance.uniform(start_up / 2, start_up) if early else chance.uniform(0, 5 if bucket else 1))
         if any(process.poll() is not None for process in processes):
             sys.exit(f"The run ended before kill {kill + 1}:\n{(folder / 'log').read_text()}")
         for process in processes:
             process.kill()
             process.wait()
         said = (folder / "log").read_text()
-        saving = any((folder / "run").glob("checkpoint-*.partial"))
-        moment = "starting" if "loss" not in said else "saving" if saving else "between saves"
+        moment = "starting" if "loss" not in said else "saving" if is_saving(run) else "between saves"
         moments.update([moment, *["found damage"] * said.count("damaged")])
         print(f"kill {kill + 1}: {moment}, {mesh[1]} × {mesh[0] or 'one device'}", flush=True)
     finish(folder, "")
 
-    got, want = steps(folder / "run"), steps(folder / "unbroken")
+    got, want = steps(run), steps(folder / "unbroken")
     once = [line["step"] for line in got] == [line["step"] for line in want]
     gap = max(abs(ours["loss"] / theirs["loss"] - 1) for ours, theirs in zip(got, want, strict=False))
     print(f"{dict(moments)}; each of {len(want)} steps logged once: {once}; largest relative gap in loss: {gap:.1e}")
-    return int(not once or gap > 2e-5 or "found damage" in moments)
+    return int(not once or gap > 2e-5 or "found damage" in moments or not reads_alike(folder, run))
 
 
 def stall(folder: Path, seq_len: int) -> int:
@@ -115,10 +140,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["kills", "stall"])
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--bucket", metavar="ADDRESS", help="for kills: an unused output_dir, for two processes")
     parser.add_argument("--seq-len", type=int, default=1024)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        return kills(Path(scratch), args.kills) if args.what == "kills" else stall(Path(scratch), args.seq_len)
+        folder = Path(scratch)
+        return kills(folder, args.kills, args.bucket) if args.what == "kills" else stall(folder, args.seq_len)
 
 
 if __name__ == "__main__":

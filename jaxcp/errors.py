@@ -5,9 +5,18 @@ import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+SHOWN_AS: dict[str, str] = {}  # how the paths of a bucket's local copies start, and how its addresses do
+
 
 class UserError(ValueError):
     """A mistake in the config, data, model or mesh. The message says what was found and what would work."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(_with_addresses(message))
+
+
+class BucketError(UserError):
+    """A bucket can't be reached, or refuses. That says nothing about what it holds."""
 
 
 class MistakesError(UserError):
@@ -44,7 +53,7 @@ _BRIEF.maxstring = 120
 
 def brief(value: object) -> str:
     """`value` for a message: quoted, escaped, and short however large it is."""
-    return _BRIEF.repr(value)
+    return _BRIEF.repr(_with_addresses(value) if isinstance(value, str) else value)
 
 
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.75) -> str:
@@ -71,4 +80,10 @@ def explaining_os_errors() -> Iterator[None]:
 
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that a file's name can't steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in _with_addresses(text))
+
+
+def _with_addresses(text: str) -> str:
+    for start, scheme in list(SHOWN_AS.items()):
+        text = text.replace(start, scheme)
+    return text

@@ -18,7 +18,7 @@ def export(
     dtype: str = "auto",
     merge: bool = False,
     base: str | None = None,
-) -> Path:
+) -> Path | str:
     """Do what `python -m jaxcp.export RUN_DIR OUT_DIR` does, and return `out_dir`.
 
     Args:
@@ -32,11 +32,12 @@ def export(
         raise UserError(f"dtype is {brief(dtype)}. It must be one of {', '.join(DTYPES)}.")
     from jaxcp.checkpoints.export import export_weights, weights_to_export
     from jaxcp.checkpoints.folder import RunFolder
-    from jaxcp.checkpoints.location import local_path
+    from jaxcp.checkpoints.location import folder_for
     from jaxcp.checkpoints.manifest import first_complete
     from jaxcp.loop.reporting.console import Console
+    from jaxcp.runtime.buckets.addresses import as_given
 
-    out, run, console = local_path("OUT_DIR", out_dir), RunFolder(run_dir, "RUN_DIR"), Console()
+    out, run, console = folder_for("OUT_DIR", out_dir), RunFolder(run_dir, "RUN_DIR"), Console()
 
     def attempt(weights: Path) -> None:
         with console.working("exporting", str(weights)):
@@ -47,7 +48,7 @@ def export(
 
     with explaining_os_errors():
         first_complete(weights_to_export(run, out), attempt, console.warn)
-    return out
+    return as_given(out)
 
 
 def main(argv: list[str] | None = None) -> int:

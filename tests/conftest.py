@@ -7,6 +7,7 @@ import jax
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # bitsandbytes would compile its plain operations
 os.environ["TRITON_INTERPRET"] = "1"  # tests that compile for a GPU, or run on one, do so in another process
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # the programs are tiny: compiling them is the cost
@@ -23,7 +24,7 @@ _SLOW = """
     models/test_sparse_attention test_tokens checkpoints/test_formats loop/test_online commands/test_plan
     kernels/test_triton_recurrence kernels/test_cudnn kernels/test_kernels models/test_experts kernels/test_select
     cp/test_trees loop/test_best kernels/test_sparse test_verify test_packed test_expert_adapters
-    kernels/test_triton_experts engine/test_muon
+    kernels/test_triton_experts engine/test_muon test_buckets
     cp/test_recurrence checkpoints/test_storage loop/test_policy loop/test_tools loop/test_servers
 """
 # Only `make test-thorough` runs these. Each is a further case of something that `make test-all` has too.

@@ -2,12 +2,13 @@
 
 Orbax chooses the chunks and joins the processes' indexes, and TensorStore writes. Orbax's `AsyncCheckpointer` can't
 drive the two: when a disk fails, its threads log tracebacks, and the other processes wait at its barrier.
+In a bucket there is no index to join: each chunk is an object, in a folder that no other save writes to.
 """
 
 import asyncio
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,9 @@ import tensorstore
 from jaxcp.checkpoints import migration
 from jaxcp.checkpoints.failures import cause
 from jaxcp.checkpoints.location import plain_path
-from jaxcp.checkpoints.manifest import STATE, unreadable
+from jaxcp.checkpoints.manifest import STATE, damaged, unreadable
+from jaxcp.runtime.buckets.addresses import address_of
+from jaxcp.runtime.buckets.clients import clients, reaching, store_spec, unreachable
 
 _CHUNK_BYTES = 2**26  # so that reading one layer, or another mesh's shard, reads little else
 _BYTES_IN_FLIGHT = 2**30  # TensorStore holds a second copy of what it is writing
@@ -38,16 +41,24 @@ class _Shard(NamedTuple):
 
 
 def write_arrays(
-    folder: Path, arrays: dict[str, jax.Array], copied: Callable[[], None], piece_bytes: int | None = None
+    folder: Path,
+    arrays: dict[str, jax.Array],
+    copied: Callable[[], None],
+    piece_bytes: int | None = None,
+    address: str | None = None,
 ) -> None:
     """Each process writes its own shards. `copied` is called, and `arrays` emptied, once they have left the devices.
 
+    With `address`, they go there, and not to `folder`.
     With `piece_bytes`, the host holds only that many bytes of them, or one shard, at a time.
     No process waits for another before `copied`. If another one fails, this raises `PeerFailedError`.
     """
-    context = ocp.type_handlers.get_ts_context()
-    with _all_or_none(folder.name), plain_path(folder) as path:
+    with _all_or_none(folder.name), plain_path(folder) as path, reaching(address) if address else nullcontext():
+        context = clients(address).context if address else ocp.type_handlers.get_ts_context()
         specs = {name: _write_spec(path / STATE, name, x, context) for name, x in arrays.items()}
+        if address:
+            specs = {name: spec | {"kvstore": store_spec(f"{address}/{name}")} for name, spec in specs.items()}
+        results = _first_failure if address else _results
         shards = _own_shards(arrays)
         arrays.clear()
         if not piece_bytes:
@@ -55,12 +66,12 @@ def write_arrays(
             copied()
         first = jax.process_index() == 0
         mode: dict[str, Any] = {"create": True} if first else {"open": True, "assume_metadata": True}
-        opened = _results([tensorstore.open(spec, context=context, **mode) for spec in specs.values()])
+        opened = results([tensorstore.open(spec, context=context, **mode) for spec in specs.values()])
         stores = dict(zip(specs, opened, strict=True))
         while shards:
-            _write_piece(stores, _take(shards, piece_bytes or _BYTES_IN_FLIGHT))
+            results(_write_piece(stores, _take(shards, piece_bytes or _BYTES_IN_FLIGHT)))
         copied()
-    if jax.process_index() == 0:
+    if jax.process_index() == 0 and not address:
         with plain_path(folder) as path:
             asyncio.run(ocp.type_handlers.merge_ocdbt_per_process_files(path / STATE, context, use_zarr3=True))
         _describe_for_orbax(folder / STATE, list(specs))
@@ -106,15 +117,20 @@ def _take(shards: list[_Shard], most_bytes: int) -> list[_Shard]:
     return piece
 
 
-def _write_piece(stores: dict[str, tensorstore.TensorStore], piece: list[_Shard]) -> None:
+def _write_piece(stores: dict[str, tensorstore.TensorStore], piece: list[_Shard]) -> list[Any]:
     on_host = _to_host(piece) if isinstance(piece[0].data, jax.Array) else piece
-    _results([stores[name][at].write(x, can_reference_source_data_indefinitely=True) for name, at, x in on_host])
+    return [stores[name][at].write(x, can_reference_source_data_indefinitely=True) for name, at, x in on_host]
 
 
 def _results(futures: list[Any]) -> list[Any]:
     """All end before one's failure is raised, so that nothing is still writing when the folder is deleted."""
     for future in futures:
         future.exception()
+    return _first_failure(futures)
+
+
+def _first_failure(futures: list[Any]) -> list[Any]:
+    """A server that is silent would keep each of the others waiting in turn."""
     return [future.result() for future in futures]
 
 
@@ -146,17 +162,32 @@ def _all_or_none(name: str) -> Iterator[None]:
         raise PeerFailedError
 
 
-def read_part(folder: Path, name: str, at: tuple[slice, ...]) -> np.ndarray:
-    """What the array has of this part, through TensorStore. Orbax reads arrays only whole, and fails noisily."""
+def read_part(folder: Path, name: str, at: tuple[slice, ...], plain: str | None = None) -> np.ndarray:
+    """What the array has of this part, through TensorStore. Orbax reads arrays only whole, and fails noisily.
+
+    `plain` is `Manifest.arrays`. A checkpoint may have been copied into a bucket, or out of one.
+    """
+    if address := address_of(folder / STATE):
+        indexed = {"driver": "ocdbt", "base": store_spec(address), "path": f"{name}/"}
+        try:
+            return _read(store_spec(f"{address}/{plain}/{name}") if plain else indexed, at, clients(address).context)
+        except (ValueError, OSError) as error:
+            is_damage = str(error).startswith(("NOT_FOUND", "DATA_LOSS"))
+            raise damaged(folder, f"{name} is not whole") if is_damage else unreachable(address, error) from None
     state = migration.find_state(folder / STATE)
     with plain_path(state) as path:
         try:
-            store = migration.unindexed_store(path, name, _store) or _store(path, f"{name}/")
-            array = tensorstore.open({"driver": "zarr3", "kvstore": store}, read=True).result()
-            within = tuple(slice(*part.indices(size)) for part, size in zip(at, array.shape, strict=True))
-            return array[within].read().result()
+            if plain:
+                return _read({"driver": "file", "path": f"{path}/{plain}/{name}/"}, at)
+            return _read(migration.unindexed_store(path, name, _store) or _store(path, f"{name}/"), at)
         except (ValueError, OSError) as error:
             raise unreadable(folder, cause(error).replace(str(path), str(state))) from None
+
+
+def _read(store: dict[str, Any], at: tuple[slice, ...], context: Any = None) -> np.ndarray:
+    array = tensorstore.open({"driver": "zarr3", "kvstore": store}, read=True, context=context).result()
+    within = tuple(slice(*part.indices(size)) for part, size in zip(at, array.shape, strict=True))
+    return array[within].read().result()
 
 
 def _store(root: Path, key: str) -> dict[str, Any]:

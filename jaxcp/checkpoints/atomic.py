@@ -8,10 +8,11 @@ from pathlib import Path
 
 import filelock
 
+from jaxcp.checkpoints import mirror
 from jaxcp.errors import UserError
 from jaxcp.hf.hub import ADAPTER_CONFIG
 
-PARTIAL = ".partial"
+PARTIAL = mirror.PARTIAL
 
 
 @contextmanager
@@ -74,6 +75,7 @@ def _flush(path: Path) -> None:
 
 def remove(path: Path) -> None:
     """A folder is renamed first, so that a half-deleted one is never taken for complete."""
+    mirror.delete(path)
     if path.is_dir() and not path.is_symlink():
         if path.suffix != PARTIAL:
             remove(path.with_suffix(PARTIAL))
@@ -89,4 +91,5 @@ def set_aside(folder: Path, why: str) -> Path:
     while os.path.lexists(target):
         tries += 1
         target = folder.with_name(f"{folder.name}.{why}-{tries}")
+    mirror.move(folder, target)
     return folder.rename(target)

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from jaxcp.checkpoints import mirror
 from jaxcp.checkpoints.atomic import half_moved, replacing
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.manifest import DESCRIPTION, MANIFEST, PASS_THROUGH, STATE, read_manifest
@@ -30,6 +31,8 @@ _SCRATCH = ".jaxcp-export"
 
 def weights_to_export(run: RunFolder, out: Path) -> list[Path]:
     """To try in turn. `run` may also be one checkpoint. `out` may hold only what an interrupted export left."""
+    mirror.outline(run.path)
+    mirror.outline(out)
     if out.exists() and not (out.is_dir() and set(out.iterdir()) <= {out / _SCRATCH, *half_moved(out / _SCRATCH)}):
         raise UserError(f"{out} already exists and is not an empty folder. Give another, or delete it.")
     if (run.path / MANIFEST).exists() or (run.path / STATE).exists():
@@ -45,6 +48,7 @@ def export_weights(run: RunFolder, weights: Path, out: Path, dtype: str, merge: 
         dtype = run.setting(weights, "save_dtype") or "auto"
     tensors: Tensors
     if weights == run.model:
+        mirror.fetch(weights)
         stem = "adapter_model" if (weights / ADAPTER_CONFIG).exists() else "model"
         description, tensors = weights, tensors_of(index(weights, stem))
     else:
@@ -57,9 +61,9 @@ def export_weights(run: RunFolder, weights: Path, out: Path, dtype: str, merge: 
     out = out.resolve()
     with replacing(out, out / _SCRATCH if out.exists() else out.with_name(f".{out.name[:50]}{_SCRATCH}")) as new:
         write_model(new, description, tensors, dtype, merge)
-        if not merge:
-            return None
-        write_json(new / "merged_into.json", {"base": (name := describe_base(description, base)), "digest": digest})
+        if name := describe_base(description, base) if merge else None:
+            write_json(new / "merged_into.json", {"base": name, "digest": digest})
+    mirror.send(out)
     return name
 
 

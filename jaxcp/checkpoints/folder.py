@@ -27,14 +27,16 @@ import filelock
 import yaml
 from pydantic import BaseModel
 
+from jaxcp.checkpoints import mirror
 from jaxcp.checkpoints.atomic import PARTIAL, publish, remove, replacing, set_aside
 from jaxcp.checkpoints.identity import ModelIdentity
-from jaxcp.checkpoints.location import local_path
+from jaxcp.checkpoints.location import folder_for
 from jaxcp.checkpoints.manifest import METRICS, list_checkpoints, read_manifest
 from jaxcp.checkpoints.migration import UNRECORDED, base_digest
 from jaxcp.config.parse import parse_yaml
 from jaxcp.config.schema import Config
 from jaxcp.errors import UserError
+from jaxcp.runtime.buckets.addresses import address_of, as_address
 
 FORMAT = 1
 _WEIGHT_FILES = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -53,7 +55,8 @@ class RunFolder(ExitStack):
 
     def __init__(self, output_dir: str | os.PathLike[str], key: str = "output_dir") -> None:
         super().__init__()
-        self.path, self._held = local_path(key, output_dir), False
+        self.path, self._held = folder_for(key, output_dir), False
+        self._bucket: mirror.BucketRun | None = None  # in a run that writes there
         self.model, self.metrics, self.profile = (self.path / name for name in ("model", METRICS, "profile"))
         self._new_model, self._old_model = self.model.with_suffix(PARTIAL), self.path / ".jaxcp-old-model"
         self.plot, self.tensorboard = self.path / "plot.png", self.path / "tensorboard"
@@ -62,6 +65,11 @@ class RunFolder(ExitStack):
 
     def refuse_if_busy(self) -> None:
         """For every process, before it joins the others: until then, a held lock can only be another run's."""
+        if address_of(self.path):
+            self._bucket = mirror.BucketRun(self.path)
+            if not self._bucket.lease.is_free():
+                raise self._busy()
+            return
         with suppress(OSError), self._lock.open() as file:  # any other trouble shows when the lock is taken
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -70,12 +78,14 @@ class RunFolder(ExitStack):
 
     def open(self, config: Config, config_file: Path | None = None) -> None:
         """Refuse a folder whose contents the run would destroy unasked. A run's folder is locked; none is made."""
+        mirror.outline(self.path)
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise UserError(f"output_dir is {self.path}, but {nearest} is not a folder that can be written to.")
         model = config.model
         inputs = (model.path, model.tokenizer, model.lora.path if model.lora else None, config.data.chat_template)
-        self.protect(Path(name) for name in map(os.path.expanduser, filter(None, inputs)) if os.path.exists(name))
+        names = map(os.path.expanduser, filter(None, inputs))
+        self.protect(Path(name) for name in names if os.path.exists(name) or as_address("A model's path", name))
         if self.state() is not None:
             self._hold()
             return
@@ -88,7 +98,7 @@ class RunFolder(ExitStack):
     def protect(self, inputs: Iterable[Path]) -> None:
         """Even when asked to overwrite, a run does not delete what it reads."""
         ours = [path.resolve() for path in (*self._outputs(), *self.checkpoints().values())]
-        for path in inputs:
+        for path in map(mirror.own, inputs):
             if any(path.resolve().is_relative_to(own) for own in ours):
                 raise UserError(
                     f"The run reads {path}, and would replace it in output_dir {self.path}. Choose another output_dir."
@@ -160,8 +170,10 @@ class RunFolder(ExitStack):
                 self._hold()
                 if self.state() is not None and not resolved.train.overwrite_output_dir:
                     raise self.occupied("a run that began while this one was starting")
-            for path in self.path.glob(f"checkpoint-*{PARTIAL}"):
+            for path in list(self.path.glob(f"checkpoint-*{PARTIAL}")):
                 remove(path)
+                if not (whole := path.with_suffix("")).exists():  # a bucket has it under that name
+                    mirror.delete(whole)
             if not continues:
                 for path in (*reversed(self.checkpoints().values()), self._old_model):
                     remove(path)
@@ -177,6 +189,8 @@ class RunFolder(ExitStack):
                 shutil.copyfile(checkpoint / METRICS, self.metrics)
             settings = resolved.model_dump(exclude={"launch"})
             self._replace(self._config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+            if self._bucket:
+                self._bucket.start()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -192,6 +206,9 @@ class RunFolder(ExitStack):
             try:
                 with replacing(self.model, self._new_model, self._old_model) as new:
                     yield new
+                if self._bucket:
+                    self.finish_replacing_model()
+                    mirror.send(self.model, replaces=_WEIGHT_FILES)
                 self.mark(model_step=step, best_step=best_step)
             finally:
                 self.finish_replacing_model()
@@ -213,11 +230,15 @@ class RunFolder(ExitStack):
         remove(self._old_model)
 
     def log(self, line: str) -> None:
+        if self._bucket:
+            self._bucket.lease.require_held()
         with self.writing(), self.metrics.open("a", encoding="utf-8") as file:
             file.write(line)
 
     def finish(self) -> None:
         with self.writing():
+            if self._bucket:
+                self._bucket.send_logs()
             self.mark(finished=True)
 
     def _views(self, config: Config) -> list[Path]:
@@ -230,7 +251,10 @@ class RunFolder(ExitStack):
     def _hold(self) -> None:
         with self.writing():
             try:
-                self.enter_context(filelock.FileLock(self._lock, timeout=0.2))  # past another's `refuse_if_busy`
+                if self._bucket and not self._bucket.lease.take():
+                    raise self._busy()
+                lock = self._bucket.held() if self._bucket else filelock.FileLock(self._lock, timeout=0.2)
+                self.enter_context(lock)  # the wait is for another's `refuse_if_busy`
             except filelock.Timeout:
                 raise self._busy() from None
         self._held = True
@@ -254,6 +278,7 @@ class RunFolder(ExitStack):
     def _replace(self, path: Path, text: str) -> None:
         partial = path.with_name(path.name + PARTIAL)
         partial.write_text(text, encoding="utf-8")
+        mirror.send(path, partial)
         publish(partial, path)
 
 

@@ -1,4 +1,4 @@
-"""Where a run's folder can be: at a local path that the system takes, and that all its processes see."""
+"""Where a run's folder can be: in a bucket, or at a path that the system takes and that all its processes see."""
 
 import os
 import re
@@ -10,20 +10,25 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from jaxcp.checkpoints.atomic import PARTIAL
+from jaxcp.checkpoints.mirror import mirrored
 from jaxcp.errors import UserError, brief, explaining_os_errors
+from jaxcp.runtime.buckets.addresses import address_of
 from jaxcp.runtime.cluster import Cluster
 
 _LONGEST_SUFFIX = 200  # bytes that the paths within a run's folder add to its own
 _NFS_LAG_SECONDS = 65  # a client may remember for a minute that a file isn't there
 
 
-def local_path(key: str, name: str | os.PathLike[str]) -> Path:
+def folder_for(key: str, name: str | os.PathLike[str]) -> Path:
+    """For a bucket, its mirror."""
+    return mirrored(key, name) or local_path(key, name, "Give a folder, or an address in s3:// or gs://.")
+
+
+def local_path(key: str, name: str | os.PathLike[str], remedy: str) -> Path:
     """A folder to write to. It need not exist yet."""
     text = os.fspath(name)
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):  # `Path` makes one slash of the two
-        raise UserError(
-            f"{key} is {brief(text)}, an address. jaxcp writes only to folders: mount it, and give its path."
-        )
+        raise UserError(f"{key} is an address in {text.partition(':')[0]}://. {remedy}")
     path = Path(os.path.expanduser(text))
     if "\0" in text:
         raise UserError(f"{key} is {brief(text)}. A path can't hold a null character.")
@@ -36,7 +41,7 @@ def local_path(key: str, name: str | os.PathLike[str]) -> Path:
 
 def require_shared(folder: Path, cluster: Cluster, needed: bool) -> bool:
     """Whether all processes see one `output_dir`. If not, each would write a part of a checkpoint to its own disk."""
-    if cluster.count == 1:
+    if cluster.count == 1 or address_of(folder):
         return True
     probe = folder / cluster.share(f"checkpoint-{uuid.uuid4().hex}{PARTIAL}")
     with cluster.together(), explaining_os_errors():

@@ -19,6 +19,7 @@ from pydantic import BaseModel
 
 from jaxcp.checkpoints.failures import PASSING, cause
 from jaxcp.checkpoints.migration import upgrade_manifest
+from jaxcp.checkpoints.mirror import fetch
 from jaxcp.errors import DamagedError, UserError
 
 FORMAT = 2  # later releases must read every earlier one: the tests keep a sample of each
@@ -66,10 +67,12 @@ class Manifest(BaseModel):
     temporary: bool = False  # written because time had passed, and deleted once a later one is complete
     checksums: dict[str, int] = {}  # of each array
     files: dict[str, str] = {}  # a digest of each file outside state/
+    arrays: str | None = None  # if it was written to a bucket, the folder in state/ that has them, as plain Zarr
 
 
 def read_manifest(folder: Path) -> Manifest:
     """The manifest, with the files that it lists checked. The arrays are checked as they are read."""
+    fetch(folder)
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
         if content["format"] > FORMAT:

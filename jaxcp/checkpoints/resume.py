@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from jaxcp.checkpoints import mirror
 from jaxcp.checkpoints.atomic import set_aside
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.identity import ModelIdentity, changed
@@ -37,6 +38,11 @@ class Start(BaseModel):
     own: bool = False  # whether they lie in the run's folder
     finished: bool = False  # whether there is nothing to do unless the run has grown
 
+    def here(self) -> "Start":
+        """Each process has its own mirror of a bucket."""
+        readable = self.readable and (mirror.fetch(mirror.own(self.readable[0])), self.readable[1])
+        return self.model_copy(update={"candidates": list(map(mirror.own, self.candidates)), "readable": readable})
+
 
 def find_start(folder: RunFolder, train: TrainConfig, warn: Warn) -> Start:
     asked, own, state = train.resume_from_checkpoint, list(folder.checkpoints().values()), folder.state()
@@ -58,13 +64,15 @@ def find_start(folder: RunFolder, train: TrainConfig, warn: Warn) -> Start:
 
 
 def _named_start(folder: RunFolder, name: str, overwrite: bool) -> Start:
-    path, own = Path(os.path.expanduser(name)), list(folder.checkpoints().values())
+    path = mirror.mirrored(_RESUME, name) or Path(os.path.expanduser(name))
+    own = list(folder.checkpoints().values())
     finished = folder.state() == "finished"
     with suppress(DamagedError):
         newest = _first_readable(own) if own else None
         got_further = newest and newest[1].origin.config.get(_RESUME) == name  # under this very command
         if got_further and not (finished and overwrite):
             return Start(candidates=own, readable=newest, own=True, finished=finished)
+    mirror.outline(path)
     if not path.is_dir() or is_foreign(path):
         advice = "To start from a Hugging Face model, set model.path." if path.is_dir() else ""
         raise UserError(f"{_RESUME} is {brief(name)}, which is not a folder that jaxcp saved. {advice}".strip())

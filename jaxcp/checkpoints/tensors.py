@@ -78,7 +78,7 @@ class StoredTensors:
         values = (
             np.array(self.manifest.progress.step)
             if like.counts_steps
-            else read_part(self.folder, like.name, everything)
+            else read_part(self.folder, like.name, everything, self.manifest.arrays)
         )
         if values.shape != shape:
             raise UserError(f"{self.folder} has {like.name} in the shape {values.shape}, and this mesh needs {shape}.")
@@ -109,8 +109,8 @@ class StoredTensors:
 
     def _read(self, part: str, key: str, first: int, count: int, at: tuple[slice, ...]) -> np.ndarray:
         if not self.manifest.stacks[key].stacked:
-            return read_part(self.folder, f"{part}.{key}", at)[None]
-        return read_part(self.folder, f"{part}.{key}", (slice(first, first + count), *at))
+            return read_part(self.folder, f"{part}.{key}", at, self.manifest.arrays)[None]
+        return read_part(self.folder, f"{part}.{key}", (slice(first, first + count), *at), self.manifest.arrays)
 
 
 _of_layers = jax.jit(jax.vmap(lambda x: checksum(x, jnp)))

@@ -12,17 +12,20 @@ checkpoint, even another program's.
 import shutil
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import jax
 
+from jaxcp.checkpoints import mirror
 from jaxcp.checkpoints.arrays import PeerFailedError, checksums, write_arrays
 from jaxcp.checkpoints.atomic import PARTIAL, publish, remove, set_aside
 from jaxcp.checkpoints.failures import cause
-from jaxcp.checkpoints.manifest import Manifest, checkpoint_path, is_temporary, list_checkpoints, write_manifest
-from jaxcp.errors import UserError
+from jaxcp.checkpoints.manifest import STATE, Manifest, checkpoint_path, is_temporary, list_checkpoints, write_manifest
+from jaxcp.errors import BucketError, UserError
+from jaxcp.runtime.buckets.addresses import address_of
 from jaxcp.runtime.cluster import Cluster
 from jaxcp.runtime.memory import PIECE_BYTES
 
@@ -41,6 +44,7 @@ class Writer:
         self._error: BaseException | None = None
         self._in_pieces = in_pieces
         self._best: Path | None = None
+        self._address: str | None = None  # of the arrays, in a bucket
         self.longest_seconds = 0.0  # of a save so far
 
     @property
@@ -70,15 +74,20 @@ class Writer:
         self.wait()
         began, (in_pieces,) = time.monotonic(), self._cluster.highest(self._in_pieces)
         self._best = None if best_step is None else checkpoint_path(self._run, best_step)
-        manifest = manifest.model_copy(update={"checksums": checksums(arrays)})
         self._folder, self._temporary = checkpoint_path(self._run, manifest.progress.step), manifest.temporary
+        bucket = address_of(self._folder / STATE)
+        plain = bucket and self._cluster.share(uuid.uuid4().hex[:12])  # a run that was taken over may still be writing
+        self._address = bucket and f"{bucket}/{plain}"
+        manifest = manifest.model_copy(update={"checksums": checksums(arrays), "arrays": plain})
         if self._cluster.is_main_process:
             try:
                 remove(self._partial)  # of an attempt that was interrupted
+                if bucket:  # there it is written under its own name
+                    set_aside(self._folder, "other") if self._folder.exists() else mirror.delete(self._folder)
                 self._partial.mkdir()
                 add_files(self._partial)
                 write_manifest(self._partial, manifest)
-            except OSError as error:
+            except (OSError, UserError) as error:
                 self._error = error
         if not self.wait():
             return False
@@ -112,7 +121,7 @@ class Writer:
     def _write(self, arrays: dict[str, jax.Array], copied: threading.Event, in_pieces: int, began: float) -> None:
         try:
             piece = PIECE_BYTES * max(len(x.addressable_shards) for x in arrays.values())
-            write_arrays(self._partial, arrays, copied.set, piece if in_pieces else None)
+            write_arrays(self._partial, arrays, copied.set, piece if in_pieces else None, self._address)
             if self._cluster.is_main_process and not self._abandoned:
                 self._commit()
             self.longest_seconds = max(self.longest_seconds, time.monotonic() - began)
@@ -127,6 +136,7 @@ class Writer:
     def _commit(self) -> None:
         if self._folder.exists():  # another program's
             set_aside(self._folder, "other")
+        mirror.send(self._folder, self._partial)
         publish(self._partial, self._folder)
         self._retire_after = self._step
         self._retire()
@@ -134,7 +144,7 @@ class Writer:
     def _retire(self) -> None:
         trusted = self._trusted  # the thread that trains may change it meanwhile
         for old in self._superseded(trusted):
-            with suppress(OSError):  # NFS keeps a file that is being read. The next start clears what is left
+            with suppress(OSError, BucketError):  # NFS keeps a file that is being read. The next start clears the rest
                 remove(old)
         if trusted >= self._retire_after:
             self._retire_after = 0
@@ -158,5 +168,6 @@ class Writer:
         what = f"Can't write {self._folder}{where}: {reasons[index]}. " + (f"{newest} is complete. " if newest else "")
         with self._cluster.together():
             if not self._temporary:
-                raise UserError(f"{what}A checkpoint takes 12 bytes a parameter; train.save_total_limit keeps fewer.")
+                room = "A checkpoint takes 12 bytes a parameter; train.save_total_limit keeps fewer."
+                raise UserError(what.strip() if self._address else what + room)
         self._warn(f"{what}The run goes on, and tries again after train.save_minutes.")

@@ -30,6 +30,7 @@ from jaxcp.loop.reporting.summary import introduce
 from jaxcp.loop.rewards import Rewards
 from jaxcp.loop.run import Run
 from jaxcp.models.weights import trainable
+from jaxcp.runtime.buckets.addresses import as_given
 
 
 class Predictions(Lines):
@@ -131,7 +132,7 @@ class _Lines:
             **({"set": self._name} if self._name else {}),
             "index": int(self._rows.numbers[span]),
             **place,
-            "file": str(file),
+            "file": str(as_given(file)),
             "line": line,
             "loss": -float((own.logprobs * own.loss_weights).mean(dtype=np.float64)) if len(own.logprobs) else 0.0,
             "num_tokens": len(own.logprobs),

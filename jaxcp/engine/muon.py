@@ -1,7 +1,7 @@
 """Muon on a mesh: optax's momentum and Newton-Schulz iteration, with each matrix brought whole to one device.
 
-A stack holds many matrices, and each device has a shard of all of them, or a copy. An all-to-all turns that into a share
-of the matrices, whole, and another turns it back. So no matrix is worked on twice, and each crosses the links twice.
+A stack holds many matrices, and each device has a shard of all of them, or a copy. An all-to-all gives it a share of the
+matrices, whole, and another sends them back. So no matrix is worked on twice, and each crosses the links twice.
 """
 
 import math
@@ -23,7 +23,7 @@ ADAMS_RMS = 0.2  # the usual size of AdamW's update, so that its learning rate a
 
 
 class MuonState(NamedTuple):
-    count: Array
+    count: Array  # type: ignore[assignment]
     mu: Weights
 
 
@@ -54,9 +54,7 @@ def _orthogonalized(spec: ParameterSpec, dtype: str, stack: Array) -> Array:
     mesh, split = spec.mesh, spec.sharding.spec
     *of_stack, rows, columns = ((each,) if isinstance(each, str) else each or () for each in split)
     copies = tuple(name for name in mesh.axis_names if not any(name in each for each in (*of_stack, rows, columns)))
-    rows, columns, copies = (
-        tuple(name for name in each if mesh.shape[name] > 1) for each in (rows, columns, copies)
-    )
+    rows, columns, copies = (tuple(name for name in each if mesh.shape[name] > 1) for each in (rows, columns, copies))
     workers = math.prod(mesh.shape[name] for name in (*rows, *columns, *copies))
     exchanges = [(over, axis) for over, axis in ((rows, 1), (columns, 2)) if over]
 

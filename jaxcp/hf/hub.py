@@ -1,4 +1,4 @@
-"""Finding a model's files: in a folder, or on the Hugging Face hub."""
+"""Finding a model's files: in a folder, in a bucket, or on the Hugging Face hub."""
 
 import json
 import os
@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxcp.errors import UserError, brief, one_line
+from jaxcp.runtime.buckets.addresses import as_address
+from jaxcp.runtime.buckets.objects import download
 
 NAMED_TEMPLATES = "additional_chat_templates"
 TOKENIZER_FILES = (
@@ -40,8 +42,9 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def locate(key: str, name: str, files: tuple[str, ...], revision: str | None = None) -> Path:
-    """The folder that config key `key` calls `name`. For a hub name, `files` are downloaded to the hub's cache."""
-    folder = Path(os.path.expanduser(name))
+    """The folder that config key `key` calls `name`. From the hub or a bucket, `files` are downloaded to a cache."""
+    address = as_address(key, name)
+    folder = download(key, address, files) if address else Path(os.path.expanduser(name))
     if os.path.isdir(folder):
         if not os.access(folder, os.R_OK | os.X_OK):
             raise UserError(f"{key} is {brief(name)}, a folder that you have no permission to read.")

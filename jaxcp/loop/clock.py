@@ -7,6 +7,7 @@ from time import monotonic
 from jaxcp.config.training import TrainConfig
 from jaxcp.formatting import duration
 from jaxcp.loop.reporting.console import Console
+from jaxcp.runtime.buckets.addresses import address_of
 from jaxcp.runtime.memory import gigabytes
 from jaxcp.runtime.time_limit import TimeLimit
 
@@ -33,6 +34,8 @@ class Clock:
         """A checkpoint that nobody asked for must not fill the disk, or take the room of the final model."""
         if self._minutes is None or monotonic() - self._since < 60 * self._minutes:
             return False
+        if address_of(self._run):
+            return True
         try:
             disk, needed = shutil.disk_usage(self._run), 4 * self._model_bytes
         except OSError:  # the save will say what is wrong

@@ -10,15 +10,17 @@ from typing import Any
 import filelock
 import numpy as np
 
+from jaxcp.checkpoints import mirror
 from jaxcp.checkpoints.atomic import PARTIAL
 from jaxcp.errors import UserError
+from jaxcp.runtime.buckets.addresses import as_given
 
 
 class Lines:
     """Iterating over it gives a file's lines, even after a later call has replaced the file."""
 
     def __init__(self, path: Path, content: Any = b"") -> None:
-        self.path, self._content = path, content
+        self.path, self._content = as_given(path), content
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (json.loads(line[0]) for line in re.finditer(rb".+", self._content))
@@ -53,8 +55,9 @@ class LinesFile(ExitStack):
             raise UserError(f"Can't write {self.path}: {error.strerror}.") from None
 
     def finish(self) -> None:
+        mirror.send(self.path, self._partial)
         self._partial.replace(self.path)
 
     def content(self) -> Any:
         """Empty on a host that doesn't share the folder."""
-        return np.memmap(self.path, mode="r").data if self.path.exists() else b""
+        return np.memmap(self.path, mode="r").data if self.path.exists() and self.path.stat().st_size else b""

@@ -23,6 +23,7 @@ from jaxcp.loop.run import Run
 from jaxcp.loop.samples import sample_for_show
 from jaxcp.loop.saver import Requests, RunSaver, SaveReason
 from jaxcp.loop.schedule import Schedule
+from jaxcp.runtime.buckets.addresses import as_given
 from jaxcp.runtime.memory import peak_memory
 
 _ADVICE = "No model was saved. Lower train.learning_rate, or check the data and the weights."
@@ -32,8 +33,8 @@ _ADVICE = "No model was saved. Lower train.learning_rate, or check the data and 
 class TrainResult:
     """What `train` returns."""
 
-    output_dir: Path
-    model_dir: Path
+    output_dir: Path | str  # a string is a bucket's address
+    model_dir: Path | str
     metrics: list[Line]  # the lines of metrics.jsonl
     train_loss: float
     eval_loss: float | None  # of the saved model; None without `data.eval`
@@ -91,7 +92,8 @@ class Loop:
         lines, folder = self.metrics.lines, self.saver.folder
         step = lines[-1].get("best_step", lines[-1]["step"])
         losses = (line["eval_loss"] for line in reversed(lines) if "eval_loss" in line and line["step"] <= step)
-        return TrainResult(folder.path, folder.model, lines, lines[-1]["train_loss"], next(losses, None))
+        places = as_given(folder.path), as_given(folder.model)
+        return TrainResult(*places, lines, lines[-1]["train_loss"], next(losses, None))
 
     def step(self, batch: Batch, began: float | None = None, more: Mapping[str, float] | None = None) -> Line:
         """Returns this step's own numbers. `more` are logged with them.

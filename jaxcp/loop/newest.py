@@ -4,6 +4,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from jaxcp.checkpoints import mirror
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.manifest import first_complete, read_manifest
 from jaxcp.checkpoints.migration import UNRECORDED, same_weights
@@ -20,12 +21,15 @@ from jaxcp.models.weights import is_trainable, named_weights
 def open_newest(config: Config, dist: DistributedContext, folder: RunFolder | None, prompts: bool = False) -> Run:
     """With `data.eval`, and with the parts that the newest weights have. They are not loaded yet."""
     config, mesh = config.changed(data={"image_tokens": None}), dist.mesh(config.mesh)  # the data says that
-    if folder and config.model.lora:
-        with dist.preparing():
-            config = _with_token_rows_of(folder, config)
+    with dist.preparing():
+        if folder:
+            mirror.outline(folder.path)
+            config = _with_token_rows_of(folder, config) if config.model.lora else config
     newest = dist.on_main_process(partial(_newest_readable, folder)) if folder else None
+    with dist.preparing():
+        weights = mirror.fetch(mirror.own(newest)) if newest else None
     config = _divisible(config, mesh.shape["dp"])
-    return open_run(config, mesh, dist, ("eval",), Path(newest) if newest else None, prompts=prompts)
+    return open_run(config, mesh, dist, ("eval",), weights, prompts=prompts)
 
 
 def _divisible(config: Config, dp: int) -> Config:
@@ -66,11 +70,12 @@ def load_newest(run: Run, folder: RunFolder | None) -> str:
             run.restore(path, with_optimizer=False)
             return str(path)
         with run.dist.preparing():
+            mirror.fetch(path)
             saved = Pretrained(str(path), engine.abstract_model, engine.source.family, adapter=asked.lora is not None)
         engine.state = TrainState(run.load(saved, run.frozen_weights(), is_trainable), ())
         return str(path)
 
-    return first_complete([Path(path) for path in candidates], read, run.dist.console.warn)
+    return first_complete(list(map(mirror.own, candidates)), read, run.dist.console.warn)
 
 
 def _trained_weights(run: Run, folder: RunFolder) -> list[str]:

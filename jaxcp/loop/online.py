@@ -22,6 +22,7 @@ from jaxcp.loop.growing import ready_to_score, ready_to_step
 from jaxcp.loop.loop import Loop, TrainResult
 from jaxcp.loop.metrics import Line, users_metrics
 from jaxcp.loop.run import Split
+from jaxcp.runtime.buckets.addresses import as_given
 
 Records = Iterable[Any]
 
@@ -107,14 +108,15 @@ class OnlineRun:
         Under LoRA that is the adapter, or with `merge` the whole model.
         """
         with self._calling():
-            run, saver, path = self._run, self._loop.saver, local_path("folder", folder)
+            run, saver = self._run, self._loop.saver
+            path = local_path("folder", folder, "save_model writes for a sampler, which reads a folder: give one.")
             sources = [files.folder for files in (run.pretrained, run.adapter) if files]
             run.dist.on_main_process(partial(require_replaceable, path, [*sources, saver.folder.model]))
             write = partial(write_for_sampler, path, run.saved_model, merge=merge, step=self.global_step)
             run.dist.with_tensors(run.engine.state.model, path, write)
         return path
 
-    def save_checkpoint(self) -> Path:
+    def save_checkpoint(self) -> Path | str:
         """Write one now, and wait for it. The same program, started again, continues from the newest."""
         saver = self._loop.saver
         with self._calling():
@@ -123,7 +125,7 @@ class OnlineRun:
         if saver.newest is None or saver.newest_step != self.global_step:
             why = "the processes share no output_dir" if self.global_step else "no step has been taken"
             raise UserError(f"There is no checkpoint to write, since {why}.")
-        return saver.newest
+        return as_given(saver.newest)
 
     def close(self) -> None:
         if self.closed:

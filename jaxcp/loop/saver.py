@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
 
+from jaxcp.checkpoints import mirror
 from jaxcp.checkpoints.atomic import set_aside
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.manifest import (
@@ -200,9 +201,10 @@ class RunSaver:
 
     def _write_best(self, last: Tensors, step: int, lines: list[Line]) -> int:
         """Straight from its checkpoint. If that is gone or damaged, the next best that has one is taken."""
-        started_from = self.config.resume_from_checkpoint
-        earlier = list_checkpoints(Path(started_from).expanduser().parent) if isinstance(started_from, str) else {}
-        checkpoints = earlier | self.folder.checkpoints()
+        checkpoints = self.folder.checkpoints()
+        if isinstance(started_from := self.config.resume_from_checkpoint, str):
+            mirror.outline(earlier := mirror.own(started_from).expanduser().parent)
+            checkpoints = list_checkpoints(earlier) | checkpoints
         passed_over: set[int | None] = set()
         while True:
             best = best_of(self.config, (line for line in lines if line["step"] not in passed_over)).step

@@ -104,7 +104,9 @@ def _find_start(config: Config, config_file: Path | None, folder: RunFolder, dis
         folder.open(config, config_file)
         return resume.find_start(folder, config.train, dist.console.warn).model_dump_json()
 
-    return Start.model_validate_json(dist.on_main_process(decide, interruptible=True))
+    start = Start.model_validate_json(dist.on_main_process(decide, interruptible=True))
+    with dist.preparing():
+        return start.here()
 
 
 def _origin(asked: Config, run: Run) -> Origin:

@@ -67,8 +67,8 @@ def change_weights(folder):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("gs://bucket/run", "an address"),
-        (Path("s3://bucket"), "an address"),
+        ("az://bucket/run", "an address"),
+        (Path("hdfs://bucket"), "an address"),
         ("x" * 300, "too long"),
         ("x/" * 2000, "too long"),
         ("a\0b", "null"),

@@ -1,5 +1,6 @@
-"""From what the config names (files, globs, folders, hub datasets) to a list of files."""
+"""From what the config names (files, globs, folders, buckets, hub datasets) to a list of files."""
 
+import glob
 import json
 import os
 import re
@@ -12,6 +13,8 @@ from jaxcp.data.files.globbing import matches
 from jaxcp.data.files.hub import download_split
 from jaxcp.data.files.manual import MANUAL_PARTS, write_manual
 from jaxcp.errors import UserError, brief, one_line
+from jaxcp.runtime.buckets.addresses import as_address
+from jaxcp.runtime.buckets.objects import download
 from jaxcp.runtime.cache import RECORDS_FILE, hold, is_cache_entry
 
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -48,7 +51,8 @@ def place(path: Path, number: int) -> str:
 
 def find_files(key: str, source: Source, warn: Callable[[str], None]) -> list[Path]:
     """What a glob or folder holds is sorted by path."""
-    name, path = source.path, Path(os.path.expanduser(source.path))
+    name = _downloaded(key, address) if (address := as_address(key, source.path)) else source.path
+    path = Path(os.path.expanduser(name))
     if name in MANUAL_PARTS:
         return [write_manual(name)]
     if _HUB_NAME.fullmatch(name) and not os.path.lexists(path.parent) and suffix(path) not in TEXTS + TABLES + ARROW:
@@ -68,6 +72,14 @@ def find_files(key: str, source: Source, warn: Callable[[str], None]) -> list[Pa
     if is_cache_entry(path):  # a run's saved config names the file that `write_rows` made in another process
         hold(path)
     return [path]
+
+
+def _downloaded(key: str, address: str) -> str:
+    """The same file, folder or glob, in the cache."""
+    folder, pattern = re.split(r"/(?=[^/]*[*?\[])|$", address, maxsplit=1)
+    if not pattern:
+        return str(download(key, address))
+    return f"{glob.escape(str(download(key, folder, (pattern, f'{pattern}/**'))))}/{pattern}"
 
 
 def _matching(key: str, name: str, warn: Callable[[str], None]) -> list[Path]:

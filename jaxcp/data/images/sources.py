@@ -13,6 +13,8 @@ from urllib.parse import unquote
 import numpy as np
 
 from jaxcp.errors import UserError, brief, one_line
+from jaxcp.runtime.buckets.addresses import address_of
+from jaxcp.runtime.buckets.objects import download
 
 MAX_PIXELS, MAX_BYTES = 80_000_000, 2**28
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow runs other programs for some others
@@ -109,7 +111,10 @@ def source_of(value: Any, folder: Path, named: bool = True) -> ImageSource:
         raise UserError(
             f"the image {brief(value)} is a web address, and jaxcp fetches none. Download it, and give its path."
         )
-    return ImageSource(folder / os.path.expanduser(value), named)
+    path = folder / os.path.expanduser(value)
+    if address := address_of(Path(os.path.normpath(path))):  # beside a file that lies in a bucket
+        path = download("An image", address, ())
+    return ImageSource(path, named)
 
 
 def stamp_of(path: str) -> Stamp:

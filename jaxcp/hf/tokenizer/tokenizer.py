@@ -21,6 +21,8 @@ from jaxcp.hf.hub import DESCRIPTION_FILES, TOKENIZER_FILES, copy_files, locate,
 from jaxcp.hf.imports import from_transformers
 from jaxcp.hf.tokenizer.long_text import PIECE, encode_in_pieces
 from jaxcp.hf.tokenizer.template_preamble import NOW, with_preamble
+from jaxcp.runtime.buckets.addresses import as_address
+from jaxcp.runtime.buckets.objects import download
 
 _BYTES_EOS = "<eos>"
 _LEAD = "\0"  # a character that joins no other in a token
@@ -266,7 +268,9 @@ def _find_template(given: str) -> Templates:
     """Jinja as it stands, a file of it, or the template of a model."""
     if "{%" in given or "{{" in given:
         return given
-    if os.path.isfile(path := os.path.expanduser(given)) or given.lower().endswith((".jinja", ".j2")):
+    address = as_address("data.chat_template", given)
+    path = download("data.chat_template", address, DESCRIPTION_FILES) if address else os.path.expanduser(given)
+    if os.path.isfile(path) or given.lower().endswith((".jinja", ".j2")):
         try:
             template: Any = Path(path).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:

@@ -29,7 +29,8 @@ _AT_A_TIME = 256  # requests
 
 class Server:
     def __init__(self, config: Config) -> None:
-        self._root = local_path("output_dir", config.output_dir).absolute() / ".jaxcp-server"
+        remedy = "generation.server reads new weights from there, so give a folder that it shares."
+        self._root = local_path("output_dir", config.output_dir, remedy).absolute() / ".jaxcp-server"
         self._routes: Routes = _patiently(partial(find_routes, config))
         self._folder, self._is_adapter = self._root, False
         self._loaded: Path | None = None

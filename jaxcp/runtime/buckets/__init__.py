@@ -1,0 +1,1 @@
+"""S3 and Google Cloud Storage: their addresses, their objects, and local copies of those."""
