@@ -1,7 +1,7 @@
 """Muon on a mesh: optax's momentum and Newton-Schulz iteration, with each matrix brought whole to one device.
 
-A stack holds many matrices, and each device has a shard of all of them, or a copy. An all-to-all gives it a share of the
-matrices, whole, and another sends them back. So no matrix is worked on twice, and each crosses the links twice.
+A stack holds many matrices, and each device has a shard of all of them, or a copy. An all-to-all gives it a share of
+them, whole, and another sends them back. So no matrix is worked on twice, and each crosses the links twice.
 """
 
 import math

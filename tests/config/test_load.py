@@ -55,6 +55,7 @@ def test_defaults_are_those_of_training_arguments():
 
     assert ours["report_to"] == [] and theirs["report_to"] == "none"
     assert differing - {"report_to"} == {
+        "optim",  # theirs is the same rule, fused
         "logging_steps",
         "eval_strategy",
         "gradient_checkpointing",

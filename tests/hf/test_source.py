@@ -35,7 +35,7 @@ def test_defaults_are_those_of_transformers_and_all_that_it_writes_is_understood
         ({"hiden_size": 8}, "hiden_size.*hidden_size"),
         ({"is_causal": False}, "is_causal"),
         ({"use_softmax": False}, "use_softmax"),
-        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
         ({"num_key_value_heads": 4}, "num_key_value_heads is 4"),
         ({"head_dim": 3}, "head_dim"),
         (tiny("deepseek_v3", num_key_value_heads=3), "num_key_value_heads is 3"),

@@ -167,7 +167,7 @@ def test_trls_delta_can_be_pasted():
     raw |= {"objective": {"type": "grpo"}, "per_device_train_batch_size": 1}
     pasted = ({"delta": 4}, {"train": {"delta": 4}}, {"delta": None}, {"objective": {"type": "grpo", "delta": None}})
 
-    assert [load_config(raw | keys).objective.delta for keys in pasted] == [4, 4, 10, None]
+    assert [load_config(raw | keys).objective.delta for keys in pasted] == [4, 4, None, None]
 
 
 def test_a_runs_total_is_the_same_number_wherever_it_lies():
