@@ -12,7 +12,7 @@ from safetensors.numpy import load, load_file
 
 import jaxcp
 from jaxcp import UserError
-from jaxcp.checkpoints import lease
+from jaxcp.checkpoints import lease, mirror
 from jaxcp.export import export
 from jaxcp.predict import predict
 from jaxcp.runtime.buckets.clients import clients
@@ -113,14 +113,17 @@ def test_a_run_copied_from_a_disk_continues_from_its_last_whole_checkpoint(harm,
     run = config["output_dir"]
     s3.put(f"{on_disk.output_dir}/", run, recursive=True)
     s3.pipe_file(f"{run}/run.json", b'{"format": 1, "finished": false}')
-    s3.pipe_file(f"{run}/model/notes.txt", b"mine")
-    s3.rm(f"{run}/checkpoint-4/" + ("checkpoint.json" if harm == "uncommitted" else "state/manifest.ocdbt"))
+    s3.pipe({f"{run}/model/notes.txt": b"mine", f"{run}/model/config.json": b'{"edited": true}'})
+    s3.rm(f"{run}/checkpoint-4/" + ("" if harm == "uncommitted" else "state/manifest.ocdbt"), recursive=True)
+    s3.pipe_file(f"{run}/checkpoint-9/state/0123456789ab/weights/c/0", b"of a save that was killed")
 
     train(config)
 
     assert_same_steps(steps_in(s3, run), logged(on_disk.output_dir))
     assert ("checkpoint-4.damaged" in folders(s3, run)) == (harm == "damaged")
-    assert not any("ocdbt" in name for name in s3.find(f"{run}/checkpoint-4")), "nothing is left of the earlier one"
+    assert folders(s3, run).isdisjoint({"checkpoint-9", ".jaxcp-new-model"})
+    assert s3.cat_file(f"{run}/model/config.json.previous") == b'{"edited": true}'
+    assert s3.cat_file(f"{run}/model/config.json") == (on_disk.model_dir / "config.json").read_bytes()
     assert s3.cat_file(f"{run}/model/notes.txt") == b"mine"
 
 
@@ -140,6 +143,57 @@ def test_a_server_that_falls_silent_ends_the_run_and_loses_no_whole_checkpoint(c
 
     out = export(config["output_dir"], f"{config['output_dir']}-out")
     assert s3.exists(f"{out}/model.safetensors")
+
+
+def test_an_upload_to_a_silent_server_ends(root, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXCP_BUCKET_TIMEOUT", "1")
+    (tmp_path / "file").write_bytes(b"x")
+    server.send_signal(signal.SIGSTOP)
+    try:
+        with pytest.raises(UserError, match=f"Can't use {root}/file"):
+            mirror.send(mirror.own(f"{root}/file"), tmp_path / "file")
+    finally:
+        server.send_signal(signal.SIGCONT)
+
+
+def test_an_upload_that_fails_leaves_the_earlier_model_and_an_export_can_be_repeated(config, s3, on_disk, monkeypatch):
+    run, put = config["output_dir"], s3._put_file
+    s3.put(f"{on_disk.output_dir}/", run, recursive=True)
+    before = s3.cat(s3.find(f"{run}/model"))
+
+    async def failing(file, address):
+        if address.endswith(("new-model/config.json", "out/config.json")):
+            raise OSError("Gone")
+        await put(file, address)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(s3, "_put_file", failing)
+        for command in (lambda: train(config, "train.max_steps=5"), lambda: export(run, f"{run}/out")):
+            with pytest.raises(UserError, match="Gone"):
+                command()
+
+    assert s3.cat(s3.find(f"{run}/model")) == before
+    assert folders(s3, export(run, f"{run}/out")) >= {"config.json", "model.safetensors"}
+    with pytest.raises(UserError, match="not an empty folder"):
+        export(run, f"{run}/out")
+
+
+def test_another_programs_checkpoint_is_left_alone(config, s3):
+    s3.pipe_file(theirs := f"{config['output_dir']}/checkpoint-100/state/weights.bin", b"theirs")
+
+    with pytest.raises(UserError, match="checkpoint-100"):
+        train(config)
+
+    assert s3.cat_file(theirs) == b"theirs"
+
+
+def test_a_run_starts_from_a_checkpoint_below_its_own_folder(config, s3, on_disk):
+    run = config["output_dir"]
+    s3.put(f"{on_disk.output_dir}/checkpoint-3/", f"{run}/first/checkpoint-3", recursive=True)
+
+    train(config, f"train.resume_from_checkpoint={run}/first/checkpoint-3", "train.save_strategy=no")
+
+    assert_same_steps(steps_in(s3, run), logged(on_disk.output_dir))
 
 
 def test_a_second_run_is_refused_and_one_that_was_taken_over_changes_nothing_more(config, s3, monkeypatch):
@@ -170,16 +224,16 @@ def test_of_two_that_find_the_lease_free_one_gets_it(root):
 
 
 def test_data_is_what_the_bucket_has_now(config, s3, root):
-    def documents():
-        return len(list(predict(config, f"data.eval={root}/data")))
+    def documents(name=""):
+        return len(list(predict(config | {"data": config["data"] | {"eval": f"{root}/data/{name}"}})))
 
     for name in "ab":
         s3.pipe_file(f"{root}/data/{name}.jsonl", b'{"input_ids": [1, 2, 3, 4, 5, 6, 7, 8, 9]}\n')
     assert documents() == 2
     s3.rm(f"{root}/data/a.jsonl")
     s3.pipe_file(f"{root}/data/b.jsonl", b'{"input_ids": [1,2]}\n{"input_ids": [1, 2]}\n')
-    s3.pipe_file(f"{root}/data/more/c.jsonl", b'{"input_ids": [1, 2]}\n')
-    assert documents() == 3
+    s3.pipe_file(f"{root}/data/more/c[1].jsonl", b'{"input_ids": [1, 2]}\n')
+    assert [documents(name) for name in ("", "**.jsonl", "more/c[1].jsonl")] == [3, 2, 1]
 
 
 @pytest.mark.parametrize(

@@ -87,9 +87,6 @@ def remove(path: Path) -> None:
 
 def set_aside(folder: Path, why: str) -> Path:
     """Keep a folder under a name that runs pass over."""
-    target, tries = folder.with_name(f"{folder.name}.{why}"), 1
-    while os.path.lexists(target):
-        tries += 1
-        target = folder.with_name(f"{folder.name}.{why}-{tries}")
+    target = folder.with_name(mirror.free_name(f"{folder.name}.{why}", lambda x: os.path.lexists(folder.with_name(x))))
     mirror.move(folder, target)
     return folder.rename(target)

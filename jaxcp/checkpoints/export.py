@@ -32,7 +32,7 @@ _SCRATCH = ".jaxcp-export"
 def weights_to_export(run: RunFolder, out: Path) -> list[Path]:
     """To try in turn. `run` may also be one checkpoint. `out` may hold only what an interrupted export left."""
     mirror.outline(run.path)
-    mirror.outline(out)
+    mirror.outline_export(out)
     if out.exists() and not (out.is_dir() and set(out.iterdir()) <= {out / _SCRATCH, *half_moved(out / _SCRATCH)}):
         raise UserError(f"{out} already exists and is not an empty folder. Give another, or delete it.")
     if (run.path / MANIFEST).exists() or (run.path / STATE).exists():
@@ -63,7 +63,7 @@ def export_weights(run: RunFolder, weights: Path, out: Path, dtype: str, merge: 
         write_model(new, description, tensors, dtype, merge)
         if name := describe_base(description, base) if merge else None:
             write_json(new / "merged_into.json", {"base": name, "digest": digest})
-    mirror.send(out)
+    mirror.send_export(out)
     return name
 
 
@@ -81,7 +81,8 @@ def merged_with_base(
     """`base` takes the place of the model that the adapter names. It must have the weights of `digest`."""
     settings, fields = read_json(description / ADAPTER_CONFIG), read_json(_model_config(description))
     name = base or settings["base_model_name_or_path"]
-    folder = locate("The base model (--base)", name, WEIGHT_FILES, None if base else settings.get("revision"))
+    revision = None if base else settings.get("revision")
+    folder = locate("The base model (--base)", name, (*WEIGHT_FILES, "config.json"), revision)
     if digest != UNRECORDED and not same_weights(digest, WeightFiles(folder).digest()):
         raise UserError(f"{name} has other weights than the adapter was trained on. Name those with --base.")
     files = index(folder)

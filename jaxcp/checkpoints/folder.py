@@ -16,7 +16,6 @@ import fcntl
 import filecmp
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -36,10 +35,10 @@ from jaxcp.checkpoints.migration import UNRECORDED, base_digest
 from jaxcp.config.parse import parse_yaml
 from jaxcp.config.schema import Config
 from jaxcp.errors import UserError
+from jaxcp.hf.hub import IS_WEIGHT_FILE
 from jaxcp.runtime.buckets.addresses import address_of, as_address
 
 FORMAT = 1
-_WEIGHT_FILES = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
 class Marker(BaseModel):
@@ -186,7 +185,7 @@ class RunFolder(ExitStack):
                     remove(path)
                 self.metrics.touch()
             else:
-                shutil.copyfile(checkpoint / METRICS, self.metrics)
+                shutil.copyfile(mirror.fetch(checkpoint) / METRICS, self.metrics)
             settings = resolved.model_dump(exclude={"launch"})
             self._replace(self._config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
             if self._bucket:
@@ -206,9 +205,7 @@ class RunFolder(ExitStack):
             try:
                 with replacing(self.model, self._new_model, self._old_model) as new:
                     yield new
-                if self._bucket:
-                    self.finish_replacing_model()
-                    mirror.send(self.model, replaces=_WEIGHT_FILES)
+                mirror.send_model(self.model)
                 self.mark(model_step=step, best_step=best_step)
             finally:
                 self.finish_replacing_model()
@@ -223,7 +220,7 @@ class RunFolder(ExitStack):
         if not self._old_model.is_symlink():  # then the folder that it leads to is the user's, and stays as it is
             for file in list(self._old_model.iterdir()):
                 new = self.model / file.name
-                if _WEIGHT_FILES.fullmatch(file.name) or _same_content(file, new):
+                if IS_WEIGHT_FILE.fullmatch(file.name) or _same_content(file, new):
                     continue
                 kept = set_aside(file, "previous") if os.path.lexists(new) else file  # the user may have edited it
                 kept.rename(self.model / kept.name)

@@ -54,12 +54,15 @@ class Lease:
 
     def renew(self) -> None:
         with self._mutex:
-            self.answers = False
-            while not self.is_lost:  # a write that was tried twice may have succeeded, and say that it failed
-                self.is_lost = not self._is_own(found := self._read())
-                if not self.is_lost and self._write(found.stamp.generation):
-                    break
-            self.answers = True
+            answers = False
+            try:
+                while not self.is_lost:  # a write that was tried twice may have succeeded, and say that it failed
+                    self.is_lost = not self._is_own(found := self._read())
+                    if not self.is_lost and self._write(found.stamp.generation):
+                        break
+                answers = True
+            finally:
+                self.answers = answers
         self.require_held()
 
     def require_held(self) -> None:

@@ -9,6 +9,7 @@ Every function here does nothing for a path that is not in a mirror.
 
 import atexit
 import fcntl
+import itertools
 import os
 import re
 import shutil
@@ -24,7 +25,9 @@ import filelock
 
 from jaxcp.checkpoints.lease import Lease
 from jaxcp.errors import UserError
+from jaxcp.hf.hub import IS_WEIGHT_FILE
 from jaxcp.runtime.buckets.addresses import address_of, as_address, copies_folder, path_for
+from jaxcp.runtime.buckets.clients import clients, reaching
 from jaxcp.runtime.buckets.objects import bring, children, descendants, for_each
 
 PARTIAL = ".partial"
@@ -34,6 +37,7 @@ _READ_AT_ONCE = ("run.json", "config.yaml", "metrics.jsonl", "samples.jsonl", _M
 _LOGS = ("metrics.jsonl", "samples.jsonl", "plot.png", "tensorboard/**/*", "profile/**/*", "wandb/id")
 _LOGS_SECONDS = 30
 _SMALL_BYTES = 2**26
+_NEW_MODEL, _EXPORTING = ".jaxcp-new-model", ".jaxcp-exporting"
 _leases: dict[Path, Lease] = {}  # that this process holds, by the run's folder
 
 
@@ -71,7 +75,7 @@ def _has_ended(process: str) -> bool:
 
 def outline(folder: Path) -> None:
     """Bring the mirror of a run's folder up to date, unless this process is writing that."""
-    if address_of(folder) is None or any(folder.is_relative_to(held) for held in _leases):
+    if address_of(folder) is None or folder in _leases:
         return
     for stale in folder.glob("*"):
         if not any(held.is_relative_to(stale) for held in _leases):
@@ -82,7 +86,7 @@ def outline(folder: Path) -> None:
             continue
         if re.fullmatch(r"checkpoint-\d+", path.name):
             inside = _outline(path, lambda name, _: name == _MANIFEST)
-            if _MANIFEST not in inside and (_STATE in inside or not inside):  # or else it is another program's
+            if _MANIFEST not in inside and "run.json" in names and _is_left_over(path):
                 path.rename(path.with_suffix(PARTIAL))
         elif path.name == "model":
             inside = _outline(path, lambda name, size: size < _SMALL_BYTES and ".safetensors" not in name, False)
@@ -90,6 +94,13 @@ def outline(folder: Path) -> None:
                 shutil.rmtree(path)
         elif path.name == "wandb":
             _outline(path, lambda name, _: name == "id")
+
+
+def _is_left_over(checkpoint: Path) -> bool:
+    """Of a save or a deletion that was cut short. Anything else is another program's, or a copy that is not whole."""
+    names = descendants(str(address_of(checkpoint)))
+    arrays = [name for name in names if name.startswith(f"{_STATE}/")]
+    return not names or (bool(arrays) and all(re.match(rf"{_STATE}/[0-9a-f]{{12}}/", name) for name in arrays))
 
 
 def _outline(folder: Path, is_read: Callable[[str, int], bool], shows_rest: bool = True) -> list[str]:
@@ -110,23 +121,67 @@ def fetch(folder: Path) -> Path:
     return folder
 
 
-def send(path: Path, source: Path | None = None, replaces: re.Pattern[str] | None = None) -> None:
-    """Write a file, or commit a folder, from `source` if that is given. Objects that it `replaces` go; others stay."""
+def send(path: Path, source: Path | None = None) -> None:
+    """Write a file, or commit a folder, from `source` if that is given."""
     if not (address := address_of(path)):
         return
     _is_held(path)
     source = source or path
     names = [""] if source.is_file() else [str(x.relative_to(source)) for x in source.rglob("*") if x.is_file()]
-    if replaces:
-        _delete(address, [name for name in descendants(address) if name in _COMMITS or replaces.fullmatch(name)])
 
-    def upload(files: Any, name: str) -> None:
-        files.put_file(str(source / name), address_of(path / name))
+    async def upload(files: Any, name: str) -> None:
+        await files._put_file(str(source / name), address_of(path / name))
 
     for_each(address, upload, [name for name in names if name not in _COMMITS])
     if last := [name for name in names if name in _COMMITS]:
         _is_held(path)  # the rest may have taken long
         for_each(address, upload, last)
+
+
+def send_model(model: Path) -> None:
+    """An earlier one gives way only when the new one is whole beside it."""
+    if not _is_held(model) or not descendants(str(address_of(model))):
+        return send(model)
+    send(model.with_name(_NEW_MODEL), model)
+    _is_held(model)
+    _swap_model(str(address_of(model.parent)))
+
+
+def _swap_model(run: str) -> None:
+    """It may be cut off at any point, and called again. The user's files stay, and edited ones are kept."""
+    staged, model = f"{run}/{_NEW_MODEL}", f"{run}/model"
+    if not (new := list(descendants(staged))):
+        return
+    if last := {name: name for name in new if name in _COMMITS}:
+        old = descendants(model)
+        with reaching(model):
+            read = clients(model).files.cat_file
+            shared = (name for name in new if name in old and not IS_WEIGHT_FILE.fullmatch(name))
+            edited = [name for name in shared if read(f"{model}/{name}") != read(f"{staged}/{name}")]
+        _copy(model, model, {name: free_name(f"{name}.previous", old.__contains__) for name in edited})
+        _delete(model, [name for name in old if name in last or IS_WEIGHT_FILE.fullmatch(name)])
+        _copy(staged, model, {name: name for name in new if name not in last})
+        _copy(staged, model, last)
+    _delete(staged, new)
+
+
+def free_name(name: str, is_taken: Callable[[str], bool]) -> str:
+    return next(each for n in itertools.count(1) if not is_taken(each := name + f"-{n}" * (n > 1)))
+
+
+def send_export(out: Path) -> None:
+    """While an object marks the folder as unfinished, another export may take it."""
+    if address := address_of(out):
+        for_each(address, lambda files, name: files._pipe_file(f"{address}/{name}", b""), [_EXPORTING])
+        _delete(address, [name for name in descendants(address) if name in _COMMITS or IS_WEIGHT_FILE.fullmatch(name)])
+        send(out)
+        _delete(address, [_EXPORTING])
+
+
+def outline_export(out: Path) -> None:
+    outline(out)
+    if address_of(out) and (out / _EXPORTING).exists():
+        shutil.rmtree(out)
 
 
 def delete(path: Path) -> None:
@@ -137,8 +192,8 @@ def delete(path: Path) -> None:
 def move(folder: Path, target: Path) -> None:
     """The server copies each object."""
     if _is_held(folder) and (address := address_of(folder)):
-        names, new = list(descendants(address)), address_of(target)
-        for_each(address, lambda files, name: files.cp_file(f"{address}/{name}", f"{new}/{name}"), names)
+        names = list(descendants(address))
+        _copy(address, str(address_of(target)), {name: name for name in names})
         _delete(address, names)
 
 
@@ -152,12 +207,16 @@ def _is_held(path: Path) -> bool:
     return False
 
 
+def _copy(address: str, target: str, names: dict[str, str]) -> None:
+    for_each(address, lambda files, name: files._cp_file(f"{address}/{name}", f"{target}/{names[name]}"), names)
+
+
 def _delete(address: str, names: list[str]) -> None:
     """The arrays go last: they tell what is left of a checkpoint from another program's folder."""
     turns = {name: 0 if name in _COMMITS else 2 if name.startswith(f"{_STATE}/") else 1 for name in names}
     for turn in range(3):
         chosen = (f"{address}/{name}".rstrip("/") for name in names if turns[name] == turn)
-        for_each(address, lambda files, each: files.rm_file(each), chosen)
+        for_each(address, lambda files, each: files._rm_file(each), chosen)
 
 
 class BucketRun:
@@ -173,6 +232,7 @@ class BucketRun:
     def held(self) -> Iterator[None]:
         """Once the lease is taken."""
         try:
+            _swap_model(str(address_of(self._folder)))
             outline(self._folder)
             _leases[self._folder] = self.lease
             yield
@@ -197,7 +257,7 @@ class BucketRun:
             if changed:
                 self.lease.renew()
                 address = str(address_of(self._folder))  # they are read whole, since they may be growing
-                for_each(address, lambda files, path: files.pipe_file(address_of(path), path.read_bytes()), changed)
+                for_each(address, lambda files, path: files._pipe_file(address_of(path), path.read_bytes()), changed)
             self._sent = sent | changed
 
     def _logs(self) -> dict[Path, tuple[int, int]]:

@@ -35,6 +35,7 @@ PASSED_ON = (
 )
 DESCRIPTION_FILES = ("config.json", *PASSED_ON, *TOKENIZER_FILES)
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+IS_WEIGHT_FILE = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 IN_NF4 = "base_in_nf4.json"  # beside an adapter: the tensors of its base that were rounded
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 

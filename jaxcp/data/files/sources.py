@@ -14,7 +14,7 @@ from jaxcp.data.files.hub import download_split
 from jaxcp.data.files.manual import MANUAL_PARTS, write_manual
 from jaxcp.errors import UserError, brief, one_line
 from jaxcp.runtime.buckets.addresses import as_address
-from jaxcp.runtime.buckets.objects import download
+from jaxcp.runtime.buckets.objects import descendants, download
 from jaxcp.runtime.cache import RECORDS_FILE, hold, is_cache_entry
 
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -77,9 +77,13 @@ def find_files(key: str, source: Source, warn: Callable[[str], None]) -> list[Pa
 def _downloaded(key: str, address: str) -> str:
     """The same file, folder or glob, in the cache."""
     folder, pattern = re.split(r"/(?=[^/]*[*?\[])|$", address, maxsplit=1)
-    if not pattern:
+    if not pattern or descendants(address):  # a name may hold such signs itself
         return str(download(key, address))
-    return f"{glob.escape(str(download(key, folder, (pattern, f'{pattern}/**'))))}/{pattern}"
+    pattern = "/".join(part if part == "**" else re.sub(r"\*+", "*", part) for part in pattern.split("/"))
+    path = download(key, folder, (pattern, f"{pattern}/**"))
+    if not any(matches(path, pattern)):
+        raise UserError(f"{key} names {brief(address)}, but nothing in the bucket matches it.")
+    return f"{glob.escape(str(path))}/{pattern}"
 
 
 def _matching(key: str, name: str, warn: Callable[[str], None]) -> list[Path]:

@@ -53,13 +53,14 @@ def _clients(scheme: str, _settings: object) -> Clients:
     except ImportError:
         extra = "s3" if scheme == "s3" else "gcs"
         raise UserError(f"An address in {scheme}:// needs {extra}fs: install jaxcp's extra {extra}.") from None
-    seconds, fresh = math.ceil(_patience() / _TRIES), {"use_listings_cache": False, "skip_instance_cache": True}
+    seconds, fresh = math.ceil(patience() / _TRIES), {"use_listings_cache": False, "skip_instance_cache": True}
     for name in ("LOW_SPEED_TIME", "CONNECT_TIMEOUT"):  # without these, TensorStore waits for ever
         os.environ.setdefault(f"TENSORSTORE_CURL_{name}_SECONDS", str(seconds))
     retries = {"max_retries": _TRIES - 1, "initial_delay": f"{seconds / 12}s"}
     if scheme == "gs":
-        files = kind(requests_timeout=_patience(), **fresh)
-        files.retries = _TRIES
+        import aiohttp
+
+        files = kind(requests_timeout=aiohttp.ClientTimeout(sock_connect=seconds, sock_read=patience()), **fresh)
         return Clients(files, {"driver": "gcs"}, tensorstore.Context({"gcs_request_retries": retries}))
     limits = {"connect_timeout": seconds, "read_timeout": seconds}
     files = kind(config_kwargs=limits | {"retries": {"mode": "standard", "total_max_attempts": _TRIES}}, **fresh)
@@ -74,7 +75,8 @@ def _clients(scheme: str, _settings: object) -> Clients:
     return Clients(files, store, tensorstore.Context({"s3_request_retries": retries, "aws_credentials": source}))
 
 
-def _patience() -> float:
+def patience() -> float:
+    """The seconds for which a silent server is waited for."""
     given = os.environ.get("JAXCP_BUCKET_TIMEOUT") or DEFAULT_SECONDS
     with suppress(ValueError):
         if 0 < float(given) < math.inf:
@@ -98,5 +100,9 @@ def unreachable(address: str, error: BaseException) -> BucketError:
     for secret in filter(None, map(os.environ.get, _SECRETS)):
         said = said.replace(secret, "…")
     said = re.sub(r"(?<=://)[^/\s]*@", "", said)[:400].rstrip(".")
-    is_refused = isinstance(error, PermissionError) or re.search("credential|PERMISSION_DENIED|Anonymous", said, re.I)
-    return BucketError(f"Can't use {address}: {said}." + f" {_LOG_IN[address[:2]]}" * bool(is_refused))
+    return BucketError(f"Can't use {address}: {said}." + f" {_LOG_IN[address[:2]]}" * is_refusal(error))
+
+
+def is_refusal(error: BaseException) -> bool:
+    words = "credential|PERMISSION_DENIED|Anonymous|Forbidden"
+    return isinstance(error, PermissionError) or re.search(words, str(error), re.I) is not None

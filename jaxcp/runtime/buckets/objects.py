@@ -1,12 +1,13 @@
 """Listing a bucket's objects, and bringing local copies up to date with them."""
 
+import asyncio
 import os
 import re
 import uuid
 import zlib
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +15,7 @@ import filelock
 
 from jaxcp.errors import BucketError, UserError, brief
 from jaxcp.runtime.buckets.addresses import address_of, copies_folder, is_plain, path_for
-from jaxcp.runtime.buckets.clients import clients, reaching
+from jaxcp.runtime.buckets.clients import clients, is_refusal, patience, reaching
 
 T = TypeVar("T")
 _AT_ONCE = 8
@@ -58,29 +59,47 @@ def _described(entry: dict[str, Any]) -> Object:
     return Object(entry["size"], seconds * 10**9 + version % 10**9)
 
 
+@lru_cache(16)
 def _require_bucket(files: Any, scheme: str, bucket: str) -> None:
     try:
-        with suppress(PermissionError):  # access may be limited to a folder
-            files.info(bucket)
+        files.info(bucket) if scheme == "s3" else files.ls(bucket)  # gcsfs's `info` may miss an empty one
     except FileNotFoundError:
         raise BucketError(f"The bucket {scheme}://{bucket} does not exist. Check its name, or create it.") from None
+    except OSError as error:
+        if not is_refusal(error):  # access may be limited to a folder
+            raise
 
 
-def for_each(address: str, work: Callable[[Any, T], object], items: Iterable[T]) -> None:
-    """`work(files, item)`, several at once. After a failure, no more are begun."""
-    pool = ThreadPoolExecutor(_AT_ONCE)
-    try:
-        with reaching(address):
-            files = clients(address).files
-            list(pool.map(lambda item: work(files, item), items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+def for_each(address: str, work: Callable[[Any, T], Awaitable[object]], items: Iterable[T]) -> None:
+    """`work(files, item)`, several at once, until one fails. The names of fsspec's coroutines start with `_`."""
+    import fsspec.asyn
+
+    async def one_by_one(files: Any, left: Iterator[T]) -> None:
+        for item in left:
+            await work(files, item)
+
+    async def watch(files: Any, left: Iterator[T]) -> None:
+        """An upload has no time limit of its own, so the server is asked now and then whether it is still there."""
+        workers = [asyncio.create_task(one_by_one(files, left)) for _ in range(_AT_ONCE)]
+        together = asyncio.gather(*workers)
+        try:
+            while not (await asyncio.wait([together], timeout=patience() / 4))[0]:
+                await files._exists(f"{address}/{_ARRIVING}")
+            together.result()
+        finally:
+            for worker in workers:
+                worker.cancel()
+            await asyncio.gather(together, *workers, return_exceptions=True)
+
+    with reaching(address):
+        files = clients(address).files
+        fsspec.asyn.sync(files.loop, watch, files, iter(list(items)))
 
 
 def bring(folder: Path, objects: dict[str, Object]) -> None:
     """Make these files in the copy of a folder what the bucket has. Each appears whole."""
 
-    def download(files: Any, name: str) -> None:
+    async def download(files: Any, name: str) -> None:
         path, stamp = folder / name, objects[name].stamp
         with suppress(FileNotFoundError):
             if (path.stat().st_size, path.stat().st_mtime_ns) == objects[name]:
@@ -88,7 +107,7 @@ def bring(folder: Path, objects: dict[str, Object]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         arriving = path.with_name(_ARRIVING + uuid.uuid4().hex)
         try:
-            files.get_file(address_of(path), str(arriving))
+            await files._get_file(address_of(path), str(arriving))
             os.utime(arriving, ns=(stamp, stamp))
             arriving.replace(path)
         finally:
