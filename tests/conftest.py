@@ -24,7 +24,7 @@ _SLOW = """
     models/test_sparse_attention test_tokens checkpoints/test_formats loop/test_online commands/test_plan
     kernels/test_triton_recurrence kernels/test_cudnn kernels/test_kernels models/test_experts kernels/test_select
     cp/test_trees loop/test_best kernels/test_sparse test_verify test_packed test_expert_adapters
-    kernels/test_triton_experts engine/test_muon test_buckets
+    kernels/test_triton_experts engine/test_muon test_buckets hf/test_wrapped
     cp/test_recurrence checkpoints/test_storage loop/test_policy loop/test_tools loop/test_servers
 """
 # Only `make test-thorough` runs these. Each is a further case of something that `make test-all` has too.

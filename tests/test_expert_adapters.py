@@ -35,7 +35,7 @@ def test_names_mean_what_they_do_in_peft(family):
     fields = tiny(family, **GEMMA if family == "gemma4_text" else {})
     for lora in (
         {"target_modules": "all-linear"},
-        {"target_modules": [name for name in SEVEN if "_lora_" not in str(fields) or name not in SEVEN[:3]]},
+        {"target_modules": SEVEN},
         {"target_modules": ["o_proj"], "target_parameters": BOTH[1:], "rank_pattern": {r"layers\.1\..*": 3}},
     ):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**fields))
@@ -73,6 +73,17 @@ def test_from_pefts_adapter_a_run_logs_pefts_losses_and_saves_what_peft_loads(fa
         load_reference_model(export(result.output_dir, tmp_path / "merged", merge=True)),
     ):
         assert reference_loss(saved, held_out).item() == pytest.approx(result.eval_loss, rel=1e-5)
+
+
+def test_of_patterns_that_overlap_the_first_counts_in_the_saved_adapter_too(tmp_path):
+    peft, base = pytest.importorskip("peft"), save_reference_model(tmp_path / "base", tiny("qwen3_moe"))
+    config = tiny_config(tmp_path, documents := random_documents([30, 17]), model=base, **RECIPE)
+    config["model"]["lora"] = {"r": 2, "alpha_pattern": {"self_attn.q_proj": 64, ".*_proj": 4}}
+
+    result = train(config, f"data.eval={config['data']['train']}")
+
+    saved = peft.PeftModel.from_pretrained(load_reference_model(base), result.model_dir)
+    assert reference_loss(saved, documents).item() == pytest.approx(result.eval_loss, rel=1e-5)
 
 
 def test_a_run_that_began_with_frozen_experts_continues_so(tmp_path):

@@ -125,6 +125,9 @@ def test_qlora_logs_the_losses_of_peft_with_bitsandbytes_and_merges_into_the_rou
     merged = export(result.output_dir, tmp_path / "merged", merge=True)
     assert_gives(load_reference_model(merged), result.eval_loss)
     assert "rounded to NF4" in json.loads((merged / "merged_into.json").read_text())["base"]
+    elsewhere = config | {"load_in_4bit": False, "output_dir": tmp_path / "elsewhere"}
+    scored = jaxcp.Trainer(elsewhere, f"model.lora.path={result.model_dir}")
+    assert scored.evaluate()["eval_loss"] == pytest.approx(result.eval_loss, rel=1e-5), "the adapter asks for NF4"
     (line,) = trainer.generate([{"prompt_ids": [5, 6, 7]}])
     ids = torch.tensor([[5, 6, 7, *line["completion_ids"][0]]])
     want = load_reference_model(merged)(ids).logits[0, 2:-1].log_softmax(-1).gather(1, ids.T[3:])[:, 0]

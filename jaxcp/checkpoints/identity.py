@@ -59,7 +59,7 @@ class ModelIdentity(NamedTuple):
         old_fields, new_fields = language_fields(self.fields), language_fields(now.fields)
         settings = [] if old == new else changed(sorted(old_fields | new_fields), old_fields, new_fields)
         tensors = old != new and _tensor_shapes(old) != _tensor_shapes(new)
-        adapter = changed(_LORA_KEYS, *({key: x for key, x in lora.items() if x} for lora in (self.lora, now.lora)))
+        adapter = changed(_LORA_KEYS, _comparable(self.lora), _comparable(now.lora))
         if self.digest == UNRECORDED:
             same_base = self.lies_at(now.path) or has_moved(self.path, now.path)
         else:
@@ -86,6 +86,11 @@ class ModelIdentity(NamedTuple):
 def changed(keys: Iterable[str], then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     differing = (key for key in keys if then.get(key) != now.get(key))
     return [f"{key} was {brief(then.get(key))} and is now {brief(now.get(key))}" for key in differing]
+
+
+def _comparable(lora: dict[str, Any]) -> dict[str, Any]:
+    """The order of patterns matters."""
+    return {key: list(x.items()) if key.endswith("_pattern") else x for key, x in lora.items() if x}
 
 
 def _tensor_shapes(spec: ModelSpec) -> dict[tuple[str, int | None], tuple[int, ...]]:

@@ -20,6 +20,7 @@ SETTINGS = {
     "yarn from the model's positions": {"rope_scaling": {"type": "yarn", "factor": 2.0}},
     "yarn with its factor implied": {"rope_scaling": YARN | {"factor": None}},
     "yarn with an attention factor": {"rope_scaling": YARN | {"attention_factor": 1.3, "truncate": False}},
+    "yarn with an mscale of 0": {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.0}},
     "yarn with mscale": {
         "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7, "beta_fast": 16, "beta_slow": 2}
     },

@@ -190,6 +190,8 @@ def _check(settings: dict[str, Any], in_part: bool) -> None:
     for key, value in settings.items():
         if key == "rope_type" or (key, value) == (_PARTIAL, 1):
             continue
+        if key in known and key.startswith("mscale") and value == 0:  # which turns it off
+            continue
         if key not in known:
             raise UserError(
                 f"RoPE has {key}={brief(value)}, but the type {kind} takes only {', '.join(known)}. "

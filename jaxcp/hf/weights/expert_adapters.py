@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 
+from jaxcp.errors import UserError
 from jaxcp.hf.weights.layout import CheckpointLayout
 from jaxcp.hf.weights.names import PEFT_PREFIX
 from jaxcp.hf.weights.tensor_files import Files, Rearranged, Tensor
@@ -52,6 +53,11 @@ def stacked_by_expert(files: Files, layout: CheckpointLayout, specs: Iterable[Pa
     def read(name: str, stored: Tensor, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
         return {name: by_expert(name, stored.read(), shape, layout)}
 
+    if apart := next((name for name in files if re.search(r"\.experts\.\d+\.", name)), None):
+        raise UserError(
+            f"model.lora.path has {apart}, as adapters from before transformers 5 do. Load it in PEFT, which joins "
+            "the experts, and save it again."
+        )
     found: Files = {}
     for name, shape in (
         (layout.rename(x), spec.shape) for spec in specs if is_of_experts(spec.name) for x in spec.names

@@ -12,7 +12,7 @@ from jaxcp.config.schema import LoraConfig
 from jaxcp.errors import UserError, brief, did_you_mean
 from jaxcp.hf.config.description import whole_layout
 from jaxcp.hf.families.base import EXPERT_NAMES
-from jaxcp.hf.hub import ADAPTER_CONFIG, locate, read_json
+from jaxcp.hf.hub import ADAPTER_CONFIG, IN_NF4, locate, read_json
 from jaxcp.hf.source import ModelSource
 from jaxcp.hf.weights.adapter_files import THEIR_NAMES, VISION_MODULES, rank_and_scale, token_ids
 from jaxcp.hf.weights.expert_adapters import names_of_halves
@@ -34,6 +34,7 @@ _UNSUPPORTED = (
     *("layers_to_transform", "layer_replication", "exclude_modules", "alora_invocation_tokens"),
 )
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and its kin change the base weights too
+_SEVEN = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 Roles = dict[str, list[str]]  # for the name of each projection's weight, with {} for the layer, its modules' names
 
@@ -73,8 +74,10 @@ def attach_lora(model: Decoder, config: LoraConfig, source: ModelSource, dtype: 
             source.family.lora_has_default or not config.target_parameters
         )
         asked = _default_targets(roles, source) if takes_default else config.target_modules or []
-        # PEFT passes over a name that matches nothing, and people paste these whatever the model.
-        chosen = _choose(roles, asked, experts, whole, {*of_parameters, *EXPERT_NAMES * experts})
+        # PEFT passes over a name that matches nothing. People paste some whatever the model, and an adapter's tensors
+        # say what its names meant.
+        pasted = asked if config.path and isinstance(asked, list) else _SEVEN * set(asked).issuperset(_SEVEN)
+        chosen = _choose(roles, asked, experts, whole, {*of_parameters, *EXPERT_NAMES * experts, *pasted})
     if not chosen and not config.target_parameters:
         raise UserError(
             f"model.lora.target_modules is {brief(config.target_modules)}, which names nothing that can be adapted."
@@ -266,7 +269,8 @@ def _as_target(role: str, experts: bool, others: Collection[str] = ()) -> str:
 
 
 def _of_adapter(name: str, asked: LoraConfig) -> LoraConfig:
-    theirs = read_json(locate("model.lora.path", name, (ADAPTER_CONFIG,)) / ADAPTER_CONFIG)
+    folder = locate("model.lora.path", name, (ADAPTER_CONFIG, IN_NF4))
+    theirs = read_json(folder / ADAPTER_CONFIG)
     if theirs.get("exclude_modules") in VISION_MODULES:
         del theirs["exclude_modules"]
     odd = [key for key in _UNSUPPORTED if theirs.get(key) or (theirs.get(key) == 0 and theirs[key] is not False)]
@@ -285,6 +289,8 @@ def _of_adapter(name: str, asked: LoraConfig) -> LoraConfig:
             raise UserError(f"model.lora.{key} is {getattr(asked, key)}, but {name} has {settings[key]}. Leave it out.")
     if asked.target_modules is not None:  # if they are not the adapter's, its tensors won't fit, and that is reported
         settings["target_modules"] = asked.target_modules
+    if asked.frozen_dtype == "auto" and (folder / IN_NF4).exists():
+        settings["frozen_dtype"] = "nf4"
     try:
         return LoraConfig.model_validate(asked.model_dump() | settings)
     except ValidationError as error:

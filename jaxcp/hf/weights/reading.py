@@ -69,6 +69,7 @@ class Pretrained:
         if source and (source.untied or source.stored_vocab < model.spec.vocab):
             self._files = with_token_tables(self._files, embedding, head, model.spec.vocab, model.spec.tied)
         if adapter:
+            self._leave_out_encoders(used)
             self._files |= stacked_by_expert(self._files, self._layout, specs)
         parts = self._parts(specs)
         if self._layout.experts == "transposed" and not self._has(parts):  # transformers takes either way round
@@ -163,6 +164,14 @@ class Pretrained:
 
     def _stored(self, name: str) -> str:
         return self._prefix + name.removeprefix(self._prefix)
+
+    def _leave_out_encoders(self, used: set[str]) -> None:
+        """PEFT adapts an encoder's projections too, and training on text leaves those adapters without effect."""
+        for name in [name for name in self._files if name not in used]:
+            if name.removeprefix(PEFT_PREFIX).startswith(self._layout.pass_through):
+                values = self._files.pop(name)
+                if ".lora_A." not in name and values.read().any():
+                    raise UserError(f"{self._name} has trained {name}, in an encoder that this run doesn't train.")
 
     def _tie(self, embedding: str, name_of_head: str) -> None:
         head = self._files.pop(name_of_head)
