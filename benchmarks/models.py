@@ -60,7 +60,18 @@ _LATENT = _FEW_EXPERTS | {
 }
 # Every key is chosen here. Otherwise rounding would change the choices, and with them the gradient.
 _ALL_KEYS = {"index_topk": 1024, "index_n_heads": 4}
+_DELTANET_EXPERTS = _DELTANET | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_DELTANET_EXPERTS |= {"shared_expert_intermediate_size": 64}
+_QWEN4 = {"layer_types": ["linear_attention", "indexed_attention"], "indexer_n_heads": 4, "hc_lowrank": 64}
 _TINY_FAMILIES = {
+    "qwen4_moe_text": _DELTANET_EXPERTS | _QWEN4,
+    "qwen4_text": _DELTANET | _QWEN4,
+    "qwen3_next": _DELTANET_EXPERTS,
+    "gemma4_text": {"num_hidden_layers": 2, "sliding_window": 200, "hidden_size_per_layer_input": 64}
+    | {"vocab_size_per_layer_input": 256, "final_logit_softcapping": 30.0},
+    "glm4_moe_lite": _LATENT,
+    "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2, "bos_token_id": 1, "eos_token_id": 2},
+    "ministral3": {},
     "deepseek_v4": _FEW_EXPERTS
     | _ALL_KEYS
     | {"num_hidden_layers": 2, "compress_ratios": [4, 128], "num_key_value_heads": 1}
@@ -71,8 +82,7 @@ _TINY_FAMILIES = {
     "nemotron_h": _FEW_EXPERTS
     | {"hybrid_override_pattern": "ME*", "num_hidden_layers": 3, "moe_shared_expert_intermediate_size": 64}
     | {"mamba_num_heads": 4, "n_groups": 2},
-    "qwen3_5_moe_text": _DELTANET
-    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+    "qwen3_5_moe_text": _DELTANET_EXPERTS,
     "qwen3_5_text": _DELTANET,
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 2},
     "qwen3_moe": _FEW_EXPERTS,

@@ -30,11 +30,11 @@ _SLOW = """
 # Only `make test-thorough` runs these. Each is a further case of something that `make test-all` has too.
 _THOROUGH = re.compile(
     r"test_random_trees.*-(delta rule|mamba)-triton|test_plan_names_more_gpus|test_recipes_take.*\[recompute"
-    r"|test_a_notebook_runs.*\[(agents|chat)|test_two_processes_share_images\[mesh.cp"
+    r"|test_a_notebook_runs.*\[(agents|chat|grpo)|test_two_processes_share_images\[mesh.cp"
     r"|test_peft_puts_the_adapter.*idefics3|test_the_kernel_compiles_for_other_heads"
     r"|test_a_step_on_any_mesh.*\[mesh.cp=(4|2 mesh...=2)\]"
     r"|test_peft_loads_an_adapter_of_every.*qwen3_5_moe|test_a_hybrid_continues_on_another_mesh"
-    r"|test_two_processes_draw"
+    r"|test_two_processes_draw|test_from_pefts_adapter.*gpt_oss|test_loss_gradients_and_saved.*qwen4_moe"
 )
 
 

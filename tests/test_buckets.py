@@ -12,7 +12,7 @@ from safetensors.numpy import load, load_file
 
 import jaxcp
 from jaxcp import UserError
-from jaxcp.checkpoints import lease, mirror
+from jaxcp.checkpoints.buckets import commits, lease, mirror
 from jaxcp.export import export
 from jaxcp.predict import predict
 from jaxcp.runtime.buckets.clients import clients
@@ -151,7 +151,7 @@ def test_an_upload_to_a_silent_server_ends(root, server, tmp_path, monkeypatch):
     server.send_signal(signal.SIGSTOP)
     try:
         with pytest.raises(UserError, match=f"Can't use {root}/file"):
-            mirror.send(mirror.own(f"{root}/file"), tmp_path / "file")
+            commits.send(mirror.own(f"{root}/file"), tmp_path / "file")
     finally:
         server.send_signal(signal.SIGCONT)
 

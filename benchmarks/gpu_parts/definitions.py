@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxcp.kernels.attention.interface import NO_KEYS, Gradients, Keys, Partial, PerQuery, Queries
+from jaxcp.kernels.attention.interface import NO_KEYS, Gradients, Kernel, Keys, Partial, PerQuery, Queries
 from jaxcp.kernels.attention.mask import Mask, Ranges, all_ranges
 from jaxcp.kernels.base import contract
 from jaxcp.kernels.experts.interface import Activation, Choices, ExpertWeights, RoutingWeights, Tokens
@@ -31,7 +31,7 @@ def _attention(q: Queries, k: Keys, v: Keys, seen: Array, scale: float) -> Parti
     return contract("bqhk,bkhd->bqhd", weights, v), jax.nn.logsumexp(scores, axis=-1)
 
 
-class DenseAttention:
+class DenseAttention(Kernel):
     """With every score in memory. It takes all of a query's keys in one call, so the running sums must be empty."""
 
     def forward(self, q: Queries, k: Keys, v: Keys, mask: Mask, scale: float, **_: Any) -> Partial:

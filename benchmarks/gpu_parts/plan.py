@@ -84,6 +84,8 @@ def all_parts(gpus: int, cudnn: bool) -> list[Part]:
         *each("kernels", 80, *(["cudnn-128", "cudnn-256"] if cudnn else [])),
         *each("parallel", 120, "command", *(meshes if gpus > 1 else []), all_gpus=True),
         *each("training", 100, *families, "qwen3_moe mixtral glm4_moe", "gpt_oss deepseek_v3", *dense),
+        *each("training", 100, "gemma4_text ministral3 minimax_m2", "qwen4_text qwen4_moe_text"),
+        *each("training", 100, "qwen3_next glm4_moe_lite"),
         *each("kernels", 60, "experts-gpt-oss experts-nemotron", "sparse-v4 sparse-lora"),
         *each("kernels", 40, "attention-64", "attention-latent", "attention-512", *(["cudnn-64"] if cudnn else [])),
         *each("kernels", 60, *(f"{name}-float32" for name in ("attention", "experts", "deltanet", "mamba", "sparse"))),

@@ -36,8 +36,9 @@ def run(family: str) -> None:
 def compare(case: str, family: str, dtype: str, mesh: dict[str, Any]) -> None:
     """Kernels are asked for by name, so that none stands in for another."""
     run, wanted = reference(family)
-    # cuDNN takes neither values that are narrower than the keys, nor more keys than queries.
-    cudnn = dtype == "bfloat16" and has_cudnn() and family != "deepseek_v3" and mesh.get("cp_style") != "allgather"
+    # cuDNN takes no heads of 512, no values that are narrower than the keys, and no more keys than queries.
+    suits_cudnn = family not in ("gemma4_text", "deepseek_v3") and mesh.get("cp_style") != "allgather"
+    cudnn = dtype == "bfloat16" and has_cudnn() and suits_cudnn
     model = {"dtype": dtype, "attention": "cudnn" if cudnn else "triton", "layer_kernels": "triton"}
     config = run.config.changed(model=model, mesh=mesh)
     # A run's checks of its kernels would take longer than the rest, and have a section of their own.

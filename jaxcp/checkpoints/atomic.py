@@ -8,7 +8,7 @@ from pathlib import Path
 
 import filelock
 
-from jaxcp.checkpoints import mirror
+from jaxcp.checkpoints.buckets import commits, mirror
 from jaxcp.errors import UserError
 from jaxcp.hf.hub import ADAPTER_CONFIG
 
@@ -75,7 +75,7 @@ def _flush(path: Path) -> None:
 
 def remove(path: Path) -> None:
     """A folder is renamed first, so that a half-deleted one is never taken for complete."""
-    mirror.delete(path)
+    commits.delete(path)
     if path.is_dir() and not path.is_symlink():
         if path.suffix != PARTIAL:
             remove(path.with_suffix(PARTIAL))
@@ -87,6 +87,6 @@ def remove(path: Path) -> None:
 
 def set_aside(folder: Path, why: str) -> Path:
     """Keep a folder under a name that runs pass over."""
-    target = folder.with_name(mirror.free_name(f"{folder.name}.{why}", lambda x: os.path.lexists(folder.with_name(x))))
-    mirror.move(folder, target)
+    target = folder.with_name(commits.free_name(f"{folder.name}.{why}", lambda x: os.path.lexists(folder.with_name(x))))
+    commits.move(folder, target)
     return folder.rename(target)

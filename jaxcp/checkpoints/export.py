@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from jaxcp.checkpoints import mirror
 from jaxcp.checkpoints.atomic import half_moved, replacing
+from jaxcp.checkpoints.buckets import commits, mirror
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.manifest import DESCRIPTION, MANIFEST, PASS_THROUGH, STATE, read_manifest
 from jaxcp.checkpoints.migration import UNRECORDED, same_weights
@@ -32,7 +32,7 @@ _SCRATCH = ".jaxcp-export"
 def weights_to_export(run: RunFolder, out: Path) -> list[Path]:
     """To try in turn. `run` may also be one checkpoint. `out` may hold only what an interrupted export left."""
     mirror.outline(run.path)
-    mirror.outline_export(out)
+    commits.outline_export(out)
     if out.exists() and not (out.is_dir() and set(out.iterdir()) <= {out / _SCRATCH, *half_moved(out / _SCRATCH)}):
         raise UserError(f"{out} already exists and is not an empty folder. Give another, or delete it.")
     if (run.path / MANIFEST).exists() or (run.path / STATE).exists():
@@ -63,7 +63,7 @@ def export_weights(run: RunFolder, weights: Path, out: Path, dtype: str, merge: 
         write_model(new, description, tensors, dtype, merge)
         if name := describe_base(description, base) if merge else None:
             write_json(new / "merged_into.json", {"base": name, "digest": digest})
-    mirror.send_export(out)
+    commits.send_export(out)
     return name
 
 

@@ -26,8 +26,9 @@ import filelock
 import yaml
 from pydantic import BaseModel
 
-from jaxcp.checkpoints import mirror
 from jaxcp.checkpoints.atomic import PARTIAL, publish, remove, replacing, set_aside
+from jaxcp.checkpoints.buckets import commits, mirror
+from jaxcp.checkpoints.buckets.run import BucketRun
 from jaxcp.checkpoints.identity import ModelIdentity
 from jaxcp.checkpoints.location import folder_for
 from jaxcp.checkpoints.manifest import METRICS, list_checkpoints, read_manifest
@@ -55,7 +56,7 @@ class RunFolder(ExitStack):
     def __init__(self, output_dir: str | os.PathLike[str], key: str = "output_dir") -> None:
         super().__init__()
         self.path, self._held = folder_for(key, output_dir), False
-        self._bucket: mirror.BucketRun | None = None  # in a run that writes there
+        self._bucket: BucketRun | None = None  # in a run that writes there
         self.model, self.metrics, self.profile = (self.path / name for name in ("model", METRICS, "profile"))
         self._new_model, self._old_model = self.model.with_suffix(PARTIAL), self.path / ".jaxcp-old-model"
         self.plot, self.tensorboard = self.path / "plot.png", self.path / "tensorboard"
@@ -65,7 +66,7 @@ class RunFolder(ExitStack):
     def refuse_if_busy(self) -> None:
         """For every process, before it joins the others: until then, a held lock can only be another run's."""
         if address_of(self.path):
-            self._bucket = mirror.BucketRun(self.path)
+            self._bucket = BucketRun(self.path)
             if not self._bucket.lease.is_free():
                 raise self._busy()
             return
@@ -172,7 +173,7 @@ class RunFolder(ExitStack):
             for path in list(self.path.glob(f"checkpoint-*{PARTIAL}")):
                 remove(path)
                 if not (whole := path.with_suffix("")).exists():  # a bucket has it under that name
-                    mirror.delete(whole)
+                    commits.delete(whole)
             if not continues:
                 for path in (*reversed(self.checkpoints().values()), self._old_model):
                     remove(path)
@@ -205,7 +206,7 @@ class RunFolder(ExitStack):
             try:
                 with replacing(self.model, self._new_model, self._old_model) as new:
                     yield new
-                mirror.send_model(self.model)
+                commits.send_model(self.model)
                 self.mark(model_step=step, best_step=best_step)
             finally:
                 self.finish_replacing_model()
@@ -275,7 +276,7 @@ class RunFolder(ExitStack):
     def _replace(self, path: Path, text: str) -> None:
         partial = path.with_name(path.name + PARTIAL)
         partial.write_text(text, encoding="utf-8")
-        mirror.send(path, partial)
+        commits.send(path, partial)
         publish(partial, path)
 
 

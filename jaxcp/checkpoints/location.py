@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from jaxcp.checkpoints.atomic import PARTIAL
-from jaxcp.checkpoints.mirror import mirrored
+from jaxcp.checkpoints.buckets.mirror import mirrored
 from jaxcp.errors import UserError, brief, explaining_os_errors
 from jaxcp.runtime.buckets.addresses import address_of
 from jaxcp.runtime.cluster import Cluster

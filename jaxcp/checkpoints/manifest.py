@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from jaxcp.checkpoints.buckets.mirror import fetch
 from jaxcp.checkpoints.failures import PASSING, cause
 from jaxcp.checkpoints.migration import upgrade_manifest
-from jaxcp.checkpoints.mirror import fetch
 from jaxcp.errors import DamagedError, UserError
 
 FORMAT = 2  # later releases must read every earlier one: the tests keep a sample of each

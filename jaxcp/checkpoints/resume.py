@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from jaxcp.checkpoints import mirror
 from jaxcp.checkpoints.atomic import set_aside
+from jaxcp.checkpoints.buckets import mirror
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.identity import ModelIdentity, changed
 from jaxcp.checkpoints.manifest import Manifest, Origin, first_complete, is_foreign, read_manifest

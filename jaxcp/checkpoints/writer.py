@@ -19,9 +19,9 @@ from pathlib import Path
 
 import jax
 
-from jaxcp.checkpoints import mirror
 from jaxcp.checkpoints.arrays import PeerFailedError, checksums, write_arrays
 from jaxcp.checkpoints.atomic import PARTIAL, publish, remove, set_aside
+from jaxcp.checkpoints.buckets import commits
 from jaxcp.checkpoints.failures import cause
 from jaxcp.checkpoints.manifest import STATE, Manifest, checkpoint_path, is_temporary, list_checkpoints, write_manifest
 from jaxcp.errors import BucketError, UserError
@@ -83,7 +83,7 @@ class Writer:
             try:
                 remove(self._partial)  # of an attempt that was interrupted
                 if bucket:  # there it is written under its own name
-                    set_aside(self._folder, "other") if self._folder.exists() else mirror.delete(self._folder)
+                    set_aside(self._folder, "other") if self._folder.exists() else commits.delete(self._folder)
                 self._partial.mkdir()
                 add_files(self._partial)
                 write_manifest(self._partial, manifest)
@@ -136,7 +136,7 @@ class Writer:
     def _commit(self) -> None:
         if self._folder.exists():  # another program's
             set_aside(self._folder, "other")
-        mirror.send(self._folder, self._partial)
+        commits.send(self._folder, self._partial)
         publish(self._partial, self._folder)
         self._retire_after = self._step
         self._retire()

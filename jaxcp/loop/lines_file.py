@@ -10,8 +10,8 @@ from typing import Any
 import filelock
 import numpy as np
 
-from jaxcp.checkpoints import mirror
 from jaxcp.checkpoints.atomic import PARTIAL
+from jaxcp.checkpoints.buckets import commits
 from jaxcp.errors import UserError
 from jaxcp.runtime.buckets.addresses import as_given
 
@@ -55,7 +55,7 @@ class LinesFile(ExitStack):
             raise UserError(f"Can't write {self.path}: {error.strerror}.") from None
 
     def finish(self) -> None:
-        mirror.send(self.path, self._partial)
+        commits.send(self.path, self._partial)
         self._partial.replace(self.path)
 
     def content(self) -> Any:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from jaxcp.checkpoints import mirror
+from jaxcp.checkpoints.buckets import mirror
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.manifest import first_complete, read_manifest
 from jaxcp.checkpoints.migration import UNRECORDED, same_weights

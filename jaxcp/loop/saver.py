@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from jaxcp.checkpoints import mirror
 from jaxcp.checkpoints.atomic import set_aside
+from jaxcp.checkpoints.buckets import mirror
 from jaxcp.checkpoints.folder import RunFolder
 from jaxcp.checkpoints.manifest import (
     DESCRIPTION,
