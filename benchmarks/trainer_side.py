@@ -12,6 +12,8 @@ import torch
 import transformers
 
 Row = dict[str, torch.Tensor]
+SETTINGS = {"per_device_train_batch_size": 1, "num_train_epochs": 1, "optim": "adamw_torch_fused", "use_cpu": True}
+SETTINGS |= {"logging_steps": 1, "save_strategy": "no"}
 
 
 class LossLog(transformers.TrainerCallback):
@@ -56,13 +58,8 @@ def create(folder: str, config: str) -> None:
 def arguments(out: str) -> transformers.TrainingArguments:
     return transformers.TrainingArguments(
         out,
-        per_device_train_batch_size=1,
-        num_train_epochs=1,
-        optim="adamw_torch_fused",
         train_sampling_strategy="sequential",
-        logging_steps=1,
-        save_strategy="no",
-        use_cpu=True,
+        **SETTINGS,
         remove_unused_columns=False,
     )
 
@@ -105,14 +102,9 @@ def dpo(folder: str, data: str, out: str, scored: str) -> None:
 
     args = trl.DPOConfig(
         out,
-        per_device_train_batch_size=1,
-        num_train_epochs=1,
         learning_rate=1e-6,
-        optim="adamw_torch_fused",
         train_sampling_strategy="sequential",
-        logging_steps=1,
-        save_strategy="no",
-        use_cpu=True,
+        **SETTINGS,
         bf16=False,
         gradient_checkpointing=False,
         max_length=None,
@@ -152,15 +144,10 @@ def grpo(folder: str, data: str, out: str, count: str, new: str) -> None:
 
     args = trl.GRPOConfig(
         out,
-        per_device_train_batch_size=1,
         gradient_accumulation_steps=int(count),
         num_generations=int(count),
         max_completion_length=int(new),
-        num_train_epochs=1,
-        optim="adamw_torch_fused",
-        logging_steps=1,
-        save_strategy="no",
-        use_cpu=True,
+        **SETTINGS,
         bf16=False,
         gradient_checkpointing=False,
     )

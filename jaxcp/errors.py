@@ -1,6 +1,7 @@
 """The errors that users see as one message, with no traceback."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -65,6 +66,11 @@ def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.75) -> str:
 def one_line(error: BaseException) -> str:
     """What a library said, fit to stand inside our message."""
     return " ".join(str(error).split())[:400]
+
+
+def without_locations(said: str) -> str:
+    """TensorStore ends its messages with the places in its source that they have passed."""
+    return re.split(r" \[[\w \[\]]+='", said)[0]
 
 
 @contextmanager

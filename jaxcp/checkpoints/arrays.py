@@ -21,7 +21,8 @@ import tensorstore
 from jaxcp.checkpoints import migration
 from jaxcp.checkpoints.failures import cause
 from jaxcp.checkpoints.location import plain_path
-from jaxcp.checkpoints.manifest import STATE, damaged, unreadable
+from jaxcp.checkpoints.manifest import damaged, unreadable
+from jaxcp.checkpoints.names import STATE
 from jaxcp.runtime.buckets.addresses import address_of
 from jaxcp.runtime.buckets.clients import clients, reaching, store_spec, unreachable
 

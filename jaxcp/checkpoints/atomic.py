@@ -8,11 +8,10 @@ from pathlib import Path
 
 import filelock
 
-from jaxcp.checkpoints.buckets import commits, mirror
+from jaxcp.checkpoints.buckets import commits
+from jaxcp.checkpoints.names import PARTIAL
 from jaxcp.errors import UserError
 from jaxcp.hf.hub import ADAPTER_CONFIG
-
-PARTIAL = mirror.PARTIAL
 
 
 @contextmanager

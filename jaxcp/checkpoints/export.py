@@ -6,8 +6,9 @@ from pathlib import Path
 from jaxcp.checkpoints.atomic import half_moved, replacing
 from jaxcp.checkpoints.buckets import commits, mirror
 from jaxcp.checkpoints.folder import RunFolder
-from jaxcp.checkpoints.manifest import DESCRIPTION, MANIFEST, PASS_THROUGH, STATE, read_manifest
+from jaxcp.checkpoints.manifest import DESCRIPTION, PASS_THROUGH, read_manifest
 from jaxcp.checkpoints.migration import UNRECORDED, same_weights
+from jaxcp.checkpoints.names import MANIFEST, STATE
 from jaxcp.checkpoints.tensors import StoredTensors
 from jaxcp.errors import UserError
 from jaxcp.hf.hub import (

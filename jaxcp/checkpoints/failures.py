@@ -2,9 +2,8 @@
 
 import errno
 import os
-import re
 
-from jaxcp.errors import UserError, one_line
+from jaxcp.errors import UserError, one_line, without_locations
 
 # These say nothing about the file itself.
 PASSING = [os.strerror(code) for code in (errno.EACCES, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENOMEM)]
@@ -18,4 +17,4 @@ def cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     known = (words for words in PASSING + _OF_DISKS if words in str(error))
-    return next(known, None) or re.split(r" \[[\w \[\]]+='", one_line(error))[0].rstrip(".")
+    return next(known, None) or without_locations(one_line(error)).rstrip(".")

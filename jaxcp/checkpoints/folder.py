@@ -26,13 +26,14 @@ import filelock
 import yaml
 from pydantic import BaseModel
 
-from jaxcp.checkpoints.atomic import PARTIAL, publish, remove, replacing, set_aside
+from jaxcp.checkpoints.atomic import publish, remove, replacing, set_aside
 from jaxcp.checkpoints.buckets import commits, mirror
 from jaxcp.checkpoints.buckets.run import BucketRun
 from jaxcp.checkpoints.identity import ModelIdentity
 from jaxcp.checkpoints.location import folder_for
 from jaxcp.checkpoints.manifest import METRICS, list_checkpoints, read_manifest
 from jaxcp.checkpoints.migration import UNRECORDED, base_digest
+from jaxcp.checkpoints.names import PARTIAL
 from jaxcp.config.parse import parse_yaml
 from jaxcp.config.schema import Config
 from jaxcp.errors import UserError

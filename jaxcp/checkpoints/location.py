@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from jaxcp.checkpoints.atomic import PARTIAL
 from jaxcp.checkpoints.buckets.mirror import mirrored
+from jaxcp.checkpoints.names import PARTIAL
 from jaxcp.errors import UserError, brief, explaining_os_errors
 from jaxcp.runtime.buckets.addresses import address_of
 from jaxcp.runtime.cluster import Cluster

@@ -20,11 +20,11 @@ from pydantic import BaseModel
 from jaxcp.checkpoints.buckets.mirror import fetch
 from jaxcp.checkpoints.failures import PASSING, cause
 from jaxcp.checkpoints.migration import upgrade_manifest
+from jaxcp.checkpoints.names import MANIFEST, STATE
 from jaxcp.errors import DamagedError, UserError
 
 FORMAT = 2  # later releases must read every earlier one: the tests keep a sample of each
-MANIFEST, STATE, DESCRIPTION, METRICS = "checkpoint.json", "state", "model", "metrics.jsonl"
-ROLLOUTS = "rollouts.json"
+DESCRIPTION, METRICS, ROLLOUTS = "model", "metrics.jsonl", "rollouts.json"
 PASS_THROUGH = "carried"  # the stem of safetensors in model/
 T = TypeVar("T")
 

@@ -20,10 +20,11 @@ from pathlib import Path
 import jax
 
 from jaxcp.checkpoints.arrays import PeerFailedError, checksums, write_arrays
-from jaxcp.checkpoints.atomic import PARTIAL, publish, remove, set_aside
+from jaxcp.checkpoints.atomic import publish, remove, set_aside
 from jaxcp.checkpoints.buckets import commits
 from jaxcp.checkpoints.failures import cause
-from jaxcp.checkpoints.manifest import STATE, Manifest, checkpoint_path, is_temporary, list_checkpoints, write_manifest
+from jaxcp.checkpoints.manifest import Manifest, checkpoint_path, is_temporary, list_checkpoints, write_manifest
+from jaxcp.checkpoints.names import PARTIAL, STATE
 from jaxcp.errors import BucketError, UserError
 from jaxcp.runtime.buckets.addresses import address_of
 from jaxcp.runtime.cluster import Cluster

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxcp.kernels.base import pad_axis
+from jaxcp.kernels.base import pad_axis, pad_to_multiple
 from jaxcp.models.weights import ParameterSpec, Weights, map_weights, named_weights
 from jaxcp.runtime.sharding import per_device
 
@@ -60,7 +60,7 @@ def _orthogonalized(spec: ParameterSpec, dtype: str, stack: Array) -> Array:
 
     def local(shard: Array) -> Array:
         count = math.prod(shard.shape[:-2])
-        x = pad_axis(shard.reshape(count, *shard.shape[-2:]), 0, count + -count % workers)
+        x = pad_to_multiple(shard.reshape(count, *shard.shape[-2:]), 0, workers)
         if copies:
             share = len(x) // jax.lax.axis_size(copies)
             x = jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(copies) * share, share)

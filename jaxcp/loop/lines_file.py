@@ -10,8 +10,8 @@ from typing import Any
 import filelock
 import numpy as np
 
-from jaxcp.checkpoints.atomic import PARTIAL
 from jaxcp.checkpoints.buckets import commits
+from jaxcp.checkpoints.names import PARTIAL
 from jaxcp.errors import UserError
 from jaxcp.runtime.buckets.addresses import as_given
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcp.checkpoints.atomic import PARTIAL
+from jaxcp.checkpoints.names import PARTIAL
 from jaxcp.data.rows import Rows
 from jaxcp.loop.generating import Seeds, generate_records
 from jaxcp.loop.run import Run

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from jaxcp.checkpoints.manifest import MANIFEST, read_manifest
+from jaxcp.checkpoints.manifest import read_manifest
+from jaxcp.checkpoints.names import MANIFEST
 from jaxcp.config.schema import Config
 from jaxcp.hf.hub import ADAPTER_CONFIG, ADAPTER_FILES, locate
 from jaxcp.hf.source import ModelSource

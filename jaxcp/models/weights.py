@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxcp.kernels.base import pad_axis
+from jaxcp.kernels.base import pad_axis, pad_to_multiple
 from jaxcp.models.packing import Packing
 from jaxcp.runtime.sharding import Axes, Placement, constrain, partition_spec, per_device, shard_count
 
@@ -115,10 +115,10 @@ class ParameterSpec:
     def fetch_for_shards(self, stored: Array | Prefetched, dtype: DTypeLike) -> Array:
         """For `shard_map`: the same, but with the padding left on that makes the mesh divide it."""
         cuts = (slice(size if axis == "embed" else None) for axis, size in zip(self.axes, self.shape, strict=True))
+        whole = self._gather(stored, dtype)[tuple(cuts)]
         if self.packing is None:
-            return self._gather(stored, dtype)[tuple(cuts)]
-        whole, columns = self._gather(stored, dtype)[tuple(cuts)][..., : self.shape[-1]], self.shape[-1]
-        return pad_axis(whole, -1, columns + -columns % shard_count(self.mesh, self.axes[-1]))
+            return whole
+        return pad_to_multiple(whole[..., : self.shape[-1]], -1, shard_count(self.mesh, self.axes[-1]))
 
     def fetch_packed(self, stored: Array | Prefetched) -> Array:
         """One layer's bytes, gathered, with no padding but what makes `tp` divide them."""

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxcp.checkpoints.buckets.mirror import COMMITS, LEASES, PARTIAL, STATE, outline
+from jaxcp.checkpoints.buckets.mirror import COMMITS, LEASES, outline
+from jaxcp.checkpoints.names import PARTIAL, STATE
 from jaxcp.hf.hub import IS_WEIGHT_FILE
 from jaxcp.runtime.buckets.addresses import address_of
 from jaxcp.runtime.buckets.clients import clients, reaching

@@ -18,12 +18,11 @@ from pathlib import Path
 import filelock
 
 from jaxcp.checkpoints.buckets.lease import Lease
+from jaxcp.checkpoints.names import MANIFEST, PARTIAL, STATE
 from jaxcp.errors import UserError
 from jaxcp.runtime.buckets.addresses import address_of, as_address, copies_folder, path_for
 from jaxcp.runtime.buckets.objects import bring, children, descendants
 
-PARTIAL = ".partial"
-MANIFEST, STATE = "checkpoint.json", "state"
 COMMITS = (MANIFEST, "config.json", "adapter_config.json")
 _READ_AT_ONCE = ("run.json", "config.yaml", "metrics.jsonl", "samples.jsonl", MANIFEST)
 _SMALL_BYTES = 2**26

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from jaxcp.errors import BucketError, UserError, brief
+from jaxcp.errors import BucketError, UserError, brief, without_locations
 
 DEFAULT_SECONDS = 60
 _TRIES = 5
@@ -96,7 +96,7 @@ def reaching(address: str) -> Iterator[None]:
 
 
 def unreachable(address: str, error: BaseException) -> BucketError:
-    said = re.split(r" \[[\w \[\]]+='", " ".join(str(error).split()))[0] or type(error).__name__
+    said = without_locations(" ".join(str(error).split())) or type(error).__name__
     for secret in filter(None, map(os.environ.get, _SECRETS)):
         said = said.replace(secret, "…")
     said = re.sub(r"(?<=://)[^/\s]*@", "", said)[:400].rstrip(".")
